@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 # The comparisons with torch and the TPU compiler have an environment of their own, so the first stays small.
 FULL ?= .venv-full
+# Tunix, a peer in the benchmarks, needs Python 3.12 and another jax. Without that Python it is left out.
+TUNIX ?= .venv-tunix
+PYTHON312 ?= python3.12
 PYTEST = -m pytest -q
 
 .PHONY: demo test lint parity tpu-compile plans benchmarks
@@ -28,8 +31,15 @@ tpu-compile: $(FULL)/.installed
 plans: $(FULL)/.installed
 	$(FULL)/bin/python $(PYTEST) -m large -s tests/training/test_recipes.py
 
+# For example: make benchmarks ARGS="dpo grpo --data DIR"
 benchmarks: $(FULL)/.installed
-	set -e; for name in dpo grpo lora vision seq2seq plm data; do $(FULL)/bin/python -m benchmarks.$$name; done
+	-if $(PYTHON312) -c '' 2>/dev/null; then $(MAKE) $(TUNIX)/.installed; fi
+	$(FULL)/bin/python -m benchmarks $$(test -e $(TUNIX)/.installed && echo --tunix-python $(TUNIX)/bin/python) $(ARGS)
+
+$(TUNIX)/.installed:
+	$(PYTHON312) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet google-tunix==0.1.8 jax==0.11.0 flax==0.12.8
+	touch $@
 
 $(VENV)/.installed: EXTRAS = test,lint
 $(FULL)/.installed: EXTRAS = test,parity,tpu

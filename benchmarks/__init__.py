@@ -1,1 +1,1 @@
-"""Timings of jaxrl against its peers. Run one as `python -m benchmarks.dpo` on an idle machine."""
+"""Timings of jaxrl against its peers. Run them as `python -m benchmarks [NAME ...]` on an idle machine."""

@@ -1,33 +1,125 @@
-"""Runs each side in a process of its own, in turn, and compares their step times and peak memory."""
+"""What a case is, and how one side of it runs in a process of its own.
 
-import argparse
-import json
-import multiprocessing
+This module and the cases import their libraries only inside a side, so that no side pays for another's imports,
+and so that a side can run under another interpreter.
+"""
+
 import os
+import pickle
 import random
-import resource
-import statistics
+import signal
+import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parents[1]
 WARM_UP = 1
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+Rows = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Options:
+    samples: int
+    threads: Sequence[int]
+    model: str
+    data: Path | None
+    tunix_python: str | None
+    pairs: int
+
+    @property
+    def steps(self) -> int:
+        return WARM_UP + self.samples
 
 
 @dataclass(frozen=True)
 class Timing:
     seconds: list[float]
-    peak_bytes: int
+    flops: list[float] = field(default_factory=list)
+    """What each sample cannot do without, if that is known."""
+    note: str = ""
+    peak_bytes: int = 0
 
-    @property
-    def median(self) -> float:
-        return statistics.median(self.seconds)
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    run: Callable[[], Timing]
+    """Must pickle. Its sample number n does the same work as that of the case's other sides."""
+    settings: str = ""
+    """Tells the sides of one name apart. The fastest of them stands for that peer."""
+    python: str = sys.executable
+    skip: str = ""
+    """Why it cannot run, and the remedy."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    title: str
+    ours: Callable[[], Timing]
+    peers: Sequence[Side] = ()
+    also: Sequence[Side] = ()
+    """More timings of jaxrl, which are compared with nothing."""
+    warm_up: int = WARM_UP
+    """The first samples of each side, which do not count."""
+    skip: str = ""
+
+
+class SideError(Exception):
+    pass
+
+
+def measure(side: Side, warm_up: int, scratch: str) -> Timing:
+    """Runs `side` in a new process, whose temporary files go to `scratch`."""
+    message = Path(scratch, "side.pickle")
+    message.write_bytes(pickle.dumps(side.run))
+    command = [side.python, "-c", "from benchmarks.harness import serve; serve()", message]
+    environment = os.environ | _ENVIRONMENT | {"PYTHONPATH": str(ROOT), "TMPDIR": scratch}
+    try:
+        process = subprocess.Popen(command, env=environment, stdout=sys.stderr)
+    except OSError as error:
+        raise SideError(f"cannot start {side.python}: {error.strerror}") from error
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode == -signal.SIGKILL:
+        raise SideError("killed, most likely for lack of memory")
+    if process.returncode:
+        raise SideError(f"exit status {process.returncode}")
+    timing = pickle.loads(message.read_bytes())
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return replace(timing, seconds=timing.seconds[warm_up:], flops=timing.flops[warm_up:], peak_bytes=peak)
+
+
+def serve() -> None:
+    """The other end of `measure`."""
+    message = Path(sys.argv[1])
+    message.write_bytes(pickle.dumps(pickle.loads(message.read_bytes())()))
+
+
+def between(moments: Sequence[float]) -> Timing:
+    return Timing([end - start for start, end in pairwise(moments)])
+
+
+def time_calls(run: Callable[[int], object], samples: int, calls: int = 1) -> Timing:
+    """Samples of that many calls each. `run` gets the number of its call."""
+    moments = [time.perf_counter()]
+    for sample in range(samples):
+        for call in range(calls):
+            run(sample * calls + call)
+        moments.append(time.perf_counter())
+    return between(moments)
 
 
 def exact_text(tokens: int, rng: random.Random) -> str:
@@ -36,110 +128,7 @@ def exact_text(tokens: int, rng: random.Random) -> str:
     return "".join(f" {rng.choice(words)}" for _ in range(tokens))
 
 
-def time_jaxrl(config: dict[str, Any], rows: list[dict[str, Any]], **arguments: Any) -> list[float]:
-    # transformers imports torch if it can, and a user of jaxrl has none to count against its memory.
-    sys.modules["torch"] = None
-    import jaxrl
-
-    with tempfile.TemporaryDirectory() as folder:
-        jaxrl.train({"output_dir": folder, "model": {"name": MODEL}} | config, train_data=rows, **arguments)
-        with open(f"{folder}/metrics.jsonl") as lines:
-            return [json.loads(line)["step_time"] for line in lines]
-
-
-def time_calls(run: Callable[[int], object], samples: int, calls: int = 1) -> list[float]:
-    """The seconds of each sample of that many calls. `run` gets the number of its call."""
-    ends = [time.perf_counter()]
-    for sample in range(samples):
-        for call in range(calls):
-            run(sample * calls + call)
-        ends.append(time.perf_counter())
-    return [end - start for start, end in pairwise(ends)]
-
-
-def time_trainer(trainer: Any) -> list[float]:
-    """The seconds of each step of one of transformers' or TRL's trainers."""
-    import transformers
-
-    ends = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
-            ends.append(time.perf_counter())
-
-        on_step_end = on_train_begin
-
-    trainer.add_callback(Clock())
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train()
-    return [end - start for start, end in pairwise(ends)]
-
-
-def time_trl(
-    kind: str,
-    threads: int,
-    settings: dict[str, Any],
-    rows: list[dict[str, Any]],
-    *,
-    model: str = MODEL,
-    prepare: Callable[[Any], None] = lambda trainer: None,
-    **arguments: Any,
-) -> list[float]:
-    import datasets
-    import torch
-    import trl
-
-    torch.set_num_threads(threads)
-    datasets.disable_progress_bars()
-    with tempfile.TemporaryDirectory() as folder:
-        config = getattr(trl, f"{kind}Config")(
-            output_dir=folder,
-            model_init_kwargs={"dtype": "float32"},
-            # TRL's defaults for these two are slower on a CPU.
-            activation_checkpointing=False,
-            bf16=False,
-            use_cpu=True,
-            lr_scheduler_type="constant",
-            save_strategy="no",
-            logging_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            **settings,
-        )
-        data = datasets.Dataset.from_list(rows)
-        trainer = getattr(trl, f"{kind}Trainer")(model, args=config, train_dataset=data, **arguments)
-        prepare(trainer)
-        return time_trainer(trainer)
-
-
-def _measure(side: Callable[[], list[float]]) -> Timing:
-    seconds = side()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Timing(seconds[WARM_UP:], peak)
-
-
-def parse_options(description: str) -> tuple[int, list[int]]:
-    """The number of steps with the warm-up, and the thread counts to try for torch."""
-    cores = os.cpu_count() or 1
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after the warm-up")
-    # Torch is sometimes faster on half the cores, so the peer gets to try both.
-    parser.add_argument("--threads", type=int, nargs="+", default=sorted({cores, max(cores // 2, 1)}, reverse=True))
-    options = parser.parse_args()
-    return options.steps + WARM_UP, options.threads
-
-
-def compare(title: str, ours: Callable[[], list[float]], peers: dict[str, Callable[[], list[float]]]) -> None:
-    os.environ.update(JAX_PLATFORMS="cpu", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
-    print(f"{title}\n{'':18}{'median s':>10}{'min':>8}{'max':>8}{'peak GiB':>10}")
-    timings = {}
-    for name, side in {"jaxrl": ours, **peers}.items():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            timing = timings[name] = pool.submit(_measure, side).result()
-        spread = f"{min(timing.seconds):8.2f}{max(timing.seconds):8.2f}"
-        print(f"{name:18}{timing.median:10.2f}{spread}{timing.peak_bytes / 2**30:10.2f}", flush=True)
-    jaxrl, best = timings.pop("jaxrl"), min(timings.values(), key=lambda timing: timing.median)
-    print(
-        f"jaxrl is {best.median / jaxrl.median:.2f}x as fast as the best of its peer, "
-        f"in {jaxrl.peak_bytes / best.peak_bytes:.0%} of the memory.\n"
-    )
+def exact_pair(prompt: int, answer: int, rng: random.Random) -> dict[str, str]:
+    """A pair of those lengths, once a trainer has ended each answer with EOS."""
+    lengths = {"prompt": prompt, "chosen": answer - 1, "rejected": answer - 1}
+    return {name: exact_text(tokens, rng) for name, tokens in lengths.items()}

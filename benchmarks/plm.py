@@ -2,14 +2,15 @@
 
 import random
 import string
-import sys
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import compare, parse_options, time_calls, time_jaxrl
+from benchmarks.harness import Case, Options, Side, Timing, time_calls
+from benchmarks.trainers import hide_torch, on_torch, time_jaxrl
 
 COLLATED, BATCHES = (32, 512), 100
 STREAMS, LENGTH, REUSE, MEMORY, TARGETS = 2, 256, 128, 192, 42
@@ -28,7 +29,7 @@ def random_ids(shape: tuple[int, int]) -> np.ndarray:
     return np.random.default_rng(0).integers(len(SPECIAL), len(PIECES), shape)
 
 
-def collate_in_jaxrl(samples: int) -> list[float]:
+def collate_in_jaxrl(samples: int) -> Timing:
     import jax
 
     from jaxrl import permutation_batch
@@ -42,18 +43,17 @@ def collate_in_jaxrl(samples: int) -> list[float]:
     return time_calls(lambda seed: jax.block_until_ready(collate(seed, ids, starts_word[ids])), samples, BATCHES)
 
 
-def collate_in_transformers(samples: int, threads: int, kind: str) -> list[float]:
+def collate_in_transformers(samples: int, kind: str) -> Timing:
     import torch
     from transformers import DataCollatorForPermutationLanguageModeling
 
-    torch.set_num_threads(threads)
     collate = DataCollatorForPermutationLanguageModeling(make_tokenizer(), return_tensors=kind)
     rows = list(torch.tensor(random_ids(COLLATED)) if kind == "pt" else random_ids(COLLATED))
     return time_calls(lambda _: collate(rows), samples, BATCHES)
 
 
-def train_in_jaxrl(steps: int) -> list[float]:
-    sys.modules["torch"] = None
+def train_in_jaxrl(steps: int) -> Timing:
+    hide_torch()
     from transformers import XLNetConfig
 
     rng = random.Random(0)
@@ -70,12 +70,11 @@ def train_in_jaxrl(steps: int) -> list[float]:
         return time_jaxrl(config, lines)
 
 
-def train_in_transformers(steps: int, threads: int) -> list[float]:
+def train_in_transformers(steps: int) -> Timing:
     """At its best: the batch is ready, and has a slot for each target. Its own collator makes one for each token."""
     import torch
     from transformers import XLNetConfig, XLNetLMHeadModel
 
-    torch.set_num_threads(threads)
     model = XLNetLMHeadModel(XLNetConfig(**XLNET_BASE, reuse_len=REUSE, mem_len=MEMORY, bi_data=True)).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.0, fused=True)
     ids, positions = torch.tensor(random_ids((STREAMS, LENGTH))), torch.arange(TARGETS) * (LENGTH // TARGETS)
@@ -100,22 +99,20 @@ def train_in_transformers(steps: int, threads: int) -> list[float]:
     return time_calls(step, steps)
 
 
-def main() -> None:
-    steps, threads = parse_options(__doc__)
-    collators = {f"torch, {n} threads": partial(collate_in_transformers, steps, n, "pt") for n in threads}
-    title = f"Collating {BATCHES} batches of {COLLATED[0]} x {COLLATED[1]} tokens"
-    compare(title, partial(collate_in_jaxrl, steps), collators)
-    compare(
-        f"{title}, against the collator's NumPy path",
+def cases(options: Options) -> Iterator[Case]:
+    steps = options.steps
+    yield Case(
+        "plm-collate",
+        f"XLNet: collating {BATCHES} batches of {COLLATED[0]} x {COLLATED[1]} tokens",
         partial(collate_in_jaxrl, steps),
-        {"NumPy": partial(collate_in_transformers, steps, 1, "np")},
+        [
+            *on_torch("transformers on torch", partial(collate_in_transformers, steps, "pt"), options),
+            Side("transformers on NumPy", partial(collate_in_transformers, steps, "np")),
+        ],
     )
-    compare(
-        f"A step of xlnet-base with AdamW and dropout: {STREAMS} streams of {LENGTH} tokens, with {MEMORY} in memory",
+    yield Case(
+        "plm",
+        f"xlnet-base with dropout, {STREAMS} streams of {LENGTH} tokens with {MEMORY} in memory",
         partial(train_in_jaxrl, steps),
-        {f"torch, {n} threads": partial(train_in_transformers, steps, n) for n in threads},
+        on_torch("transformers", partial(train_in_transformers, steps), options),
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,24 +1,52 @@
-"""t5-small in float32 on a translation corpus: training against `Seq2SeqTrainer`, and beam search against `generate`.
+"""t5-small on a translation corpus: training against `Seq2SeqTrainer`, and beam search against `generate`."""
 
-`--corpus DIR` names a folder of English and Romanian lines, and `--cases` some of padded, buckets and beams.
-"""
-
-import argparse
 import random
-import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from benchmarks.harness import compare, parse_options, time_calls, time_jaxrl, time_trainer
+from benchmarks.harness import ROOT, Case, Options, Rows, Timing, time_calls
+from benchmarks.trainers import TRAINING_ARGUMENTS, hide_torch, on_torch, split_batch, time_jaxrl, time_trainer
 
 MODEL, PREFIX = "google-t5/t5-small", "translate English to Romanian: "
 SOURCE, TARGET, BUCKETS = 80, 112, [[32, 32], [48, 56], [64, 80]]
-BATCH, MICROBATCH, BATCHES_IN_A_PASS = 16, 4, 3
-SENTENCES, BEAMS = 8, 4
+BATCH, SENTENCES, BEAMS = 16, 8, 4
 
-Rows = list[dict[str, str]]
+
+def cases(options: Options) -> Iterator[Case]:
+    corpus, name = ROOT / "configs/data/en-ro", "sample sentences (--data DIR gives DIR/ntrex_en_ro)"
+    if options.data and (options.data / "ntrex_en_ro").is_dir():
+        corpus, name = options.data / "ntrex_en_ro", "NTREX"
+    rows = read_corpus(corpus, BATCH * options.samples)
+
+    # Each bucket compiles when it is first used, so a whole pass over the batches is the warm-up.
+    steps, peers = 2 * options.samples, []
+    for at_once in (BATCH, 4):
+        peer = partial(train_transformers, rows, steps, at_once, padding=False)
+        peers += on_torch("`Seq2SeqTrainer`", peer, options, f"{at_once} at once")
+    yield Case(
+        "seq2seq-buckets",
+        f"t5-small on {name}, {BATCH} pairs in length buckets against dynamic padding",
+        partial(time_jaxrl, jaxrl_config(steps, BUCKETS), rows),
+        peers,
+        warm_up=options.samples,
+    )
+    peer = partial(train_transformers, rows, options.steps, BATCH, padding="max_length")
+    yield Case(
+        "seq2seq-padded",
+        f"t5-small on {name}, {BATCH} pairs padded to {SOURCE} and {TARGET} tokens",
+        partial(time_jaxrl, jaxrl_config(options.steps, []), rows),
+        on_torch("`Seq2SeqTrainer`", peer, options),
+    )
+    sources = [PREFIX + row["source"] for row in rows[:SENTENCES]]
+    yield Case(
+        "seq2seq-beams",
+        f"t5-small on {name}, {SENTENCES} sentences with {BEAMS} beams",
+        partial(search_jaxrl, sources, options.steps),
+        on_torch("`generate`", partial(search_transformers, sources, options.steps), options),
+    )
 
 
 def read_corpus(folder: Path, count: int) -> Rows:
@@ -27,22 +55,18 @@ def read_corpus(folder: Path, count: int) -> Rows:
     return random.Random(0).choices(rows, k=count)
 
 
-def train_jaxrl(rows: Rows, steps: int, buckets: list[list[int]]) -> list[float]:
-    limits = {"max_source_length": SOURCE, "max_target_length": TARGET, "length_buckets": buckets}
-    config = {
+def jaxrl_config(steps: int, buckets: list[list[int]]) -> dict[str, Any]:
+    return {
         "model": {"name": MODEL},
         "objective": {"name": "seq2seq"},
-        "data": {"prefix": PREFIX, "shuffle": False, **limits},
-        "train": {"steps": steps, "batch_size": BATCH, "microbatch_size": MICROBATCH if buckets else None},
+        "data": {"prefix": PREFIX, "max_source_length": SOURCE, "max_target_length": TARGET, "length_buckets": buckets},
+        "train": {"steps": steps, "batch_size": BATCH},
     }
-    return time_jaxrl(config, rows)
 
 
-def train_transformers(rows: Rows, steps: int, threads: int, padding: str | bool) -> list[float]:
-    import torch
+def train_transformers(rows: Rows, steps: int, at_once: int, padding: str | bool) -> Timing:
     import transformers
 
-    torch.set_num_threads(threads)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL, dtype="float32")
     tokenize = partial(tokenizer, padding=padding, truncation=True)
@@ -53,33 +77,16 @@ def train_transformers(rows: Rows, steps: int, threads: int, padding: str | bool
         return {**tokenize(PREFIX + row["source"], max_length=SOURCE), "labels": labels}
 
     with tempfile.TemporaryDirectory() as folder:
+        settings = TRAINING_ARGUMENTS | split_batch(BATCH, at_once)
         arguments = transformers.Seq2SeqTrainingArguments(
-            output_dir=folder,
-            max_steps=steps,
-            per_device_train_batch_size=BATCH,
-            train_sampling_strategy="sequential",
-            use_cpu=True,
-            lr_scheduler_type="constant",
-            save_strategy="no",
-            logging_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
+            output_dir=folder, max_steps=steps, train_sampling_strategy="sequential", **settings
         )
         collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
-        trainer = transformers.Seq2SeqTrainer(model, arguments, collator, list(map(encode, rows)))
-        return time_trainer(trainer)
+        return time_trainer(transformers.Seq2SeqTrainer(model, arguments, collator, list(map(encode, rows))))
 
 
-def by_pass(side: Callable[[], list[float]]) -> list[float]:
-    """The mean step of each pass over the same batches, whose shapes differ. The first pass compiles them all."""
-    seconds = side()
-    return [
-        sum(seconds[n : n + BATCHES_IN_A_PASS]) / BATCHES_IN_A_PASS for n in range(0, len(seconds), BATCHES_IN_A_PASS)
-    ]
-
-
-def search_jaxrl(sources: list[str], repeats: int) -> list[float]:
-    sys.modules["torch"] = None
+def search_jaxrl(sources: list[str], repeats: int) -> Timing:
+    hide_torch()
     import jax
 
     from jaxrl.data.seq2seq.padding import pad_tokens
@@ -100,49 +107,9 @@ def search_jaxrl(sources: list[str], repeats: int) -> list[float]:
     return time_calls(lambda _: jax.block_until_ready(program(params, padded, keys)), repeats)
 
 
-def search_transformers(sources: list[str], repeats: int, threads: int) -> list[float]:
-    import torch
+def search_transformers(sources: list[str], repeats: int) -> Timing:
     import transformers
 
-    torch.set_num_threads(threads)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL, dtype="float32")
     batch = transformers.AutoTokenizer.from_pretrained(MODEL)(sources, padding=True, return_tensors="pt")
     return time_calls(lambda _: model.generate(**batch, num_beams=BEAMS, max_new_tokens=TARGET), repeats)
-
-
-def main() -> None:
-    cases = ["padded", "buckets", "beams"]
-    parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--corpus", type=Path, default=Path(__file__).parents[1] / "configs/data/en-ro")
-    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
-    own, sys.argv[1:] = parser.parse_known_args()
-    steps, threads = parse_options(__doc__)
-    rows = read_corpus(own.corpus, BATCH * BATCHES_IN_A_PASS)
-
-    if "padded" in own.cases:
-        compare(
-            f"Training, {BATCH} pairs padded to {SOURCE} and {TARGET} tokens",
-            partial(train_jaxrl, rows, steps, []),
-            {f"Trainer, {n} threads": partial(train_transformers, rows, steps, n, "max_length") for n in threads},
-        )
-    if "buckets" in own.cases:
-        count = steps * BATCHES_IN_A_PASS
-        compare(
-            f"Training, {BATCH} pairs in length buckets, against padding to each batch's longest",
-            partial(by_pass, partial(train_jaxrl, rows, count, BUCKETS)),
-            {
-                f"Trainer, {n} threads": partial(by_pass, partial(train_transformers, rows, count, n, False))
-                for n in threads
-            },
-        )
-    if "beams" in own.cases:
-        sources = [PREFIX + row["source"] for row in rows[:SENTENCES]]
-        compare(
-            f"Beam search, {SENTENCES} sentences with {BEAMS} beams",
-            partial(search_jaxrl, sources, steps),
-            {f"torch, {n} threads": partial(search_transformers, sources, steps, n) for n in threads},
-        )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,63 @@
+"""Times jaxrl and its peers in float32 on the CPU, each in turn in its own process. Use an idle machine."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from benchmarks import data, dpo, grpo, plm, seq2seq, start, vision
+from benchmarks.harness import Case, Options
+from benchmarks.report import Report
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 1.")
+    return int(text)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    cores = os.cpu_count() or 1
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help="the cases to run; by default all")
+    add("--list", action="store_true", help="name the cases, and run none")
+    add("--steps", type=positive, default=3, metavar="N", help="timed steps or samples, after the warm-up")
+    # Torch is sometimes faster on half the cores, so the peer gets to try both.
+    threads = sorted({cores, max(cores // 2, 1)}, reverse=True)
+    add("--threads", type=positive, nargs="+", default=threads, metavar="N", help="the thread counts that torch tries")
+    add("--data", type=Path, metavar="DIR", help="a folder that holds qa_feedback/ and ntrex_en_ro/")
+    add("--tunix-python", metavar="PATH", help="an interpreter that has google-tunix, which needs Python 3.12")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama model with SmolLM2's tokenizer")
+    add("--pairs", type=positive, default=20_000, metavar="N", help="the pairs that the data cases prepare")
+    return parser
+
+
+def all_cases(options: Options) -> dict[str, Case]:
+    modules = dpo, grpo, seq2seq, start, vision, plm, data
+    return {case.name: case for module in modules for case in module.cases(options)}
+
+
+def main() -> None:
+    parser = make_parser()
+    given = parser.parse_args()
+    if given.data and not given.data.is_dir():
+        parser.error(f"--data {given.data} is not a folder.")
+    cases = all_cases(Options(given.steps, given.threads, given.model, given.data, given.tunix_python, given.pairs))
+    if unknown := [name for name in given.names if name not in cases]:
+        parser.error(f"there is no case {unknown[0]!r}. Choose from: {', '.join(cases)}.")
+    chosen = [cases[name] for name in given.names or cases]
+    if given.list:
+        print("\n".join(f"{case.name:21}{case.title}" for case in chosen))
+        return
+    report = Report()
+    try:
+        for case in chosen:
+            report.run(case)
+    finally:
+        print(report.summary())
+    sys.exit(report.failed)
+
+
+if __name__ == "__main__":
+    main()
