@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Any
 from benchmarks.harness import Rows, Timing, between
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxrl", "tunix-benchmark")
 
 
 def load_model(folder: Path, settings: dict[str, Any]) -> Any:
@@ -46,6 +48,8 @@ def time_tunix(model: str, rows: Rows, batch: int) -> Timing:
     from tokenizers import Tokenizer
     from tunix.sft.dpo.dpo_trainer import DPOTrainer, DPOTrainingConfig, TrainingInput
 
+    # Like jaxrl, it keeps its compiled programs between runs.
+    jax.config.update("jax_compilation_cache_dir", str(CACHE.expanduser()))
     folder = Path(model if Path(model).is_dir() else huggingface_hub.snapshot_download(model, allow_patterns=FILES))
     settings = json.loads((folder / "config.json").read_text())
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -63,6 +67,9 @@ def time_tunix(model: str, rows: Rows, batch: int) -> Timing:
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-6, weight_decay=0.0))
     # With no options for logging or checkpoints, it writes no file and starts no logging service.
     trainer = DPOTrainer(policy, reference, optimizer, DPOTrainingConfig(eval_every_n_steps=len(batches)))
+    # Counters that are not yet on a device would make the second step compile again.
+    for part in (trainer.optimizer, trainer.grad_accumulator):
+        nnx.update(part, jax.device_put(nnx.state(part), jax.devices()[0]))
     moments = []
 
     def timed_batches() -> Iterator[TrainingInput]:
