@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
-from jaxtyping import Array
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, DTypeLike
 
 MESH_AXES = ("data", "fsdp", "tensor")
 
@@ -23,6 +24,17 @@ RULES: dict[str | None, tuple[str, ...]] = {
 }
 
 
+def platform_of(mesh: Mesh) -> str:
+    """cpu, gpu or tpu."""
+    return mesh.devices.flat[0].platform
+
+
+def runs_on_cpu() -> bool:
+    """Whether the program that is being traced is for a mesh of CPUs."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return device is not None and device.device_kind == "cpu"
+
+
 def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:
     """Into how many parts `mesh` splits `axis`."""
     return math.prod(mesh.shape[name] for name in RULES[axis])
@@ -37,6 +49,15 @@ def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Sequence[st
         return names or None
 
     return PartitionSpec(*(dividing(size, RULES[axis]) for size, axis in zip(shape, axes, strict=True)))
+
+
+def described(mesh: Mesh, shape: Sequence[int], dtype: DTypeLike, axes: Sequence[str | None]) -> jax.ShapeDtypeStruct:
+    """An array on `mesh`, with nothing allocated."""
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, partition(mesh, shape, axes)))
+
+
+def bytes_on_a_device(tree: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def constrain(x: Array, *axes: str | None) -> Array:

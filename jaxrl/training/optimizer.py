@@ -57,9 +57,14 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
         scale = optax.scale_by_adam(config.adam_beta1, config.adam_beta2, config.adam_epsilon)
     else:
         scale = optax.chain(optax.scale_by_factored_rms(), optax.stateless(lambda updates, _: _clip_rms(updates)))
-    clip = optax.clip_by_global_norm(config.max_grad_norm) if config.max_grad_norm else optax.identity()
+    clip = _clip_by_norm(config.max_grad_norm) if config.max_grad_norm else optax.identity()
     decay = optax.add_decayed_weights(config.weight_decay, mask=_are_matrices)
     return optax.chain(clip, scale, decay if config.weight_decay else optax.identity())
+
+
+def _clip_by_norm(limit: float) -> optax.GradientTransformation:
+    """Optax's own divides each gradient, and XLA then stores the quotients. A product it fuses into the update."""
+    return optax.stateless(lambda grads, _: optax.tree.scale(limit / jnp.maximum(optax.tree.norm(grads), limit), grads))
 
 
 def _own_axes(path: jax.tree_util.KeyPath, weight: Array) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float, Int, Key
 
 from jaxrl.models.base import Params, merge
-from jaxrl.models.sharding import RULES
+from jaxrl.models.sharding import RULES, platform_of
 from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, Objective
 
 
@@ -88,7 +88,14 @@ class Programs:
         self.accumulate = jit(
             self._accumulate, out_shardings=(accumulator, self.everywhere), donate_argnums=0, keep_unused=True
         )
-        self.update = jit(self._update, out_shardings=(state, accumulator, self.everywhere), donate_argnums=(0, 1))
+        # Without this analysis, XLA's CPU backend copies the whole state twice instead of changing it in place.
+        in_place = {"xla_cpu_copy_insertion_use_region_analysis": True} if platform_of(mesh) == "cpu" else None
+        self.update = jit(
+            self._update,
+            out_shardings=(state, accumulator, self.everywhere),
+            donate_argnums=(0, 1),
+            compiler_options=in_place,
+        )
         self.start_carry = jit(lambda: self._start_accumulator().carry, out_shardings=accumulator.carry)
         self.evaluate = jit(self._evaluate, out_shardings=(accumulator.carry, self.everywhere))
         self.answer_logps = jit(objective.answer_logps, out_shardings=self.everywhere)
@@ -140,8 +147,11 @@ class Programs:
             shares = [term._replace(weight=weights[name]).mean() for name, term in losses.terms.items()]
             return jnp.stack(shares).sum(), losses
 
-        (loss, losses), grads = jax.value_and_grad(share_of_loss, has_aux=True)(state.params)
-        grads = optax.tree.add(accumulator.grads, grads)
+        loss, pull_back, losses = jax.vjp(share_of_loss, state.params, has_aux=True)
+        # Each layer's gradient is added in place, so no second copy of the whole gradient is ever held.
+        sums = jax.tree.map(jax.new_ref, accumulator.grads)
+        pull_back.with_refs(sums)(jnp.ones_like(loss))
+        grads = jax.tree.map(jax.freeze, sums)
         return Accumulator(accumulator.loss + loss, grads, losses.carry), losses._replace(carry=None)
 
     def _evaluate(
@@ -165,11 +175,10 @@ class Programs:
         loss, grads, carry = accumulator
         grad_norm, rate = optax.tree.norm(grads), jnp.asarray(self.schedule(step), jnp.float32)
 
-        def apply(state: State) -> State:
-            direction, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
-            return State(optax.tree.add_scale(state.params, -rate, direction), optimizer)
-
-        state = jax.lax.cond(jnp.isfinite(loss) & jnp.isfinite(grad_norm), apply, lambda state: state, state)
+        direction, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
+        updated = State(optax.tree.add_scale(state.params, -rate, direction), optimizer)
+        # Not `lax.cond`, whose branches would need copies of the state.
+        state = optax.tree.where(jnp.isfinite(loss) & jnp.isfinite(grad_norm), updated, state)
         return state, self._start_accumulator()._replace(carry=carry), Update(loss, grad_norm, rate)
 
     def _abstract_optimizer(self, params: Params) -> optax.OptState:
