@@ -102,7 +102,7 @@ def search_jaxrl(sources: list[str], repeats: int) -> Timing:
     params = load_weights(pretrained, model, model.abstract_params(mesh))
     search = read_search(pretrained.generation_settings, GenerationConfig(num_beams=BEAMS), model.spec, TARGET)
     ids, keys = pretrained.tokenizer(sources).input_ids, jax.random.split(jax.random.key(0), len(sources))
-    program = model.jit(lambda *inputs: generate(model, search, *inputs, unroll=True), mesh)
+    program = model.jit(lambda *inputs: generate(model, search, *inputs), mesh)
     padded = pad_tokens(ids, max(map(len, ids)))
     return time_calls(lambda _: jax.block_until_ready(program(params, padded, keys)), repeats)
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Key
 
 from jaxrl.models.attention import Kernel
@@ -21,7 +21,7 @@ from jaxrl.models.blockwise import LENGTH_MULTIPLE
 from jaxrl.models.layers import Remat
 from jaxrl.models.lora import Lora, is_factor
 from jaxrl.models.naming import Naming
-from jaxrl.models.sharding import partition
+from jaxrl.models.sharding import described
 
 Params = dict[str, Any]
 
@@ -104,9 +104,7 @@ class Model(ABC, Generic[S]):
 
         def describe(param: nnx.Param) -> jax.ShapeDtypeStruct:
             shape, axes = param.shape, param.get_metadata("axes")
-            stacked = (None,) * (len(shape) - len(axes))
-            sharding = NamedSharding(mesh, partition(mesh, shape, stacked + axes))
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+            return described(mesh, shape, dtype, (None,) * (len(shape) - len(axes)) + axes)
 
         return nnx.to_pure_dict(self._abstract[1], describe)
 

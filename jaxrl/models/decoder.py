@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
 from jaxrl.models.layers import (
     Embedding,
+    Heads,
     Linear,
     Remat,
     RMSNorm,
@@ -25,7 +26,6 @@ from jaxrl.models.sharding import constrain
 from jaxrl.models.spec import ACTIVATIONS, DecoderSpec
 
 Hidden = Float[Array, "rows length embed"]
-Heads = Float[Array, "rows length heads dim"]
 
 _WIDEST = 2**31 - 1
 
@@ -92,7 +92,7 @@ class SelfAttention(nnx.Module):
         if self.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = rotate(q, _scaled(view.turn, self.query_scale)), rotate(k, view.turn)
-        mixed = costly(attend(q, KeyValues(k, v), view.window, cache).reshape(*x.shape[:2], -1))
+        mixed = attend(q, KeyValues(k, v), view.window, cache).reshape(*x.shape[:2], -1)
         return self.o_proj(mixed), KeyValues(k, v)
 
 

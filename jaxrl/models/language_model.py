@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -12,7 +11,8 @@ from jaxrl.losses.projection import TokenScores, token_scores
 from jaxrl.losses.soft_cap import soft_capped
 from jaxrl.models.attention import attend_rows
 from jaxrl.models.base import Model, Params
-from jaxrl.models.decoder import Decoder, Heads, Hidden, Inserted, KeyValues, Window
+from jaxrl.models.decoder import Decoder, Hidden, Inserted, KeyValues, Window
+from jaxrl.models.layers import Heads, all_logits
 from jaxrl.models.naming import Naming
 from jaxrl.models.spec import DecoderSpec, read_spec
 
@@ -75,8 +75,7 @@ class LanguageModel(Model[DecoderSpec]):
     def logits(self, params: Params, hidden: Hidden, temperature: float = 1.0) -> Float[Array, "rows length vocab"]:
         """All the logits of final hidden states, in float32."""
         hidden, cap = self._tempered(hidden, temperature)
-        unembedding = self.decoder(params).unembedding.astype(hidden.dtype)
-        return soft_capped(jnp.einsum("rtd,vd->rtv", hidden, unembedding, preferred_element_type=jnp.float32), cap)
+        return soft_capped(all_logits(hidden, self.decoder(params).unembedding), cap)
 
     def _tempered(self, hidden: Hidden, temperature: float) -> tuple[Hidden, float | None]:
         """Temperature divides the capped logits, which is the same as dividing the hidden states and the cap."""

@@ -6,6 +6,8 @@ Each layer computes in the type of its input.
 """
 
 from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -14,11 +16,18 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, DTypeLike, Float, Int, Key, UInt32
 
-from jaxrl.models.sharding import constrain, gather_weight
+from jaxrl.models.sharding import constrain, gather_weight, runs_on_cpu
 
+T = TypeVar("T")
 M = TypeVar("M", bound=nnx.Module)
 F = TypeVar("F", bound=Callable[..., Any])
 Remat = Literal["none", "elementwise", "full"]
+Heads = Float[Array, "rows length heads dim"]
+
+MASKED = -1e30
+"""The attention score of a hidden key. It is finite, so that a query with no keys gives no NaN."""
+
+_FEW_TOKENS = 32
 
 
 class Linear(nnx.Module):
@@ -38,15 +47,29 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         # As one matrix: with more axes, XLA's CPU backend transposes a copy of the gradient, which costs a third more.
         flat = x.reshape(-1, x.shape[-1])
-        y = _project(flat, self.weight)
+        y = project(flat, self.weight[...])
         if self.lora_scale:
-            y += _project(costly(_project(flat, self.lora_A) * self.lora_scale), self.lora_B)
+            y += project(costly(project(flat, self.lora_A[...]) * self.lora_scale), self.lora_B[...])
         y = y.reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
-def _project(x: Float[Array, "tokens inputs"], weight: nnx.Param) -> Float[Array, "tokens outputs"]:
-    return jnp.einsum("ti,oi->to", x, weight[...].astype(x.dtype))
+def project(
+    x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike | None = None
+) -> Float[Array, "tokens outputs"]:
+    """`x @ weight.T`, computed in the type of `x`, with a result of that type or of `dtype`."""
+    weight, product = weight.astype(x.dtype), partial(jnp.einsum, preferred_element_type=dtype)
+    if len(x) > _FEW_TOKENS or not runs_on_cpu():
+        return product("ti,oi->to", x, weight)
+    # A CPU repacks the right operand for each product, which in decoding takes as long as the product itself.
+    return jax.lax.optimization_barrier(product("oi,ti->ot", weight, x)).T
+
+
+def all_logits(
+    hidden: Float[Array, "*batch embed"], unembedding: Float[Array, "vocab embed"]
+) -> Float[Array, "*batch vocab"]:
+    """In float32."""
+    return project(hidden.reshape(-1, hidden.shape[-1]), unembedding, jnp.float32).reshape(*hidden.shape[:-1], -1)
 
 
 class Embedding(nnx.Module):
@@ -106,7 +129,7 @@ def _random_bits(key: Key[Array, ""], shape: tuple[int, ...]) -> UInt32[Array, "
 
 
 def costly(x: Array) -> Array:
-    """Marks what `remat="elementwise"` keeps for the backward pass: the results of products with weights."""
+    """Marks what `remat="elementwise"` keeps for the backward pass: the results of projections and of attention."""
     return checkpoint_name(x, "costly")
 
 
@@ -116,6 +139,15 @@ def rematerialised(apply_layer: F, remat: Remat) -> F:
         return apply_layer
     kept = jax.checkpoint_policies.save_only_these_names(*(["costly"] if remat == "elementwise" else []))
     return jax.checkpoint(apply_layer, policy=kept, prevent_cse=False)  # type: ignore[return-value]
+
+
+def in_runs(stacked: T) -> list[T]:
+    """Stacked layers or their caches, as the runs of layers that decoding scans over.
+
+    On a CPU each layer is its own run. That compiles more slowly, but a scan would copy it for every token.
+    """
+    layers = len(jax.tree.leaves(stacked)[0])
+    return [jax.tree.map(itemgetter(slice(n, n + 1)), stacked) for n in range(layers)] if runs_on_cpu() else [stacked]
 
 
 def gathered(module: M, dtype: DTypeLike) -> M:

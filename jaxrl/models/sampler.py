@@ -1,27 +1,24 @@
 """Compiled sampling with a KV cache. A prompt is read once, and its cache serves all of its completions."""
 
-import math
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxrl.collate.rows import Pictures
 from jaxrl.losses.soft_cap import soft_capped
-from jaxrl.models.attention import MASKED
 from jaxrl.models.base import Params
-from jaxrl.models.decoder import Heads, KeyValues, Window
+from jaxrl.models.decoder import KeyValues, Window
 from jaxrl.models.language_model import LanguageModel
-from jaxrl.models.sharding import constrain, partition
+from jaxrl.models.layers import MASKED, Heads, in_runs
+from jaxrl.models.sharding import bytes_on_a_device, constrain, described
 
 Logits = Float[Array, "*batch vocab"]
-T = TypeVar("T")
 
 _CACHE_AXES = (None, "batch", None, "heads", None, None)
 
@@ -65,13 +62,10 @@ def sample(
     prompt_lengths: Int[Array, " prompts"],
     keys: Key[Array, "prompts group"],
     pictures: Pictures | None = None,
-    *,
-    unroll: bool = False,
 ) -> Completions:
     """Draws one completion for each key. Prompts are padded on the right; one of length 0 is filler.
 
-    A completion depends on its prompt and its key alone, not on its neighbours. `unroll` compiles more slowly,
-    but saves a CPU from copying each layer's weights and cache out of their stacks for every token.
+    A completion depends on its prompt and its key alone, not on its neighbours.
     """
     # Once, so that no token has to read the float32 weights.
     params = jax.tree.map(lambda weight: weight.astype(model.dtype), params)
@@ -81,11 +75,7 @@ def sample(
     hidden, prompt_cache = model.read(params, prompts, jnp.broadcast_to(slots, prompts.shape), until, pictures)
     decoder = model.decoder(params)
 
-    def split(stacked: T) -> list[T]:
-        parts = [slice(n, n + 1) for n in range(model.spec.layers)] if unroll else [slice(None)]
-        return [jax.tree.map(itemgetter(part), stacked) for part in parts]
-
-    layers, prompt_caches = split(decoder.layers), split(KeyValues(*(x.swapaxes(2, 3) for x in prompt_cache)))
+    layers, prompt_caches = in_runs(decoder.layers), in_runs(KeyValues(*(x.swapaxes(2, 3) for x in prompt_cache)))
 
     def extend(done: Completions, hidden: Float[Array, "prompts group embed"], time: Int[Array, ""]) -> Completions:
         logits = model.logits(params, hidden, sampling.temperature or 1.0)
@@ -119,7 +109,7 @@ def sample(
     empty = Completions(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros(keys.shape, jnp.int32), filler)
     last = jnp.take_along_axis(hidden, jnp.maximum(prompt_lengths - 1, 0)[:, None, None], axis=1)
     blank = constrain(jnp.zeros(_cache_shape(model, *shape), model.dtype), *_CACHE_AXES)
-    caches = split(KeyValues(blank, blank))
+    caches = in_runs(KeyValues(blank, blank))
     state = _State(start, extend(empty, last, start), caches, jax.tree.map(lambda x: x[..., 0, :], caches))
     return lax.while_loop(unfinished, step, state).completions
 
@@ -131,8 +121,7 @@ def _cache_shape(model: LanguageModel, prompts: int, group: int, length: int) ->
 def cache_bytes(model: LanguageModel, mesh: Mesh, prompts: int, group: int, prompt_length: int, new_tokens: int) -> int:
     """The keys and values that one device holds while sampling."""
     shape = _cache_shape(model, prompts, 1, prompt_length + group * new_tokens)
-    shard = NamedSharding(mesh, partition(mesh, shape, _CACHE_AXES)).shard_shape(shape)
-    return 2 * math.prod(shard) * jnp.dtype(model.dtype).itemsize
+    return 2 * bytes_on_a_device(described(mesh, shape, model.dtype, _CACHE_AXES))
 
 
 def _attend_cached(
@@ -178,8 +167,21 @@ def _draw(
     if sampling.temperature == 0:
         token = allowed.argmax()
     else:
-        token = jax.random.categorical(jax.random.fold_in(key, time), keep_likely(allowed, sampling))
+        token = draw_token(jax.random.fold_in(key, time), keep_likely(allowed, sampling))
     return token, logps[token]
+
+
+def in_blocks(scores: Float[Array, " size"]) -> Float[Array, "blocks 128"]:
+    """Padded with -inf, and as wide as a TPU's vectors."""
+    return jnp.pad(scores, (0, -len(scores) % 128), constant_values=-jnp.inf).reshape(-1, 128)
+
+
+def draw_token(key: Key[Array, ""], logits: Float[Array, " vocab"]) -> Int[Array, ""]:
+    """Draws a block of the vocabulary, then a token in it. One draw would take a random number for every token."""
+    blocks = in_blocks(logits)
+    for_block, for_token = jax.random.split(key)
+    block = jax.random.categorical(for_block, jax.nn.logsumexp(blocks, axis=-1))
+    return block * blocks.shape[1] + jax.random.categorical(for_token, blocks[block])
 
 
 def keep_likely(logits: Logits, sampling: Sampling) -> Logits:

@@ -1,6 +1,5 @@
 """What a frozen vision tower saw for the sampler, kept on the devices for the policy and the reference."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from jaxtyping import Array, Int
 from jaxrl.collate.rows import Pictures, map_pictures
 from jaxrl.data.packing import Grid
 from jaxrl.models.base import Params
+from jaxrl.models.sharding import bytes_on_a_device
 from jaxrl.models.vision.model import Features
 from jaxrl.objectives.base import Batch
 from jaxrl.training.step import Programs, on_devices
@@ -31,8 +31,7 @@ class SharedFeatures:
     @property
     def held_bytes(self) -> int:
         """A batch's features lie on the devices twice: in the sampler's order, and in that of the update's rows."""
-        part = self.abstract_part
-        return 2 * self._parts * math.prod(self._by_rows.shard_shape(part.shape)) * part.dtype.itemsize
+        return 2 * self._parts * bytes_on_a_device(self.abstract_part)
 
     def added_to(self, batches: list[Batch], seen: Sequence[Pictures]) -> list[Batch]:
         """The updates on one rollout, with features in place of their places."""

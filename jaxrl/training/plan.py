@@ -1,7 +1,6 @@
 """Whether a config fits a TPU slice, from the TPU compiler's account of the very programs that training runs."""
 
 import itertools
-import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ import numpy as np
 from jaxrl.data.packing import Grid
 from jaxrl.errors import UserError
 from jaxrl.models.base import merge
-from jaxrl.models.sharding import shard_count
+from jaxrl.models.sharding import bytes_on_a_device, shard_count
 from jaxrl.objectives.base import Microbatch
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import load_config
@@ -79,8 +78,8 @@ class Blueprint:
             "gradients": (accumulator.loss, accumulator.grads),
             "reference": reference,
         }
-        held = {"memory": _bytes_on_a_chip(accumulator.carry), "images": self.feed.held_bytes}
-        return {name: _bytes_on_a_chip(tree) for name, tree in parts.items()} | {k: x for k, x in held.items() if x}
+        held = {"memory": bytes_on_a_device(accumulator.carry), "images": self.feed.held_bytes}
+        return {name: bytes_on_a_device(tree) for name, tree in parts.items()} | {k: x for k, x in held.items() if x}
 
     def lowered(self) -> Iterator[tuple[str, jax.stages.Lowered, int]]:
         """Each program, with the bytes that lie on the chip while it runs but are not among its arguments."""
@@ -94,7 +93,7 @@ class Blueprint:
 
         number, held = np.zeros(2, np.uint32), self.feed.held_bytes
         yield "accumulate", programs.accumulate.lower(accumulator, state, fixed, microbatch, weights, number), held
-        yield "update", programs.update.lower(state, accumulator, np.int32(0)), _bytes_on_a_chip(fixed) + held
+        yield "update", programs.update.lower(state, accumulator, np.int32(0)), bytes_on_a_device(fixed) + held
         beside = resident["optimizer"] + resident["gradients"] + held
         for name, lowered in self.feed.lowered(merge(state.params, fixed.frozen)):
             yield name, lowered, beside + resident["reference"] + resident.get("memory", 0)
@@ -211,7 +210,3 @@ def _leaner_settings(blueprint: Blueprint) -> Iterator[list[str]]:
 
 def gib(count: int) -> str:
     return f"{count / 2**30:.2f} GiB"
-
-
-def _bytes_on_a_chip(tree: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))

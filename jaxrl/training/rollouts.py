@@ -120,19 +120,8 @@ class RolloutFeed(Feed):
                 key = jax.random.fold_in(key, part)
             return jax.random.split(key, self.objective.group_size)
 
-        keys = jax.vmap(keys_of)(names)
-        on_cpu = self.job.mesh.devices.flat[0].platform == "cpu"
-        return sample(
-            self.objective.model,
-            self.objective.sampling,
-            self.stop_ids,
-            params,
-            ids,
-            lengths,
-            keys,
-            pictures,
-            unroll=on_cpu,
-        )
+        model, sampling, keys = self.objective.model, self.objective.sampling, jax.vmap(keys_of)(names)
+        return sample(model, sampling, self.stop_ids, params, ids, lengths, keys, pictures)
 
     def _judge_own_share(self, prompts: Sequence[Example], completions: Completions, state: TrainerState) -> Any:
         host, hosts = jax.process_index(), jax.process_count()

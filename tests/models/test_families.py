@@ -11,6 +11,7 @@ from jaxrl import UserError
 from jaxrl.collate.rows import decoder_rows
 from jaxrl.data.example import Example
 from jaxrl.data.packing import fill_rows
+from jaxrl.models import layers
 from jaxrl.models.gemma3 import Gemma3Text
 from jaxrl.models.language_model import LanguageModel
 from jaxrl.models.sampler import Sampling, sample
@@ -53,11 +54,12 @@ def test_the_tpu_kernel_on_a_mesh_with_rematerialisation_gives_the_same_gradient
         assert np.linalg.norm(actual - expected) <= 1e-4 * np.linalg.norm(expected) > 0
 
 
-@pytest.mark.parametrize(("model_type", "unroll"), [("gemma2", False), ("gemma3_text", True)])
-def test_sampler_and_scorer_divide_the_capped_logits_by_the_temperature(tmp_path, model_type, unroll):
+@pytest.mark.parametrize(("model_type", "on_cpu"), [("gemma2", False), ("gemma3_text", True)])
+def test_sampler_and_scorer_divide_the_capped_logits_by_the_temperature(tmp_path, model_type, on_cpu, monkeypatch):
+    monkeypatch.setattr(layers, "runs_on_cpu", lambda: on_cpu)
     model, params, mesh = load(write_family(tmp_path, model_type))
     prompts, lengths, keys = np.array([TOKENS[:8]] * 2), np.array([8, 2]), jax.random.split(jax.random.key(0), (2, 2))
-    draw = model.jit(lambda *x: sample(model, Sampling(9, temperature=0.5), (), *x, unroll=unroll), mesh)
+    draw = model.jit(lambda *x: sample(model, Sampling(9, temperature=0.5), (), *x), mesh)
     drawn = jax.device_get(draw(params, prompts, lengths, keys))
     groups = [example(TOKENS[:length], *tokens) for length, tokens in zip(lengths, drawn.tokens, strict=True)]
     rows = decoder_rows(packed := fill_rows(groups, [[0, 1]], 48))

@@ -23,10 +23,10 @@ class Loaded:
     def logits(self, batch, key=None):
         return self._logits(self.params, {name: jnp.asarray(x) for name, x in batch.items()}, key)
 
-    def search(self, search, sources, *, keys=None, unroll=False):
+    def search(self, search, sources, *, keys=None):
         padded = pad_tokens(sources, max(map(len, sources)))
         keys = jax.random.split(jax.random.key(0), len(sources)) if keys is None else keys
-        found = jax.jit(partial(generate, self.model, search, unroll=unroll))(self.params, padded, keys)
+        found = jax.jit(partial(generate, self.model, search))(self.params, padded, keys)
         assert found.is_sound
         return [row[:length] for row, length in zip(found.tokens.tolist(), found.lengths.tolist(), strict=True)]
 

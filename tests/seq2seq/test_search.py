@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxrl import UserError
+from jaxrl.models import layers
 from jaxrl.models.sampler import Sampling
 from jaxrl.models.seq2seq.generation import GenerationConfig, Search, read_search
 from jaxrl.models.seq2seq.model import EncoderDecoder
@@ -32,10 +33,11 @@ def logps_without_a_cache(loaded, source, targets, start=0):
     return np.asarray(jax.nn.log_softmax(loaded.logits(batch)))
 
 
-@pytest.mark.parametrize(("family", "unroll"), [("flan", False), ("bart", True)])
-def test_greedy_search_takes_the_top_token_of_a_whole_pass(model_of, family, unroll):
+@pytest.mark.parametrize(("family", "on_cpu"), [("flan", False), ("bart", True)])
+def test_greedy_search_takes_the_top_token_of_a_whole_pass(model_of, family, on_cpu, monkeypatch):
+    monkeypatch.setattr(layers, "runs_on_cpu", lambda: on_cpu)
     loaded = Loaded(model_of(family))
-    *found, filler = loaded.search(Search(0, (), 9), [SOURCES[0], SOURCES[0][::-1], []], unroll=unroll)
+    *found, filler = loaded.search(Search(0, (), 9), [SOURCES[0], SOURCES[0][::-1], []])
     assert filler == []
     for source, tokens in zip([SOURCES[0], SOURCES[0][::-1]], found, strict=True):
         assert logps_without_a_cache(loaded, source, [tokens])[0].argmax(-1).tolist() == tokens

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl.models.blockwise import kernels
 from jaxrl.models.blockwise.tiles import Visibility
+from jaxrl.models.layers import costly
 
 LENGTH_MULTIPLE = 128
 
@@ -104,7 +105,7 @@ def _attend(q: Array, k: Array, v: Array, visibility: Visibility, cap: float | N
 def _attend_forward(
     q: Array, k: Array, v: Array, visibility: Visibility, cap: float | None, interpret: bool
 ) -> tuple[Array, tuple]:
-    out, logsumexp = kernels.forward(q, k, v, visibility, cap, interpret)
+    out, logsumexp = map(costly, kernels.forward(q, k, v, visibility, cap, interpret))
     return out, (q, k, v, visibility, out, logsumexp)
 
 

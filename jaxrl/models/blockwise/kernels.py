@@ -16,10 +16,7 @@ from jaxtyping import Array, Float
 from jaxrl.losses.soft_cap import soft_cap_slope, soft_capped
 from jaxrl.models.blockwise.grid import TILE_AXIS, Buffer, Keys, Queries, is_first_visit, is_last_visit, run_over_tiles
 from jaxrl.models.blockwise.tiles import Tiles, Visibility
-
-# Finite, because a query may see nothing in its first tiles, and -inf - -inf is NaN.
-# What it gathers there is scaled by exp(_MASKED - score) = 0 once it meets a visible key.
-_MASKED = -1e30
+from jaxrl.models.layers import MASKED
 
 
 def forward(
@@ -96,7 +93,8 @@ def _forward_kernel(
     @pl.when(is_first_visit(tiles.query_block))
     def reset() -> None:
         _clear(numerator, denominator)
-        peak[...] = jnp.full_like(peak, _MASKED)
+        # A query may see nothing in its first tiles. What it gathers there is scaled to 0 by its first visible key.
+        peak[...] = jnp.full_like(peak, MASKED)
 
     @_with_scores(tiles, queries, keys, cap)
     def accumulate(scores: Float[Array, "keys queries"]) -> None:
@@ -179,7 +177,7 @@ def _with_scores(
         query = tiles.query_block[step] * block + lax.broadcasted_iota(jnp.int32, (block, block), 1)
         key = tiles.key_block[step] * block + lax.broadcasted_iota(jnp.int32, (block, block), 0)
         visible = (key <= query) & (query < keys.until[...].T) & (queries.horizon[...] < keys.positions[...].T)
-        return jnp.where(visible, scores(), _MASKED)
+        return jnp.where(visible, scores(), MASKED)
 
     def run(use: Callable[[Array], None]) -> None:
         # Masking takes about as many vector operations as the softmax, and most tiles of a long row need none.

@@ -6,7 +6,6 @@ to all of its slots in one product, masked by that lineage, which reads each key
 """
 
 from operator import itemgetter
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +13,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.models.base import Params
+from jaxrl.models.layers import all_logits, in_runs
 from jaxrl.models.seq2seq.model import EncoderDecoder
 from jaxrl.models.seq2seq.transformer import Hidden, Layer, Memory, Sight, dropout_keys
 from jaxrl.models.sharding import constrain
-
-T = TypeVar("T")
 
 Cache = list[Memory]
 """For each run of layers, `[layers, rows, heads, steps * beams, dim]`."""
@@ -40,23 +38,19 @@ class Stepper:
         params: Params,
         input_ids: Int[Array, "rows source"],
         mask: Bool[Array, "rows source"],
-        *,
-        unroll: bool,
     ) -> None:
-        """`unroll` compiles more slowly, but saves a CPU from copying each layer out of its stack for every token."""
         # Once, so that no token has to read the float32 weights.
         params = jax.tree.map(lambda weight: weight.astype(model.dtype), params)
-        self._model, self._module, self._rows, self._unroll = model, model.bind(params), len(input_ids), unroll
+        self._model, self._module, self._rows = model, model.bind(params), len(input_ids)
         source, layers = model.encode(params, input_ids, mask), self._module.decoder.layers
         self._source_sight = source.sight
         self._runs = [
-            (run, lax.scan(lambda _, layer: (None, layer.remember(source)), None, run)[1])
-            for run in self._split(layers)
+            (run, lax.scan(lambda _, layer: (None, layer.remember(source)), None, run)[1]) for run in in_runs(layers)
         ]
 
     def empty_cache(self, slots: int) -> Cache:
         blank = constrain(jnp.zeros(cache_shape(self._model, self._rows, slots), self._model.dtype), *CACHE_AXES)
-        return self._split(Memory(blank, blank))
+        return in_runs(Memory(blank, blank))
 
     def __call__(
         self,
@@ -89,10 +83,5 @@ class Stepper:
         for (layers, source), stored in zip(self._runs, cache, strict=True):
             (x, stored), _ = lax.scan(apply_layer, (x, stored), (layers, source, jnp.arange(len(stored.keys))))
             written.append(stored)
-        x = decoder.close(x).reshape(rows * beams, -1) * self._model.spec.output_scale
-        logits = jnp.einsum("td,vd->tv", x, self._module.unembedding, preferred_element_type=jnp.float32)
-        return constrain(logits.reshape(rows, beams, -1), "batch", None, None), written
-
-    def _split(self, stacked: T) -> list[T]:
-        parts = [slice(n, n + 1) for n in range(self._model.spec.decoder.layers)] if self._unroll else [slice(None)]
-        return [jax.tree.map(itemgetter(part), stacked) for part in parts]
+        x = decoder.close(x)[:, :, 0] * self._model.spec.output_scale
+        return constrain(all_logits(x, self._module.unembedding), "batch", None, None), written

@@ -10,13 +10,11 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxrl.collate.seq2seq import Padded
 from jaxrl.models.base import Params
-from jaxrl.models.sampler import keep_likely
+from jaxrl.models.sampler import draw_token, in_blocks, keep_likely
 from jaxrl.models.seq2seq.decoding import Cache, Stepper
 from jaxrl.models.seq2seq.generation import Search
 from jaxrl.models.seq2seq.model import EncoderDecoder
 from jaxrl.models.seq2seq.rules import apply_rules
-
-_BLOCK = 128
 
 
 class Found(NamedTuple):
@@ -58,12 +56,10 @@ def generate(
     params: Params,
     sources: Padded,
     keys: Key[Array, " rows"],
-    *,
-    unroll: bool = False,
 ) -> Found:
     """One text for each source, which depends on that source and its key alone. A source of length 0 is filler."""
     rows, width, steps = len(sources.tokens), search.num_beams, search.max_new_tokens
-    stepper = Stepper(model, params, jnp.where(sources.mask, sources.tokens, 0), sources.mask, unroll=unroll)
+    stepper = Stepper(model, params, jnp.where(sources.mask, sources.tokens, 0), sources.mask)
     advance = jax.vmap(partial(_advance_beams if width > 1 else _advance_one, search), in_axes=(None, 0, 0, 0, 0, 0))
 
     def step(state: _State) -> _State:
@@ -102,9 +98,7 @@ def _advance_one(
     """One step of greedy or sampled search, for one source."""
     scores = apply_rules(search, logits[0], beam.tokens[0], time)
     if sampling := search.sampling:
-        token = jax.random.categorical(
-            jax.random.fold_in(key, time), keep_likely(scores / sampling.temperature, sampling)
-        )
+        token = draw_token(jax.random.fold_in(key, time), keep_likely(scores / sampling.temperature, sampling))
     else:
         token = scores.argmax()
     tokens = beam.tokens.at[0, time + 1].set(jnp.where(is_open, token, 0))
@@ -156,8 +150,9 @@ def _may_improve(
 
 def _largest(values: Float[Array, " size"], count: int) -> tuple[Float[Array, " count"], Int[Array, " count"]]:
     """`lax.top_k` without a long sort: the largest values lie in the blocks with the highest peaks."""
-    blocks = jnp.pad(values, (0, -len(values) % _BLOCK), constant_values=-jnp.inf).reshape(-1, _BLOCK)
+    blocks = in_blocks(values)
     # In their own order, so that of equal values the first wins.
     chosen = jnp.sort(lax.top_k(blocks.max(-1), min(count, len(blocks)))[1])
     largest, places = lax.top_k(blocks[chosen].ravel(), count)
-    return largest, chosen[places // _BLOCK] * _BLOCK + places % _BLOCK
+    block, place = jnp.divmod(places, blocks.shape[1])
+    return largest, chosen[block] * blocks.shape[1] + place

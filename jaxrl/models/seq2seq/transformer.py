@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, DTypeLike, Float, Int, Key
 
-from jaxrl.models.attention import MASKED
 from jaxrl.models.layers import (
+    MASKED,
     Embedding,
     LayerNorm,
     Linear,

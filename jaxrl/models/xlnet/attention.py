@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from jaxrl.models.attention import MASKED
-from jaxrl.models.layers import LayerNorm, costly, dropout
+from jaxrl.models.layers import MASKED, LayerNorm, costly, dropout
 from jaxrl.models.sharding import constrain
 from jaxrl.models.xlnet.spec import XLNetSpec
 

@@ -5,7 +5,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, DTypeLike, Float, Int
 
-from jaxrl.models.layers import Embedding, LayerNorm, Linear, Remat, costly, dropout, gathered, rematerialised
+from jaxrl.models.layers import (
+    Embedding,
+    LayerNorm,
+    Linear,
+    Remat,
+    all_logits,
+    costly,
+    dropout,
+    gathered,
+    rematerialised,
+)
 from jaxrl.models.sharding import constrain
 from jaxrl.models.spec import ACTIVATIONS
 from jaxrl.models.xlnet.attention import DropoutKey, Relations, RelativeAttention, split_key
@@ -44,9 +54,8 @@ class Head(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(spec.vocabulary), axes=(None,), start="zeros")
 
     def __call__(self, x: Hidden, embedding: Embedding) -> Float[Array, "rows length vocab"]:
-        weight = (embedding.weight if self.weight is None else self.weight)[...].astype(x.dtype)
-        logits = jnp.einsum("te,ve->tv", x.reshape(-1, x.shape[-1]), weight, preferred_element_type=jnp.float32)
-        return constrain(logits.reshape(*x.shape[:2], -1) + self.bias[...], "batch", None, None)
+        weight = (embedding.weight if self.weight is None else self.weight)[...]
+        return constrain(all_logits(x, weight) + self.bias[...], "batch", None, None)
 
 
 class XLNet(nnx.Module):
