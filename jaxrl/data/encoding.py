@@ -1,17 +1,17 @@
-"""Text and messages to token ids that fit the length limits."""
+"""Text and messages to the token ids of a prompt and its answers."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Int
 
 from jaxrl.data.config import DataConfig
-from jaxrl.data.example import Cut, Example, Ids
+from jaxrl.data.drafts import Draft, Tokens
+from jaxrl.data.example import Example
+from jaxrl.data.fitting import Answer, Fitter, Prompt
 from jaxrl.data.pairs import common_length
 from jaxrl.data.records import IMAGE_FIELDS, Content, Dropped, Messages, Record, images_in, parts_of
 from jaxrl.data.templates import Span, Template
@@ -23,44 +23,13 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-@dataclass(frozen=True)
-class Tokens:
-    ids: list[int]
-    encoding: Any
-    """The tokenizer's own account. It lacks a BOS that was put before it."""
-
-    @cached_property
-    def spans(self) -> list[Span]:
-        offsets = self.encoding.offsets
-        return [(0, 0)] * (len(self.ids) - len(offsets)) + offsets
-
-    def overlapping(self, spans: list[Span]) -> Bool[np.ndarray, " tokens"]:
-        """The tokens that have a character in one of `spans`."""
-        return np.array(
-            [any(start < high and low < max(end, start + 1) for low, high in spans) for start, end in self.spans], bool
-        )
-
-    def inside(self, spans: list[Span]) -> Bool[np.ndarray, " tokens"]:
-        """The tokens that have all their characters in one of `spans`."""
-        return np.array([any(low <= start and end <= high for low, high in spans) for start, end in self.spans], bool)
-
-
-class Draft(NamedTuple):
-    """An example that waits for its texts to be tokenised, which is done for many records at once."""
-
-    texts: Sequence[str]
-    finish: Callable[[Sequence[Tokens]], Example]
-
-    def then(self, change: Callable[[Example], Example]) -> "Draft":
-        return Draft(self.texts, lambda tokens: change(self.finish(tokens)))
-
-
 class Encoder:
     """Gives TRL's token ids for whatever fits `data.max_length`, and notes on the record what it cuts."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: DataConfig, now: datetime | None = None) -> None:
         """`now` is the time for templates that write the date."""
         self.tokenizer, self.config, self.now = tokenizer, config, now or datetime.now()
+        self._fitter = Fitter(config)
         bos = tokenizer.bos_token_id
         self._bos = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
         self._special = self._pattern_of(tokenizer.all_special_tokens)
@@ -93,9 +62,8 @@ class Encoder:
             if shared == 0 and isinstance(prompt, str):
                 tails = [x.ids for x in self.tokenize([self._closed(str(answer)) for answer in answers.values()])]
             elif shared == 0:
-                raise record.error(
-                    "prompt", "the chat template starts it differently once it has an answer. Mend the template."
-                )
+                problem = "the chat template starts it differently once it has an answer. Mend the template."
+                raise record.error("prompt", problem)
             else:
                 if shared < len(alone) and not isinstance(prompt, str):
                     record.notes.add("the chat template ends the prompt differently once it has an answer")
@@ -105,11 +73,10 @@ class Encoder:
             if not isinstance(prompt, str):
                 self._note_a_missing_end(record, tails[0])
 
-            example = self._fit(record, prompt, alone, tails, [np.ones(len(tail), bool) for tail in tails])
+            example = self._fit(record, prompt, alone, *map(Answer.all_trained, tails))
             if len(tails) > 1 and np.array_equal(example.answers[0], example.answers[1]):
-                record.notes.add(
-                    "the answers are equal" if tails[0] == tails[1] else "the answers differ only after the cut"
-                )
+                are_equal = tails[0] == tails[1]
+                record.notes.add("the answers are equal" if are_equal else "the answers differ only after the cut")
             return example
 
         opening = self._prompt_text(record, prompt)
@@ -131,10 +98,9 @@ class Encoder:
             if not len(scored):
                 raise Dropped("an answer has no tokens")
             self._note_a_missing_end(record, [whole.ids[place] for place in scored])
-            answer = slice(scored[0], scored[-1] + 1)
-            return self._fit(
-                record, messages[: turns[0]], whole.ids[: scored[0]], [whole.ids[answer]], [trained[answer]]
-            )
+            start, end = scored[0], scored[-1] + 1
+            answer = Answer(whole.ids[start:end], trained[start:end])
+            return self._fit(record, messages[: turns[0]], whole.ids[:start], answer)
 
         return Draft([text], finish)
 
@@ -142,14 +108,10 @@ class Encoder:
         """Plain text, all of which is scored but the first token."""
 
         def finish(tokens: Sequence[Tokens]) -> Example:
-            ids, limit = self._opened(text, tokens[0]).ids, self.config.max_length
+            ids = self._opened(text, tokens[0]).ids
             if not text.strip() or len(ids) < 2:
                 raise Dropped("the text is empty")
-            if len(ids) > limit:
-                record.notes.add("the text lost its end to data.max_length")
-            return with_answers(
-                Example(np.array(ids[:1], np.int32)), [ids[1:]], [np.ones(len(ids) - 1, bool)], limit - 1
-            )
+            return self._fitter.fit_text(record, ids)
 
         return Draft([self._whole_text(record, text)], finish)
 
@@ -157,7 +119,7 @@ class Encoder:
         """A prompt to sample from, within `data.max_prompt_length`."""
 
         def finish(tokens: Sequence[Tokens]) -> Example:
-            return self._fit(record, prompt, self._as_prompt(record, prompt, tokens[0]).ids, [], [])
+            return self._fit(record, prompt, self._as_prompt(record, prompt, tokens[0]).ids)
 
         return Draft([self._prompt_text(record, prompt)], finish)
 
@@ -171,31 +133,13 @@ class Encoder:
 
     def _note_a_missing_end(self, record: Record, scored: list[int]) -> None:
         if self._markers.isdisjoint(scored):
-            record.notes.add(
-                "no end token is scored, so stopping is not learnt: mend that with model.chat_template_path"
-            )
+            remedy = "mend that with model.chat_template_path"
+            record.notes.add(f"no end token is scored, so stopping is not learnt: {remedy}")
 
-    def _fit(
-        self, record: Record, prompt: Content, ids: list[int], tails: list[list[int]], trained: list[np.ndarray]
-    ) -> Example:
-        """A prompt's ids and its answers' within the limits.
+    def _fit(self, record: Record, prompt: Content, ids: list[int], *answers: Answer) -> Example:
+        return self._fitter.fit(record, Prompt(ids, lambda: self._removable(record, prompt, ids)), answers)
 
-        The prompt gives way first. Only if less than a quarter of the limit would be left of it are both cut.
-        """
-        if not tails:
-            most = self.config.max_prompt_length or len(ids)
-            return self._shorten(record, prompt, ids, most, most)
-        limit, longest = self.config.max_length, max(map(len, tails))
-        target = limit - longest
-        if target < min(len(ids), max(limit // 4, 1)):
-            target = limit // 2
-        most = self.config.max_prompt_length or limit - 1
-        kept = self._shorten(record, prompt, ids, min(target, most), most)
-        if len(kept.prompt) + longest > limit:
-            record.notes.add("an answer lost its end to data.max_length")
-        return with_answers(kept, tails, trained, limit - len(kept.prompt))
-
-    def _removable(self, record: Record, prompt: Content, ids: list[int]) -> Ids:
+    def _removable(self, record: Record, prompt: Content, ids: list[int]) -> Int[np.ndarray, " places"]:
         """The places of a prompt's own text. BOS and the template's tokens are not among them."""
         (tokens,) = (self._opened(prompt, x) for x in self.tokenize([self._prompt_text(record, prompt)]))
         if isinstance(prompt, str):
@@ -203,23 +147,6 @@ class Encoder:
         else:
             removable = tokens.inside(self._template(record).content_spans(prompt))
         return np.flatnonzero((removable & ~np.isin(tokens.ids, self._protected))[: common_length(ids, tokens.ids)])
-
-    def _shorten(self, record: Record, prompt: Content, ids: list[int], target: int, most: int) -> Example:
-        """Removes the oldest text until `target` tokens remain, or if need be `most`."""
-        if len(ids) <= target:
-            return Example(np.array(ids, np.int32))
-        places = self._removable(record, prompt, ids)
-        # With all its text gone a prompt asks nothing, so the answer gives way to some of it.
-        if len(ids) - len(places) >= target:
-            target = (len(ids) - len(places) + most + 1) // 2
-        if len(ids) - len(places) >= most and len(ids) > most:
-            raise Dropped("the chat template's own tokens leave no room for the prompt")
-        if len(ids) > target:
-            record.notes.add("the prompt lost its oldest text to the length limit")
-        gone = places[: max(len(ids) - target, 0)]
-        runs = np.split(gone, np.flatnonzero(np.diff(gone) > 1) + 1) if len(gone) else []
-        cuts = tuple(Cut(0, int(run[0] - (gone < run[0]).sum()), tuple(ids[run[0] : run[-1] + 1])) for run in runs)
-        return Example(np.delete(np.array(ids, np.int32), gone), cuts=cuts)
 
     @staticmethod
     def _pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -298,13 +225,6 @@ class Encoder:
     def _closed(self, text: str) -> str:
         eos = self.tokenizer.eos_token or ""
         return text if text.rstrip().endswith(eos) else text + eos
-
-
-def with_answers(prompt: Example, tails: list[list[int]], trained: list[np.ndarray], room: int) -> Example:
-    """`prompt` with the first `room` tokens of each answer."""
-    cuts = [Cut(part, room, tuple(tail[room:])) for part, tail in enumerate(tails, 1) if len(tail) > room]
-    answers = tuple(np.array(tail[:room], np.int32) for tail in tails)
-    return Example(prompt.prompt, answers, np.concatenate([x[:room] for x in trained]), cuts=(*prompt.cuts, *cuts))
 
 
 def _is_empty(content: Content) -> bool:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxrl.data.columns import Renaming
-from jaxrl.data.encoding import Draft, Encoder, Tokens
+from jaxrl.data.drafts import Draft, Tokens
+from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example
 from jaxrl.data.pairs import read_pair
 from jaxrl.data.records import IMAGE_FIELDS, Dropped, Record

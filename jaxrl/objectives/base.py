@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, Key
 from jaxrl.collate.rows import Packed
 from jaxrl.data.config import DataConfig, ImageKeys, RowKeys
 from jaxrl.data.dataset import Dataset
-from jaxrl.data.encoding import Draft, Encoder
+from jaxrl.data.drafts import Draft
+from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example, check_vocabulary
 from jaxrl.data.images.encoding import VisionEncoder
 from jaxrl.data.images.reader import ImageReader, most_tiles

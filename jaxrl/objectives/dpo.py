@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 
 from jaxrl.collate.pairs import concatenated_inputs
 from jaxrl.collate.rows import PADDING, PROMPT, Packed, decoder_rows, sum_by_answer
-from jaxrl.data.encoding import Draft, Encoder
+from jaxrl.data.drafts import Draft
+from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example
 from jaxrl.data.packing import Grid, Row, fill_rows
 from jaxrl.data.pairs import read_pair

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from jaxrl.collate.rows import decoder_rows
-from jaxrl.data.encoding import Draft, Encoder
+from jaxrl.data.drafts import Draft
+from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example
 from jaxrl.data.packing import Grid
 from jaxrl.data.pairs import refuse_a_misnamed_prompt

@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from jaxrl.data.encoding import Encoder, Tokens
+from jaxrl.data.drafts import Tokens
+from jaxrl.data.encoding import Encoder
 from tests.models.loading import RECORDED, TOKENS
 from tests.objectives.gradients import assert_same, first_batch
 from tests.tiny import assistant, user

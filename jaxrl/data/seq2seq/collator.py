@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from jaxrl.collate.rows import PADDING
 from jaxrl.collate.seq2seq import Padded, Seq2SeqRows, seq2seq_inputs
 from jaxrl.data.config import DataConfig
-from jaxrl.data.encoding import Tokens
+from jaxrl.data.drafts import Tokens
 from jaxrl.data.example import Example
 from jaxrl.data.records import Dropped, Record
 from jaxrl.data.seq2seq.encoding import Seq2SeqEncoder

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxrl.data.config import DataConfig
-from jaxrl.data.encoding import Draft, Encoder, Tokens
+from jaxrl.data.drafts import Draft, Tokens
+from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Cut, Example
 from jaxrl.data.records import Dropped, Record
 from jaxrl.data.seq2seq.fields import is_tokenised, is_translation, read_texts, read_tokens

@@ -11,7 +11,8 @@ from jaxtyping import Float
 
 from jaxrl.collate.rows import Packed
 from jaxrl.data.dataset import Dataset
-from jaxrl.data.encoding import Draft, Encoder
+from jaxrl.data.drafts import Draft
+from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example
 from jaxrl.data.images.placeholders import with_images_restored
 from jaxrl.data.packing import Grid, Row, pack

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from jaxrl.data.dataset import Dataset, Examples
-from jaxrl.data.encoding import Draft, Tokens
+from jaxrl.data.drafts import Draft, Tokens
 from jaxrl.data.example import Example, Ids
 from jaxrl.data.records import Dropped, Record
 from jaxrl.data.streams import Layout, StreamRow, Streams, join_lines, word_start_table

@@ -12,7 +12,8 @@ from jaxtyping import Array, Key
 
 from jaxrl.collate.permutation import PermutationBatch, permutation_batch
 from jaxrl.data.dataset import Dataset
-from jaxrl.data.encoding import Draft, Encoder
+from jaxrl.data.drafts import Draft
+from jaxrl.data.encoding import Encoder
 from jaxrl.data.packing import Grid
 from jaxrl.data.records import Record
 from jaxrl.data.streams import Layout, StreamRow

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 
 from jaxrl.collate.rows import PADDING
 from jaxrl.collate.seq2seq import Seq2SeqRows
-from jaxrl.data.encoding import Draft, Encoder
+from jaxrl.data.drafts import Draft
+from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example
 from jaxrl.data.packing import Grid
 from jaxrl.data.pairs import read_pair

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from jaxrl.data.encoding import Draft
+from jaxrl.data.drafts import Draft
 from jaxrl.data.example import Example
 from jaxrl.data.packing import Grid
 from jaxrl.data.records import Record
