@@ -5,7 +5,7 @@ from typing import Any
 from jaxrl.errors import UserError
 from jaxrl.models.pretrained import Pretrained
 from jaxrl.objectives.base import Objective
-from jaxrl.objectives.dpo import DPO
+from jaxrl.objectives.dpo.objective import DPO
 from jaxrl.objectives.grpo.objective import GRPO
 from jaxrl.objectives.plm.objective import PLM
 from jaxrl.objectives.seq2seq.dpo import EncoderDecoderDPO

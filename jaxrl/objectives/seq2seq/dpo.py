@@ -21,8 +21,8 @@ from jaxrl.errors import UserError
 from jaxrl.losses.projection import TokenScores
 from jaxrl.models.base import Params
 from jaxrl.objectives.base import Batch, blank_example
-from jaxrl.objectives.dpo import DPO
-from jaxrl.objectives.dpo_config import DPOConfig
+from jaxrl.objectives.dpo.config import DPOConfig
+from jaxrl.objectives.dpo.objective import DPO
 from jaxrl.objectives.seq2seq.base import EncoderDecoderObjective
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl.data.dataset import Dataset
 from jaxrl.data.packing import Grid, round_up
 from jaxrl.data.seq2seq.padding import longest
-from jaxrl.objectives.dpo import DPO
+from jaxrl.objectives.dpo.objective import DPO
 from jaxrl.objectives.plm.objective import PLM
 from jaxrl.objectives.seq2seq.base import EncoderDecoderObjective
 from jaxrl.training.config import flatten

@@ -22,8 +22,8 @@ from jaxrl.losses.weighted import WeightedSum
 from jaxrl.models.base import Params
 from jaxrl.models.language_model import LanguageModel
 from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, Objective, blank_example
-from jaxrl.objectives.dpo_config import DPOConfig
-from jaxrl.objectives.dpo_terms import preference_losses
+from jaxrl.objectives.dpo.config import DPOConfig
+from jaxrl.objectives.dpo.terms import preference_losses
 
 
 class DPO(Objective[DPOConfig]):

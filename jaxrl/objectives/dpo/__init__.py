@@ -1,0 +1,1 @@
+"""Direct preference optimisation: its config, its loss terms and the objective."""
