@@ -10,21 +10,18 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Key
 
-from jaxrl.collate.rows import Packed
-from jaxrl.data.config import DataConfig, ImageKeys, RowKeys
+from jaxrl.data.config import DataConfig
 from jaxrl.data.dataset import Dataset
 from jaxrl.data.drafts import Draft
 from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example, check_vocabulary
-from jaxrl.data.images.encoding import VisionEncoder
-from jaxrl.data.images.reader import ImageReader, most_tiles
-from jaxrl.data.packing import Grid, Row, fill_rows, pack
+from jaxrl.data.images.reader import ImageReader
+from jaxrl.data.packing import Grid
 from jaxrl.data.records import Record
 from jaxrl.data.source_config import SourceKeys
 from jaxrl.errors import UserError
 from jaxrl.losses.weighted import Statistic, WeightedSum
 from jaxrl.models.base import Model, Params
-from jaxrl.models.language_model import LanguageModel
 from jaxrl.models.pretrained import Pretrained
 from jaxrl.settings import Section
 
@@ -109,7 +106,7 @@ class Objective(ABC, Generic[C]):
     config_class: ClassVar[type[ObjectiveConfig]]
     default_learning_rate: ClassVar[float]
     record_kind: ClassVar[RecordKind]
-    model_class: ClassVar[type[Model[Any]]] = LanguageModel
+    model_class: ClassVar[type[Model[Any]]]
 
     def __post_init__(self) -> None:
         read = {*SourceKeys.model_fields, *self.data_keys}
@@ -117,18 +114,14 @@ class Objective(ABC, Generic[C]):
             raise UserError(f"data.{unread[0]} has no effect on {self.config.name} with this model. Leave it out.")
 
     @property
+    @abstractmethod
     def data_keys(self) -> Sequence[str]:
         """The keys of the `data` section that this objective reads, beside those of the sources."""
-        return [*RowKeys.model_fields, *(ImageKeys.model_fields if self.images else ())]
 
     @property
     def encoding_key(self) -> Any:
         """As plain JSON, the settings outside `data` and the model that `encode` and `slots` depend on."""
         return self.config.model_dump(mode="json")
-
-    @property
-    def rows_hold_pixels(self) -> bool:
-        return True
 
     @property
     def shuffles(self) -> bool:
@@ -156,17 +149,18 @@ class Objective(ABC, Generic[C]):
 
     @property
     def packs(self) -> bool:
-        return self.data.packing
+        """Whether several examples may share a row."""
+        return False
 
     @property
     def fixed_row_length(self) -> int | None:
         """The width of a row, if the config decides it. Otherwise the data does."""
-        return self.data.row_length
+        return None
 
     @property
     def widest_row(self) -> int:
         """The width of a row when nothing is known of the data. No choice made from the data is wider."""
-        return self.fixed_row_length or 2 * self.data.max_length
+        return self.fixed_row_length or self.data.max_length
 
     @property
     def updates_per_batch(self) -> int:
@@ -186,22 +180,18 @@ class Objective(ABC, Generic[C]):
 
     def tiles_per_row(self, examples: Sequence[Example] | None, row_length: int) -> int:
         """The most tiles that a row of these examples can hold. With none, as in planning, a row is full of tiles."""
-        if self.images is None:
-            return 0
-        if examples is None:
-            return -(-row_length // self.images.spec.tokens_per_tile)
-        return most_tiles(examples, row_length, self.batch_size if self.packs else 1)
+        return 0
 
     def tile_flops(self, tiles: int) -> int:
-        """Their share of `Work.forward_flops`. A frozen tower runs once, whatever the other passes."""
-        return tiles and tiles * self.model.tile_flops() // (self.forward_passes if self.model.tower_is_frozen else 1)
+        """Their share of `Work.forward_flops`."""
+        return 0
 
     def abstract_carry(self, mesh: Mesh) -> Any:
         """The shapes and shardings of the arrays that pass from one microbatch to the next. They start as zeros."""
         return None
 
     def encoder(self, now: datetime | None = None) -> Encoder:
-        return VisionEncoder(self.images, now) if self.images else Encoder(self.pretrained.tokenizer, self.data, now)
+        return Encoder(self.pretrained.tokenizer, self.data, now)
 
     @abstractmethod
     def encode(self, record: Record, encoder: Any) -> Draft: ...
@@ -241,39 +231,6 @@ class Objective(ABC, Generic[C]):
     def answer_logps(self, params: Params, microbatch: Microbatch) -> Float[Array, "examples answers"]:
         """What a precomputed reference stores; 0 for the examples of other microbatches."""
         raise NotImplementedError
-
-    def packed_batch(
-        self, examples: Sequence[Example], grid: Grid, shared: dict[str, Any], weights: Mapping[str, float]
-    ) -> Batch:
-        """The batch in shared-prompt rows."""
-        rows = pack([len(x) for x in examples], grid.length) if self.packs else [[n] for n in range(len(examples))]
-        microbatches = [Microbatch(self.fill(examples, part, grid), shared) for part in grid.deal(rows)]
-        work = self.measure(examples, slots=len(microbatches) * grid.rows * grid.length)
-        return Batch(microbatches, weights, work)
-
-    def fill(self, examples: Sequence[Example], rows: list[Row], grid: Grid) -> Any:
-        """The arrays of one microbatch's rows."""
-        packed = fill_rows(examples, rows, grid.length)
-        if not (self.images and grid.tiles):
-            return packed
-        members = [[examples[number] for number in row] for row in rows]
-        pictures = self.images.pictures(members, np.asarray(packed.tokens), grid.tiles, decode=self.rows_hold_pixels)
-        return packed._replace(pictures=pictures)
-
-    def packed(self, rows: Any) -> Packed:
-        """A microbatch's rows as a decoder's loss reads them."""
-        return rows
-
-    def measure(self, examples: Sequence[Example], slots: int) -> Work:
-        """The work in `examples`, each of which has its prompt computed once."""
-        tokens = attended = 0
-        for example in examples:
-            prompt = len(example.prompt)
-            tokens += sum(prompt + len(answer) for answer in example.answers)
-            attended += prompt**2 // 2 + sum(len(x) * prompt + len(x) ** 2 // 2 for x in example.answers)
-        used, targets = sum(map(len, examples)), sum(int(example.trained.sum()) for example in examples)
-        flops = self.model.forward_flops(used, targets, attended) + self.tile_flops(sum(x.tiles for x in examples))
-        return Work(tokens, used, slots, flops)
 
 
 def blank_example(prompt: int, *answers: int) -> Example:

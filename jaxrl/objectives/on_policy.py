@@ -10,7 +10,8 @@ import jax
 from jaxrl.data.example import Example
 from jaxrl.data.packing import Grid
 from jaxrl.models.sampler import Completions, Sampling
-from jaxrl.objectives.base import Batch, C, Objective
+from jaxrl.objectives.base import Batch, C
+from jaxrl.objectives.decoder import DecoderObjective
 
 RewardFunction = Callable[..., Any]
 
@@ -33,7 +34,7 @@ class TrainerState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OnPolicy(Objective[C]):
+class OnPolicy(DecoderObjective[C]):
     """Its examples are prompts. The loop samples, each host judges a share, and all build the same batches."""
 
     reward_funcs: Sequence[RewardFunction] | None = None

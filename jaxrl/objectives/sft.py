@@ -14,14 +14,15 @@ from jaxrl.errors import UserError
 from jaxrl.losses.likelihood import IGNORE
 from jaxrl.losses.weighted import masked_sum
 from jaxrl.models.base import Params
-from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, Objective, ObjectiveConfig, blank_example
+from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, ObjectiveConfig, blank_example
+from jaxrl.objectives.decoder import DecoderObjective
 
 
 class SFTConfig(ObjectiveConfig):
     name: Literal["sft"]
 
 
-class SFT(Objective[SFTConfig]):
+class SFT(DecoderObjective[SFTConfig]):
     config_class = SFTConfig
     default_learning_rate = 2e-5
     record_kind = "sft"

@@ -1,7 +1,7 @@
-"""Direct preference optimisation, with both answers of a pair in one forward pass."""
+"""DPO for decoders, with both answers of a pair in one forward pass."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,41 +15,24 @@ from jaxrl.data.example import Example
 from jaxrl.data.packing import Grid, Row, fill_rows
 from jaxrl.data.pairs import read_pair
 from jaxrl.data.records import Record
-from jaxrl.losses.dpo import VARIANTS
 from jaxrl.losses.likelihood import IGNORE
 from jaxrl.losses.projection import TokenScores
-from jaxrl.losses.weighted import WeightedSum
 from jaxrl.models.base import Params
-from jaxrl.models.language_model import LanguageModel
-from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, Objective, blank_example
+from jaxrl.objectives.base import Batch, Microbatch, blank_example
+from jaxrl.objectives.decoder import DecoderObjective
+from jaxrl.objectives.dpo.base import PreferenceObjective
 from jaxrl.objectives.dpo.config import DPOConfig
-from jaxrl.objectives.dpo.terms import preference_losses
 
 
-class DPO(Objective[DPOConfig]):
-    config_class = DPOConfig
-    default_learning_rate = 1e-6
-    record_kind = "preference"
-
+class DPO(DecoderObjective[DPOConfig], PreferenceObjective):
     @property
     def encoding_key(self) -> str:
         return self.config.layout
 
     @property
-    def reference(self) -> Literal["held", "precomputed"] | None:
-        if self.config.is_reference_free:
-            return None
-        return "precomputed" if self.config.precompute_ref_log_probs else "held"
-
-    @property
-    def needs_whole_batch(self) -> bool:
-        return any(VARIANTS[name].sorts_batch for name in self.config.loss_type if name in VARIANTS)
-
-    @property
     def _scores_prompt(self) -> bool:
         """ORPO's cross-entropy covers a decoder's prompt, as it does in TRL."""
-        config = self.config
-        return "orpo" in config.loss_type and not config.completion_only_loss and isinstance(self.model, LanguageModel)
+        return "orpo" in self.config.loss_type and not self.config.completion_only_loss
 
     @property
     def _concatenates(self) -> bool:
@@ -76,57 +59,29 @@ class DPO(Objective[DPOConfig]):
 
     def collate(self, examples: Sequence[Example], grid: Grid) -> Batch:
         shared, weights = self.about_pairs(examples)
+        if self._scores_prompt:
+            prompts = sum(np.isin(x.prompt[1:], self.model.never_sampled, invert=True).sum() for x in examples)
+            weights["prompt_and_chosen_tokens"] = prompts + weights["chosen_tokens"]
         if not self._concatenates:
             return self.packed_batch(examples, grid, shared, weights)
         apart, parts = _apart(examples), grid.deal([[number] for number in range(len(examples))])
         microbatches = [Microbatch(self._side_by_side(apart, part, grid), shared) for part in parts]
         return Batch(microbatches, weights, self.measure(apart, slots=2 * len(parts) * grid.rows * grid.length))
 
-    def about_pairs(self, examples: Sequence[Example]) -> tuple[dict[str, Any], dict[str, float]]:
-        """A batch's shared arrays and its weights, which are the same in any layout."""
-        shared = {}
-        if self.reference == "precomputed":
-            shared["ref_logps"] = np.zeros((self.batch_size, 2), np.float32)
-            for number, example in enumerate(examples):
-                shared["ref_logps"][number] = np.nan if example.reference_logps is None else example.reference_logps
-        weights: dict[str, float] = {"pairs": len(examples), "chosen_tokens": sum(len(x.answers[0]) for x in examples)}
-        if self._scores_prompt:
-            prompts = sum(np.isin(x.prompt[1:], self.model.never_sampled, invert=True).sum() for x in examples)
-            weights["prompt_and_chosen_tokens"] = prompts + weights["chosen_tokens"]
-        return shared, weights
-
     def packed(self, rows: Any) -> Packed:
         packed = self._stacked(rows) if self._concatenates else rows
         return self._with_prompts_trained(packed) if self._scores_prompt else packed
 
     def score(self, params: Params, rows: Any) -> tuple[TokenScores, Float[Array, "pairs parts"]]:
-        """Each score summed over an answer, and the answers' lengths. All are 0 for pairs that `rows` lack.
-
-        Where the prompt is scored too, it follows the two answers.
-        """
         packed = self.packed(rows)
         inputs = decoder_rows(packed)
-        parts = packed._replace(
-            answer=jnp.where(packed.answer == PROMPT, 2, packed.answer), trained=inputs.targets != IGNORE
-        )
+        part = jnp.where(packed.answer == PROMPT, 2, packed.answer)
+        parts = packed._replace(answer=part, trained=inputs.targets != IGNORE)
         *sums, lengths = (
             sum_by_answer(x, parts, self.batch_size, 2 + self._scores_prompt)
             for x in (*self.model.score(params, inputs), jnp.ones(packed.tokens.shape))
         )
         return TokenScores(*sums), lengths
-
-    def answer_logps(self, params: Params, microbatch: Microbatch) -> Float[Array, "pairs 2"]:
-        return self.score(params, microbatch.rows)[0].logps[:, :2]
-
-    def loss(self, params: Params, microbatch: Microbatch, context: Context) -> Losses:
-        reference = context.reference
-        ref_logps = (
-            microbatch.shared.get("ref_logps") if reference is None else self.answer_logps(reference, microbatch)
-        )
-        scores, lengths = self.score(params, microbatch.rows)
-        prompt_nll = WeightedSum(-scores.logps[:, 2].sum(), lengths[:, 2].sum()) if self._scores_prompt else None
-        answers = TokenScores(*(x[:, :2] for x in scores))
-        return preference_losses(self.config, answers, lengths[:, :2], ref_logps, prompt_nll)
 
     def _with_prompts_trained(self, packed: Packed) -> Packed:
         """Each prompt counts once, and without its images' placeholders, which the model never predicts."""

@@ -67,14 +67,6 @@ class PLM(Objective[PLMConfig]):
         return False
 
     @property
-    def packs(self) -> bool:
-        return False
-
-    @property
-    def widest_row(self) -> int:
-        return self.data.max_length
-
-    @property
     def default_microbatch_size(self) -> int:
         return max(1024 // self.data.max_length, 1)
 

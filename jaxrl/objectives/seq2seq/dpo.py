@@ -10,7 +10,6 @@ from jaxtyping import Array, Float
 from jaxrl.collate.rows import PADDING
 from jaxrl.collate.seq2seq import Seq2SeqRows
 from jaxrl.data.drafts import Draft
-from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example
 from jaxrl.data.packing import Grid
 from jaxrl.data.pairs import read_pair
@@ -21,12 +20,12 @@ from jaxrl.errors import UserError
 from jaxrl.losses.projection import TokenScores
 from jaxrl.models.base import Params
 from jaxrl.objectives.base import Batch, blank_example
+from jaxrl.objectives.dpo.base import PreferenceObjective
 from jaxrl.objectives.dpo.config import DPOConfig
-from jaxrl.objectives.dpo.objective import DPO
 from jaxrl.objectives.seq2seq.base import EncoderDecoderObjective
 
 
-class EncoderDecoderDPO(EncoderDecoderObjective[DPOConfig], DPO):
+class EncoderDecoderDPO(EncoderDecoderObjective[DPOConfig], PreferenceObjective):
     """It runs without dropout, so that the policy starts out equal to the reference."""
 
     def __post_init__(self) -> None:
@@ -34,8 +33,7 @@ class EncoderDecoderDPO(EncoderDecoderObjective[DPOConfig], DPO):
         if self.config.changed("layout"):
             raise UserError("objective.layout has no effect: an encoder-decoder reads each prompt once. Leave it out.")
 
-    def encode(self, record: Record, encoder: Encoder) -> Draft:
-        assert isinstance(encoder, Seq2SeqEncoder)
+    def encode(self, record: Record, encoder: Seq2SeqEncoder) -> Draft:
         encoder.refuse_unread_languages(record)
         prompt, answers = read_pair(record)
         parts = replace(record, fields={"prompt": prompt, **answers})

@@ -19,6 +19,7 @@ from jaxrl.data.order import in_batches
 from jaxrl.data.packing import Grid
 from jaxrl.losses.likelihood import IGNORE
 from jaxrl.objectives.base import Batch, Objective
+from jaxrl.objectives.decoder import DecoderObjective
 from jaxrl.objectives.grpo.objective import GRPO, Group
 from jaxrl.objectives.plm.objective import PLM
 from jaxrl.objectives.seq2seq.base import EncoderDecoderObjective
@@ -84,6 +85,7 @@ class RowReader:
 
     def _decoder_row(self, rows: Any, members: Sequence[Member]) -> list[Row]:
         """No row for filler, and two for a pair in the concatenated layout."""
+        assert isinstance(self._objective, DecoderObjective)
         stacked = self._objective.packed(rows)
         stacked, inputs = jax.device_get((stacked, _decoder_rows(stacked)))
         return [
