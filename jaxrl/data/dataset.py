@@ -11,13 +11,16 @@ from jaxtyping import Float, Int
 
 from jaxrl.data.example import Example
 from jaxrl.data.report import Report
-from jaxrl.data.store import Store, digest_of
+from jaxrl.data.store import Store
+
+PerExample = Int[np.ndarray, " examples"]
 
 
 class Examples(Sequence[Example]):
     """A list of which each item is made when it is asked for. A slice is a plain list."""
 
-    def __init__(self, count: int, make: Callable[[int], Example], digests: bytes | None = None) -> None:
+    def __init__(self, count: int, make: Callable[[int], Example], digests: bytes) -> None:
+        """`digests` identify the items, so that none has to be made for that."""
         self._range, self._make, self.digests = range(count), make, digests
 
     def __len__(self) -> int:
@@ -30,36 +33,35 @@ class Examples(Sequence[Example]):
 
 @dataclass(frozen=True)
 class Dataset:
-    examples: Sequence[Example]
-    numbers: Sequence[int] | Int[np.ndarray, " examples"]
-    """Each example's line or row."""
-    sizes: Int[np.ndarray, " examples"]
-    """The room that each example needs in a row."""
+    examples: Examples
+    files: PerExample
+    """Which of `report.files` each example comes from."""
+    numbers: PerExample
+    """Its line or row there."""
+    sizes: PerExample
+    """The room that it needs in a row."""
+    lengths: PerExample
+    """Its tokens, with the prompt counted once."""
+    prompt_lengths: PerExample
+    tiles: PerExample
     columns: list[str]
     """The name of every field that any record has."""
     report: Report
-    files: Int[np.ndarray, " examples"] | None = None
-    """Which of `report.files` each example comes from."""
 
     def place(self, index: int) -> str:
         """Such as `train.jsonl line 212`."""
-        file = self.report.files[0 if self.files is None else self.files[index]]
-        return f"{self.report.source if self.files is None else file.source} {file.unit} {self.numbers[index]}"
+        return self.report.files[self.files[index]].place(self.numbers[index])
 
     def with_reference(self, scores: Float[np.ndarray, "examples answers"]) -> Self:
         def scored(index: int) -> Example:
             return replace(self.examples[index], reference_logps=scores[index])
 
-        return replace(self, examples=Examples(len(self.examples), scored, self._digests))
+        return replace(self, examples=Examples(len(self.examples), scored, self.examples.digests))
 
     @cached_property
     def digest(self) -> str:
         """Identifies the tokens and their order, in whichever files they were."""
-        return hashlib.sha256(self._digests).hexdigest()
-
-    @property
-    def _digests(self) -> bytes:
-        return getattr(self.examples, "digests", None) or b"".join(map(digest_of, self.examples))
+        return hashlib.sha256(self.examples.digests).hexdigest()
 
 
 class Pool:
@@ -78,18 +80,24 @@ class Pool:
         """One entry of the stores' index for each example."""
         return np.concatenate([store.index[name] for store in self._stores])
 
-    def draw(self, drawn: Int[np.ndarray, " examples"], report: Report) -> Dataset:
+    def draw(self, drawn: PerExample, report: Report) -> Dataset:
         stores, starts = self._stores, self._starts
 
         def make(index: int) -> Example:
             store = int(np.searchsorted(starts, drawn[index], side="right")) - 1
             return stores[store][int(drawn[index] - starts[store])]
 
+        def counts(name: str) -> PerExample:
+            return self.column(name)[drawn].astype(np.int64)
+
         return Dataset(
             Examples(len(drawn), make, self.column("digest")[drawn].tobytes()),
-            numbers=self.column("number")[drawn],
-            sizes=self.column("size")[drawn].astype(np.int64),
+            files=self.files[drawn],
+            numbers=counts("number"),
+            sizes=counts("size"),
+            lengths=counts("length"),
+            prompt_lengths=counts("prompt_length"),
+            tiles=counts("tiles"),
             columns=list(dict.fromkeys(name for store in stores for name in store.columns)),
             report=report,
-            files=self.files[drawn],
         )

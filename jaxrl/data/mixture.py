@@ -37,7 +37,7 @@ def combine(
         if is_running_text:
             is_held = np.concatenate([hold_out_end(part.store.index["size"], eval_fraction) for part in parts])
         else:
-            is_held = hold_out(pool.column("prompt"), eval_fraction, seed)
+            is_held = hold_out(pool.column("prompt_key"), eval_fraction, seed)
         numbers, files = pool.column("number")[is_held], pool.files[is_held]
         halves = [file.divide(set(numbers[files == index].tolist())) for index, file in enumerate(pool.reports)]
         report = Report.of(name, [kept for kept, _ in halves])

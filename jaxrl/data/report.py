@@ -36,6 +36,9 @@ class FileReport:
     remarks: list[str] = field(default_factory=list)
     """About the file as a whole, such as a title above its header."""
 
+    def place(self, number: int) -> str:
+        return f"{self.source} {self.unit} {number}"
+
     def divide(self, held_out: Collection[int]) -> tuple[Self, Self]:
         """The reports of the other records, and of those that have these numbers."""
 

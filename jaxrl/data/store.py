@@ -17,14 +17,25 @@ from jaxrl.data.report import FileReport
 from jaxrl.data.sources.json_text import Written
 
 INDEX = np.dtype(
-    [("end", "<i8"), ("number", "<i8"), ("file", "<i4"), ("size", "<i4"), ("prompt", "<u8"), ("digest", "V16")]
+    [
+        ("end", "<i8"),
+        ("number", "<i8"),
+        ("file", "<i4"),
+        ("size", "<i4"),
+        ("length", "<i4"),
+        ("prompt_length", "<i4"),
+        ("tiles", "<i4"),
+        ("prompt_key", "<u8"),
+        ("digest", "V16"),
+    ]
 )
-_ENTRY = struct.Struct("<qqiiQ16s")
+"""All that is asked of every example before the first step, so that none has to be decoded."""
+_ENTRY = struct.Struct("<qqiiiiiQ16s")
 _FOOTER = struct.Struct("<qq8s")
 _MARK = b"jaxrl.ex"
 
 
-def digest_of(example: Example) -> bytes:
+def _digest(example: Example) -> bytes:
     """Identifies the tokens, and so the record, the tokenizer, its template and the limits together."""
     digest = hashlib.blake2b(digest_size=16)
     for array in (example.prompt, *example.answers, example.trained):
@@ -59,7 +70,7 @@ class Store:
         packed = self._map[self.index["end"][at - 1] if at else 0 : end]
         tokens, trained, images, cuts, fields = msgpack.unpackb(packed, strict_map_key=False)
         prompt, *answers = (np.frombuffer(part, np.int32) for part in tokens)
-        place = f"{self.files[file].source} {self.files[file].unit} {number}"
+        place = self.files[file].place(number)
         return Example(
             prompt,
             tuple(answers),
@@ -77,14 +88,15 @@ class StoreWriter:
         self.is_reusable = True
         """Whether the file is all that a later run would need."""
 
-    def add(self, example: Example, file: int, number: int, size: int, prompt: int) -> None:
+    def add(self, example: Example, file: int, number: int, size: int, prompt_key: int) -> None:
         try:
             self._end += self._file.write(_packed(example))
         except (TypeError, ValueError, OverflowError):
             # A record from Python may hold any object, and nothing is ever pickled.
             self._held[len(self._index) // _ENTRY.size] = example
         self.is_reusable &= not (self._held or example.images)
-        self._index += _ENTRY.pack(self._end, number, file, size, prompt, digest_of(example))
+        extent = len(example), len(example.prompt), example.tiles
+        self._index += _ENTRY.pack(self._end, number, file, size, *extent, prompt_key, _digest(example))
 
     def finish(self, files: list[FileReport], folders: list[epath.Path | None], columns: list[str]) -> Store:
         reports, paths = [dataclasses.asdict(report) for report in files], [x and str(x) for x in folders]

@@ -178,8 +178,8 @@ class Objective(ABC, Generic[C]):
         """The room that `example` needs in a row."""
         return len(example)
 
-    def tiles_per_row(self, examples: Sequence[Example] | None, row_length: int) -> int:
-        """The most tiles that a row of these examples can hold. With none, as in planning, a row is full of tiles."""
+    def tiles_per_row(self, dataset: Dataset | None, row_length: int) -> int:
+        """The most tiles that a row of `dataset` can hold. With none, as in planning, a row is full of tiles."""
         return 0
 
     def tile_flops(self, tiles: int) -> int:

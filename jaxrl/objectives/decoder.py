@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl.collate.rows import Packed
 from jaxrl.data.config import ImageKeys, RowKeys
+from jaxrl.data.dataset import Dataset
 from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example
 from jaxrl.data.images.encoding import VisionEncoder
@@ -42,12 +43,12 @@ class DecoderObjective(Objective[C]):
     def rows_hold_pixels(self) -> bool:
         return True
 
-    def tiles_per_row(self, examples: Sequence[Example] | None, row_length: int) -> int:
+    def tiles_per_row(self, dataset: Dataset | None, row_length: int) -> int:
         if self.images is None:
             return 0
-        if examples is None:
+        if dataset is None:
             return -(-row_length // self.images.spec.tokens_per_tile)
-        return most_tiles(examples, row_length, self.batch_size if self.packs else 1)
+        return most_tiles(dataset, row_length, self.batch_size if self.packs else 1)
 
     def tile_flops(self, tiles: int) -> int:
         """A frozen tower runs once, whatever the other passes."""

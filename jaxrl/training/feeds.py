@@ -1,7 +1,5 @@
 """Which feed serves an objective."""
 
-import numpy as np
-
 from jaxrl.data.dataset import Dataset
 from jaxrl.data.packing import Grid
 from jaxrl.objectives.on_policy import OnPolicy
@@ -23,5 +21,6 @@ def make_feed(job: Job, programs: Programs, grid: Grid, *datasets: Dataset) -> F
         # The stop ids are constants of the program, and their values change no size.
         longest = job.objective.data.max_prompt_length or 1
         return RolloutFeed(job, grid, programs, longest, job.objective.tiles_per_row(None, longest), stop_ids=(0,))
-    longest, tiles = np.max([(len(x.prompt), x.tiles) for dataset in datasets for x in dataset.examples], 0).tolist()
+    longest = max(int(dataset.prompt_lengths.max()) for dataset in datasets)
+    tiles = max(int(dataset.tiles.max()) for dataset in datasets)
     return RolloutFeed(job, grid, programs, longest, tiles, job.pretrained.stop_ids)

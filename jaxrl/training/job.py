@@ -69,7 +69,7 @@ class Job:
             for dataset in datasets.values():
                 for warning in dataset.report.warnings():
                     logger.warning(warning)
-                if self.objective.images and not any(example.images for example in dataset.examples):
+                if self.objective.images and not dataset.tiles.any():
                     logger.warning(
                         f"{dataset.report.source} has no images. Name their column in data.columns: {{image: NAME}}."
                     )
@@ -124,5 +124,5 @@ class Job:
             length = best_row_length(batches, range(narrowest, max(narrowest, self.widest_row) + 1, stride), rows)
         else:
             length = round_up(longest, multiple)
-        tiles = max(self.objective.tiles_per_row(dataset.examples, length) for dataset in datasets)
+        tiles = max(self.objective.tiles_per_row(dataset, length) for dataset in datasets)
         return Grid(rows, length, programs.local_rows(rows), tiles)

@@ -73,7 +73,7 @@ class PredictionFeed(Feed):
         if not self.predicts:
             return Predictions({}, [])
         examples, encoder = dataset.examples, self.objective.encoder()
-        search, lengths = _in_language(self.search, encoder), [len(example.prompt) for example in examples]
+        search, lengths = _in_language(self.search, encoder), dataset.prompt_lengths.tolist()
         width, own_rows = _width(lengths, self.job.config.data.max_source_length), self.programs.local_rows(self.rows)
         written: dict[int, list[int]] = {}
         with progress_bar("Generating", len(examples)) as show:

@@ -19,6 +19,8 @@ from jaxrl.data.example import Cut, Example, Picture
 from jaxrl.data.preparation import Preparation
 from jaxrl.data.report import FileReport
 from jaxrl.data.selection import hold_out, mix
+from jaxrl.data.store import Store
+from jaxrl.training.feeds import make_feed
 from tests import tiny
 from tests.data.test_sources import WRITERS
 from tests.seq2seq import tiny as tiny_seq2seq
@@ -178,6 +180,14 @@ def test_a_store_gives_back_cuts_images_and_the_scored_tokens():
         [2, 3],
         [True, False],
     ]
+
+
+def test_a_run_is_sized_without_decoding_an_example(read, tmp_path, monkeypatch):
+    path = tiny.write_lines(tmp_path / "a.jsonl", [{"prompt": "p" * n, "answer": "a"} for n in (3, 20, 7)])
+    monkeypatch.setattr(Store, "__getitem__", lambda *_: pytest.fail("an example was decoded"))
+    dataset, programs = read(path, GRPO), read.job.programs(steps=1)
+    assert dataset.prompt_lengths.tolist() == [4, 21, 8]
+    assert make_feed(read.job, programs, read.job.grid(programs, dataset), dataset).width >= 21
 
 
 def test_memory_does_not_grow_with_the_file(read, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from jaxtyping import DTypeLike, Int
 
 from jaxrl.collate.rows import NEWLINE, TEXT, Pictures
 from jaxrl.data.config import DataConfig
+from jaxrl.data.dataset import Dataset
 from jaxrl.data.example import Example, Picture
 from jaxrl.data.images.files import ImageFiles
 from jaxrl.data.images.tiling import TILERS, Layout, Tiler
@@ -77,11 +78,10 @@ class ImageReader:
         return Pictures(sources, filled, pixels)  # type: ignore[arg-type]
 
 
-def most_tiles(examples: Sequence[Example], row_length: int, per_row: int) -> int:
+def most_tiles(dataset: Dataset, row_length: int, per_row: int) -> int:
     """A bound on the tiles in any row of up to `per_row` examples, so that packing need count only tokens."""
-    sizes = np.array([(example.tiles, len(example)) for example in examples if example.images]).reshape(-1, 2)
-    if not len(sizes):
+    if not (has_images := dataset.tiles > 0).any():
         return 0
-    tiles, lengths = sizes.T
+    tiles, lengths = dataset.tiles[has_images], dataset.lengths[has_images]
     by_count = tiles.max() * min(per_row, row_length // lengths.min())
     return int(max(tiles.max(), min(by_count, (tiles * row_length // lengths).max())))

@@ -84,12 +84,16 @@ class Corpus:
 
         # The rows follow from the text and the config, so none has to be made for the digest.
         digest = b"".join(hashlib.sha256(array.data).digest() for array in streams.text)
+        lengths = np.full(len(step), layout.length)
         return replace(
             lines,
             examples=Examples(len(step), make, digest),
-            numbers=np.asarray(lines.numbers)[first_lines],
-            sizes=np.full(len(step), layout.length),
-            files=None if lines.files is None else lines.files[first_lines],
+            files=lines.files[first_lines],
+            numbers=lines.numbers[first_lines],
+            sizes=lengths,
+            lengths=lengths,
+            prompt_lengths=lengths,
+            tiles=np.zeros_like(lengths),
         )
 
     @cached_property
@@ -98,8 +102,6 @@ class Corpus:
 
     def _with_endings(self, lines: Dataset) -> list[Ids]:
         """A document ends with its file, or at a gap in the records' numbers, such as a blank line leaves."""
-        is_last = np.append(np.diff(lines.numbers) != 1, True)
-        if lines.files is not None:
-            is_last[:-1] |= np.diff(lines.files) != 0
+        is_last = np.append((np.diff(lines.numbers) != 1) | (np.diff(lines.files) != 0), True)
         pairs = zip(lines.examples, is_last, strict=True)
         return [np.append(line.prompt, self.ending) if last else line.prompt for line, last in pairs]

@@ -41,8 +41,7 @@ def first_of_each(dataset: Dataset) -> dict[int, list[str]]:
 
 def examples_at(dataset: Dataset, line: int, file: int | None = None) -> Iterator[int]:
     """The example of that line in each file, or in one. A mixture's repeats count once."""
-    found = np.flatnonzero(np.asarray(dataset.numbers) == line)
-    files = np.zeros_like(found) if dataset.files is None else dataset.files[found]
-    for own, first in zip(*np.unique(files, return_index=True), strict=True):
+    found = np.flatnonzero(dataset.numbers == line)
+    for own, first in zip(*np.unique(dataset.files[found], return_index=True), strict=True):
         if file in (None, own):
             yield int(found[first])
