@@ -14,7 +14,9 @@ from jaxrl.storage import writing
 
 logger = logging.getLogger(__name__)
 
-_ABANDONED_AFTER = 24 * 3600
+_DAY = 24 * 3600
+# A partial file that has stopped growing was left by a killed run.
+_KEPT_UNUSED_FOR = {"*.examples": 30 * _DAY, "*.partial": _DAY}
 
 
 def uncached(write: Callable[[StoreWriter], Store]) -> Store:
@@ -27,11 +29,14 @@ def cached(folder: Path, key: str, write: Callable[[StoreWriter], Store]) -> Sto
     """The store of that key, which `write` makes if there is none."""
     path = folder / f"{key}.examples"
     with suppress(OSError, ValueError), path.open("rb") as stored:
+        # Not every disk records reads, and a shared cache may be read-only.
+        with suppress(OSError):
+            os.utime(path)
         return Store(stored)
     partial = folder / f"{uuid.uuid4().hex}.partial"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _remove_what_killed_runs_left(folder)
+        _remove_unused(folder)
         partial.touch()
     except OSError as error:
         logger.warning(f"Cannot write {folder} ({error.strerror}), so tokens are not cached. Set train.cache_dir.")
@@ -48,8 +53,10 @@ def cached(folder: Path, key: str, write: Callable[[StoreWriter], Store]) -> Sto
         partial.unlink(missing_ok=True)
 
 
-def _remove_what_killed_runs_left(folder: Path) -> None:
-    for partial in folder.glob("*.partial"):
-        with suppress(OSError):
-            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER:
-                partial.unlink()
+def _remove_unused(folder: Path) -> None:
+    """Safe beside other runs: one that has opened a file keeps its contents, and one that has not makes it again."""
+    for pattern, seconds in _KEPT_UNUSED_FOR.items():
+        for path in folder.glob(pattern):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > seconds:
+                    path.unlink()

@@ -145,6 +145,18 @@ def test_an_interrupted_or_damaged_cache_is_never_read(read, pairs, passes, tmp_
     assert len(passes) == 5
 
 
+def test_tokens_unused_for_a_month_are_removed_and_a_run_that_holds_them_goes_on(read, pairs, passes, tmp_path):
+    folder = tmp_path / "cache" / "jaxrl" / "data"
+    held = read(pairs, max_length=399)
+    (unused,) = folder.iterdir()
+    expected = read.texts(read(pairs))
+    for path in folder.iterdir():
+        os.utime(path, (0, time.time() - 31 * 24 * 3600))
+    read(pairs), read(pairs, max_length=398), read(pairs)
+    assert (len(passes), unused.exists()) == (3, False)
+    assert read.texts(held) == expected
+
+
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(read, pairs, caplog):
     assert read(pairs, run={"cache_dir": pairs}).report.kept == 12
     assert "tokens are not cached" in caplog.text
