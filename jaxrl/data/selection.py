@@ -1,4 +1,4 @@
-"""Which examples are held out, and how often each is drawn. Both follow from the seed, the same on every host."""
+"""Which examples are held out, and how they are drawn. All of it follows from the seed, the same on every host."""
 
 import hashlib
 from collections.abc import Sequence
@@ -19,6 +19,11 @@ def _ranks(keys: UInt64[np.ndarray, " keys"], seed: int) -> UInt64[np.ndarray, "
     """A random number for each key that depends on no other key, nor on NumPy's generators, which may change."""
     salt = seed.to_bytes(8, "little")
     return np.fromiter((key_of(salt + int(key).to_bytes(8, "little")) for key in keys), np.uint64, len(keys))
+
+
+def shuffle_groups(groups: Int[np.ndarray, " examples"], seed: int) -> Int[np.ndarray, " examples"]:
+    """An order in which each group, numbered from 0, moves as a whole."""
+    return np.argsort(_ranks(np.arange(groups.max() + 1, dtype=np.uint64), seed)[groups], kind="stable")
 
 
 def hold_out(prompts: UInt64[np.ndarray, " examples"], fraction: float, seed: int) -> Bool[np.ndarray, " examples"]:

@@ -68,7 +68,7 @@ class SourceKeys(Section):
     skip_bad_rows: bool = False
     """Whether a malformed record is skipped and counted. Otherwise it stops the run."""
     shuffle: bool = True
-    """Whether each epoch has a new order, drawn from `train.seed`."""
+    """Whether each epoch has a new order, from `train.seed`. `plm` reorders its documents once, and only if asked."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:

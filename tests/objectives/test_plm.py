@@ -171,6 +171,25 @@ def test_blank_lines_and_files_end_documents_and_a_row_knows_its_line(plm, tmp_p
     assert [dataset.place(index) for index in (0, 4)] == [f"{tmp_path}/a.txt line 1", f"{tmp_path}/b.txt line 12"]
 
 
+def test_shuffling_moves_whole_documents_by_the_seed(plm, caplog):
+    # Sixteen documents of three tokens, so each of the two streams takes two steps.
+    words = [(first, second) for first in "abcd" for second in "abcd"]
+    rows = [{"text": text} for pair in words for text in (*pair, "")]
+
+    def documents(*overrides):
+        _, dataset = read(plm("train.batch_size=2", "objective.bi_data=false", *overrides), rows)
+        text = [PIECES[token][1:] for index in (0, 2, 1, 3) for token in dataset.examples[index].prompt[:12]]
+        found = list(zip(text[::3], text[1::3], strict=True))
+        assert dataset.place(1) == f"train_data row {3 * words.index(found[8])}"
+        return found
+
+    shuffled = documents("data.shuffle=true")
+    assert documents() == words == sorted(shuffled)
+    assert words != shuffled != documents("data.shuffle=true", "train.seed=1")
+    read(plm("data.shuffle=true"), [{"text": "a b c"}] * 20)
+    assert "data.shuffle has nothing to reorder" in caplog.text
+
+
 def test_each_host_builds_its_own_rows_and_each_stream_has_one(plm):
     job, dataset = read(plm("train.batch_size=6"))
     examples = dataset.examples[:6]

@@ -61,4 +61,5 @@ class PLMConfig(ObjectiveConfig):
     def settle(self, data: DataConfig) -> DataConfig:
         length = data.max_length if "max_length" in data.model_fields_set else _DEFAULT_LENGTH
         self.sizes(length)
-        return data.model_copy(update={"max_length": length})
+        shuffle = data.shuffle and "shuffle" in data.model_fields_set
+        return data.model_copy(update={"max_length": length, "shuffle": shuffle})

@@ -1,6 +1,7 @@
 """From records, each a line of running text, to the rows of the streams in the order in which they are trained on."""
 
 import hashlib
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,11 +14,14 @@ from jaxrl.data.dataset import Dataset, Examples
 from jaxrl.data.drafts import Draft, Tokens
 from jaxrl.data.example import Example, Ids
 from jaxrl.data.records import Dropped, Record
+from jaxrl.data.selection import shuffle_groups
 from jaxrl.data.streams import Layout, StreamRow, Streams, join_lines, word_start_table
 from jaxrl.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
 
 END_OF_DOCUMENT = "<eod>"
 
@@ -64,9 +68,13 @@ class Corpus:
 
         return Draft([text], finish)
 
-    def arrange(self, lines: Dataset, layout: Layout, seed: int) -> Dataset:
+    def arrange(self, lines: Dataset, layout: Layout, seed: int, *, shuffle: bool) -> Dataset:
         """The first row of every stream, then the second of each, and so on. A row's place is its first line's."""
-        ids = self._with_endings(lines)
+        is_last = _ends_a_document(lines)
+        if shuffle and is_last.sum() == 1:
+            logger.warning(f"{lines.report.source} is one document, so data.shuffle has nothing to reorder.")
+        order = shuffle_groups(is_last.cumsum() - is_last, seed) if shuffle else np.arange(len(is_last))
+        ids = [self._line(lines.examples[index], is_last[index]) for index in order]
         ends = np.cumsum([len(line) for line in ids])
         if ends[-1] < layout.least_tokens:
             raise UserError(
@@ -76,7 +84,7 @@ class Corpus:
             )
         streams = Streams(join_lines(ids, self._starts_word), layout, seed)
         step, stream = np.divmod(np.arange(streams.steps * layout.streams), layout.streams)
-        first_lines = np.searchsorted(ends, streams.start(stream, step), side="right")
+        first_lines = order[np.searchsorted(ends, streams.start(stream, step), side="right")]
 
         def make(index: int) -> RowExample:
             row = streams.row(int(stream[index]), int(step[index]))
@@ -100,8 +108,10 @@ class Corpus:
     def _starts_word(self) -> Bool[np.ndarray, " vocab"]:
         return word_start_table(self.tokenizer)
 
-    def _with_endings(self, lines: Dataset) -> list[Ids]:
-        """A document ends with its file, or at a gap in the records' numbers, such as a blank line leaves."""
-        is_last = np.append((np.diff(lines.numbers) != 1) | (np.diff(lines.files) != 0), True)
-        pairs = zip(lines.examples, is_last, strict=True)
-        return [np.append(line.prompt, self.ending) if last else line.prompt for line, last in pairs]
+    def _line(self, line: Example, is_last: bool) -> Ids:
+        return np.append(line.prompt, self.ending) if is_last else line.prompt
+
+
+def _ends_a_document(lines: Dataset) -> Bool[np.ndarray, " lines"]:
+    """A document ends with its file, or at a gap in the records' numbers, such as a blank line leaves."""
+    return np.append((np.diff(lines.numbers) != 1) | (np.diff(lines.files) != 0), True)

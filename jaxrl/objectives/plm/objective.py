@@ -64,6 +64,7 @@ class PLM(Objective[PLMConfig]):
 
     @property
     def shuffles(self) -> bool:
+        """A row goes on from the one before it, so `data.shuffle` applies to the documents instead."""
         return False
 
     @property
@@ -96,7 +97,7 @@ class PLM(Objective[PLMConfig]):
             sep_id=self.corpus.sep_id,
             cls_id=self.corpus.cls_id,
         )
-        return self.corpus.arrange(dataset, layout, self.seed)
+        return self.corpus.arrange(dataset, layout, self.seed, shuffle=self.data.shuffle)
 
     def largest_example(self, row_length: int) -> RowExample:
         ids, no = np.zeros(row_length, np.int32), np.array(False)
