@@ -111,6 +111,7 @@ def _code() -> list[str]:
     """The code that encodes, and not its version number, so that a changed checkout reads no stale tokens."""
     package = Path(__file__).parents[1]
     files = sorted(path for folder in ("data", "objectives") for path in (package / folder).rglob("*.py"))
+    files.append(package / "models" / "tokenizer.py")
     return [_digest([path.read_text("utf-8") for path in files]), version("transformers"), version("tokenizers")]
 
 

@@ -4,6 +4,8 @@ import io
 import json
 import os
 import pickle
+import tarfile
+import threading
 import time
 
 import pyarrow
@@ -13,7 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrl import UserError
-from jaxrl.data.sources import json_text, open_rows
+from jaxrl.data.source_config import SourceConfig
+from jaxrl.data.sources import json_text, open_rows, open_sources
 from jaxrl.data.sources.base import MAX_CHARACTERS
 from tests import tiny
 from tests.data.reading import fields_of, rows_of
@@ -265,3 +268,20 @@ def test_a_pipe_is_read(read):
 def test_a_dict_of_columns_is_not_taken_for_rows():
     with pytest.raises(UserError, match="sequence of dicts"):
         open_rows({"text": ["a"]})
+
+
+@pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_tar_archive_is_refused_and_text_that_resembles_its_mark_is_not(save, form):
+    with pytest.raises(UserError, match="is a tar archive"):
+        rows_of(save("a.tar", tarfile.TarInfo("a.txt").tobuf(form)))
+    text = "." * 256 + "mustard"
+    assert fields_of(save("a.txt", text)) == [{"text": text}]
+
+
+def test_aligned_pipes_have_no_fingerprint_to_be_cached_under(tmp_path):
+    for side in ("source", "target"):
+        os.mkfifo(pipe := tmp_path / f"train.{side}")
+        threading.Thread(target=pipe.write_text, args=[side], daemon=True).start()
+    (source,) = open_sources(SourceConfig(path=tmp_path))
+    assert source.fingerprint() is None
+    assert [record.fields for record in source] == [{"source": "source", "target": "target"}]

@@ -21,7 +21,7 @@ _NOT_READ = {
     rb"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
     rb"\x80[\x02-\x05]": "a pickle, which could run code when it is loaded. Save the rows as JSON Lines",
     rb"\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY": "compressed, but not with gzip. Unpack it",
-    rb"(?s).{257}ustar": "a tar archive. Unpack it",
+    rb"(?s).{257}ustar *\x00": "a tar archive. Unpack it",
     rb"ARROW1|\xff\xff\xff\xff": "an Arrow file. Name its dataset's folder, or save the rows as Parquet",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
     rb"(?i)\s*<!doctype html": "a web page. Download the raw file",

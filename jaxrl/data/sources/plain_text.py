@@ -16,8 +16,9 @@ def text_rows(file: File) -> Rows:
 
 
 def aligned(source: File, target: File) -> Source:
-    def fingerprint() -> str:
-        return f"{source.fingerprint()} {target.fingerprint()}"
+    def fingerprint() -> str | None:
+        first, second = source.fingerprint(), target.fingerprint()
+        return first and second and f"{first} {second}"
 
     return Source(source.name, "line", lambda: _aligned_rows(source, target), fingerprint, source.path.parent)
 
