@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -56,9 +57,35 @@ def _as_os_errors() -> Iterator[None]:
     except FileNotFoundError as error:
         raise FileNotFoundError(errno.ENOENT, "not found") from error
     except Exception as error:
-        text = re.sub(r", \d{3}$", "", str(error).strip()) or type(error).__name__
-        denied = getattr(error, "code", None) == 401 or text.startswith("Forbidden")
-        raise OSError(errno.EACCES if denied else errno.EIO, text.splitlines()[-1].rstrip(".")) from error
+        raise _os_error(error) from error
+
+
+def _os_error(error: Exception) -> OSError:
+    text = re.sub(r", \d{3}$", "", str(error).strip()) or type(error).__name__
+    denied = getattr(error, "code", None) == 401 or text.startswith("Forbidden")
+    return OSError(errno.EACCES if denied else errno.EIO, text.splitlines()[-1].rstrip("."))
+
+
+def _explained(address: object, error: OSError) -> UserError | RunError:
+    if isinstance(error, PermissionError):
+        return UserError(
+            f"Cannot open {address}: {error.strerror}. Give this account the Storage Object User role on the bucket; "
+            "outside Google Cloud, first sign in with `gcloud auth application-default login`."
+        )
+    return RunError(f"Cannot open {address}: {error.strerror}. Check the address and the network, then try again.")
+
+
+@contextmanager
+def reading(address: object = "a gs:// address") -> Iterator[None]:
+    """Turns a failure of Cloud Storage into a message. A missing file, and any other error, pass as they are."""
+    try:
+        yield
+    except Exception as error:
+        # Its errors share no type, so they are known by where they arose.
+        packages = {frame.f_globals.get("__package__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+        if isinstance(error, FileNotFoundError) or "gcsfs" not in packages:
+            raise
+        raise _explained(address, _os_error(error)) from error
 
 
 def _require_access(address: str) -> None:
@@ -75,15 +102,8 @@ def _require_access(address: str) -> None:
         raise UserError(
             f"Cannot open {address}: there is no bucket named {bucket}. Check the name, or create the bucket."
         ) from error
-    except PermissionError as error:
-        raise UserError(
-            f"Cannot open {address}: {error.strerror}. Give this account the Storage Object User role on the bucket; "
-            "outside Google Cloud, first sign in with `gcloud auth application-default login`."
-        ) from error
     except OSError as error:
-        raise RunError(
-            f"Cannot open {address}: {error.strerror}. Check the address and the network, then try again."
-        ) from error
+        raise _explained(address, error) from error
 
 
 def read_object(path: epath.Path) -> bytes | None:
@@ -121,12 +141,10 @@ def writing(path: os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        remedy = (
-            "Check the permissions and the network" if is_remote(path) else "Free some space or mend the permissions"
-        )
-        raise RunError(
-            f"Cannot write {path}: {error.strerror or error}. {remedy}, then run the same command again."
-        ) from error
+        cause = error.strerror or error
+        remote, local = "Check the permissions and the network", "Free some space or mend the permissions"
+        remedy = remote if is_remote(path) else local
+        raise RunError(f"Cannot write {path}: {cause}. {remedy}, then run the same command again.") from error
 
 
 def publish(path: epath.Path, write: Callable[[Path], object]) -> None:
@@ -156,8 +174,14 @@ def publish_text(path: epath.Path, text: str) -> None:
 
 def copy_files(source: epath.Path, target: epath.Path) -> None:
     """Copies a folder of files, each of which appears whole."""
-    for path in source.iterdir():
-        if path.is_dir():
-            copy_files(path, target / path.name)
-        else:
-            publish(target / path.name, functools.partial(path.copy, overwrite=True))
+
+    def fetch(path: epath.Path, local: Path) -> None:
+        with reading(path):
+            path.copy(local, overwrite=True)
+
+    with reading(source):
+        for path in source.iterdir():
+            if path.is_dir():
+                copy_files(path, target / path.name)
+            else:
+                publish(target / path.name, functools.partial(fetch, path))

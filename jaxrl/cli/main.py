@@ -13,6 +13,7 @@ from typer import Argument, Option
 from jaxrl import __version__
 from jaxrl.cli.terminal import plain, show_messages
 from jaxrl.errors import RunError, UserError
+from jaxrl.storage import reading
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -195,7 +196,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     show_messages()
     try:
-        app(arguments, prog_name="jaxrl")
+        with reading():
+            app(arguments, prog_name="jaxrl")
     except UserError as error:
         print(f"error: {plain(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -18,7 +18,7 @@ from jaxrl.models.pretrained import Pretrained
 from jaxrl.models.seq2seq.model import EncoderDecoder
 from jaxrl.models.sharding import MESH_AXES
 from jaxrl.models.weights import load_weights
-from jaxrl.storage import locate
+from jaxrl.storage import locate, reading
 from jaxrl.training.export import require_empty, write_model
 from jaxrl.training.mesh import MeshConfig, make_mesh
 
@@ -65,6 +65,7 @@ class LoadedModel:
         return self.model.jit(partial(_logits, self.model), self.mesh)
 
 
+@reading()
 def load_model(
     name: str | os.PathLike[str],
     *,
@@ -94,6 +95,7 @@ def load_for_answers(name: str, adapter: str | None = None) -> LoadedModel:
     return load_model(name, mesh={"fsdp": 1, "tensor": -1}, param_dtype=param_dtype, adapter=adapter)
 
 
+@reading()
 def save_model(
     model: LoadedModel, folder: str | os.PathLike[str], *, params: Params | None = None, dtype: str = "float32"
 ) -> None:

@@ -15,7 +15,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
-from jaxrl.storage import copy_files, is_remote, publish_text, writing
+from jaxrl.storage import copy_files, is_remote, publish_text, reading, writing
 from jaxrl.training.metrics import Metrics
 
 METRICS, COMPLETIONS, PREDICTIONS = "metrics.jsonl", "completions.jsonl", "predictions.jsonl"
@@ -23,10 +23,16 @@ _SECONDS_BETWEEN_UPLOADS = 60
 
 
 def read_lines(path: epath.Path) -> Iterator[dict[str, Any]]:
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        # A kill or a full disk can leave half a line.
+    with reading(path):
+        return parse_lines(path.read_bytes() if path.exists() else b"")
+
+
+def parse_lines(contents: bytes) -> Iterator[dict[str, Any]]:
+    """The whole lines. A kill or a full disk can leave half of one, and so does reading a part of a file."""
+    for line in contents.splitlines():
         with suppress(ValueError):
-            yield json.loads(line)
+            if isinstance(values := json.loads(line), dict):
+                yield values
 
 
 def write_lines(path: epath.Path, lines: Sequence[dict[str, Any]]) -> None:

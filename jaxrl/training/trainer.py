@@ -9,6 +9,7 @@ from datetime import datetime
 import jax
 
 from jaxrl.errors import RunError, UserError
+from jaxrl.storage import reading
 from jaxrl.training.config_file import ConfigLike, load_config
 from jaxrl.training.hosts import from_leader, leader_logger, together
 from jaxrl.training.job import Job, RewardFunctions
@@ -31,6 +32,7 @@ class TrainResult:
     """The last line of `metrics.jsonl`."""
 
 
+@reading()
 def train(
     config: ConfigLike,
     *,

@@ -186,6 +186,7 @@ def test_reference_scores_are_cached_in_a_bucket(bucket, configure, config_path,
         ("output_dir=gs://absent/run", "no bucket named absent"),
         ("data.train=gs://absent/train.jsonl", "no bucket named absent"),
         ("data.train=gs://bucket/absent.jsonl", "cannot read gs://bucket/absent.jsonl (not found)"),
+        ("data.train=gs://bucket/**/*.jsonl", "Write * for each level"),
         ("output_dir=gs://", "names no bucket"),
         ("output_dir=s3://bucket/run", "a local path or a gs:// address"),
         (f"output_dir={RUN}", "does not have storage.objects.create access"),
@@ -227,6 +228,25 @@ def test_a_caller_who_may_not_read_is_told_so(bucket, config_path, command, stat
     assert "does not have storage.objects.get access" in error
     assert "gcloud auth application-default login" in error
     assert "Traceback" not in caplog.text
+
+
+@pytest.mark.usefixtures("no_weights")
+@pytest.mark.parametrize(
+    ("override", "failing", "named"),
+    [
+        ("data.train=gs://bucket/d/train.jsonl", "read", "gs://bucket/d/train.jsonl"),
+        ("model.name=gs://bucket/d", "read", "gs://bucket/d/"),
+        ("output_dir=gs://bucket/d", "read", "a gs:// address"),
+        ("data.train=gs://bucket/d/*.jsonl", "list", "gs://bucket/d"),
+    ],
+)
+def test_an_outage_during_a_read_is_a_message(bucket, configure, override, failing, named):
+    bucket.put("d/train.jsonl", b"{}"), bucket.put("d/run.json", b"{}")
+    # A status that gcsfs gives up on at once. After a 503 it raises the same error, half a minute later.
+    outage = failure(410, "Not now.")
+    bucket.intercept = lambda action, name: outage if action == failing and name.startswith("d/") else None
+    with pytest.raises(RunError, match=f"Cannot open {named}.*: Not now"):
+        jaxrl.train(configure(override))
 
 
 @pytest.mark.parametrize("status", [401, 403])

@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,8 +15,8 @@ from etils import epath
 from PIL import Image, ImageOps
 
 from jaxrl.data.example import Picture
-from jaxrl.errors import RunError, UserError
-from jaxrl.storage import is_remote, locate, writing
+from jaxrl.errors import RunError
+from jaxrl.storage import is_remote, locate, reading, writing
 
 # Not every format that Pillow knows: some of them start other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
@@ -37,9 +37,9 @@ class ImageFiles:
         if (path := path_of(value)) is not None:
             if "://" in path and not is_remote(path):
                 raise BadImage(f"{path:.80} is a web address, and nothing is fetched. Download it, and give its path.")
-            return self._check_file(
-                path if is_remote(path) or folder is None else os.fspath(folder / os.path.expanduser(path))
-            )
+            if folder is not None and not is_remote(path):
+                path = os.fspath(folder / os.path.expanduser(path))
+            return self._check_file(path)
         value = value["bytes"] if isinstance(value, Mapping) and value.get("bytes") else value
         if isinstance(value, Image.Image):
             self._upright(lambda: value, "the image").save(buffer := io.BytesIO(), "PNG", compress_level=1)
@@ -53,7 +53,8 @@ class ImageFiles:
 
     def decode(self, picture: Picture) -> Image.Image:
         try:
-            contents = locate(picture.path).read_bytes()
+            with reading(picture.path):
+                contents = locate(picture.path).read_bytes()
         except OSError as error:
             raise RunError(f"Cannot read {picture.path} any more. Put it back, and run the same command.") from error
         if hashlib.sha256(contents).hexdigest() != picture.digest:
@@ -66,20 +67,18 @@ class ImageFiles:
 
     def _read_file(self, path: str) -> Picture:
         try:
-            file = locate(path)
-            contents = file.read_bytes()
-        except (OSError, UserError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise BadImage(
-                f"cannot read {path:.200} ({cause}). A relative path starts at the data file's folder."
-            ) from error
+            with reading(file := locate(path)):
+                contents = file.read_bytes()
+        except (OSError, ValueError) as error:
+            cause, hint = getattr(error, "strerror", None) or error, "A relative path starts at the data file's folder."
+            raise BadImage(f"cannot read {path:.200} ({cause}). {hint}") from error
         return self._describe(contents, path)._replace(path=os.fspath(file))
 
     def _describe(self, contents: bytes, name: str) -> Picture:
         image = self._upright(lambda: Image.open(io.BytesIO(contents), formats=FORMATS), name)
         return Picture("", hashlib.sha256(contents).hexdigest(), *image.size)
 
-    def _upright(self, open_image: Any, name: str) -> Image.Image:
+    def _upright(self, open_image: Callable[[], Image.Image], name: str) -> Image.Image:
         """The image as a viewer shows it, in RGB."""
         try:
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -91,9 +90,8 @@ class ImageFiles:
                 )
             return _as_rgb(ImageOps.exif_transpose(image))
         except Image.DecompressionBombError as error:
-            raise BadImage(
-                f"{name} has more pixels than Pillow opens, far past data.max_image_pixels. Scale it down."
-            ) from error
+            problem = "has more pixels than Pillow opens, far past data.max_image_pixels"
+            raise BadImage(f"{name} {problem}. Scale it down.") from error
         except Image.UnidentifiedImageError as error:
             raise BadImage(f"{name} is not an image that we read. Save it as one of {', '.join(FORMATS)}.") from error
         except (OSError, ValueError, SyntaxError, EOFError) as error:

@@ -1,6 +1,7 @@
 """Where records come from: files, named datasets, or a sequence in memory."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from jaxrl.data.columns import FIELDS
@@ -10,7 +11,7 @@ from jaxrl.data.sources.hub import hub_source
 from jaxrl.data.sources.paths import file_sources, has_aligned_validation
 from jaxrl.data.sources.tfds import tfds_source
 from jaxrl.errors import UserError
-from jaxrl.storage import locate
+from jaxrl.storage import locate, reading
 
 __all__ = ["BadRow", "Source", "implied_eval", "open_rows", "open_sources"]
 
@@ -21,7 +22,7 @@ def open_sources(config: SourceConfig, role: str = "train", names: Collection[st
         return [tfds_source(config, role)]
     if config.path.startswith("hf:") and not config.path.startswith("hf://"):
         return [hub_source(config, role)]
-    try:
+    with _listing(config.path, role):
         path = locate(config.path)
         held = {file.name for file in path.iterdir()} if path.is_dir() else set()
         if {"dataset_info.json", "features.json"} <= held:
@@ -29,10 +30,6 @@ def open_sources(config: SourceConfig, role: str = "train", names: Collection[st
         if "dataset_dict.json" in held or {"dataset_info.json", "state.json"} <= held:
             return [hub_source(config, role)]
         return file_sources(config.path, role, config.split, names)
-    except OSError as error:
-        raise UserError(
-            f"data.{role}: cannot read {config.path} ({error.strerror or error}). Check the path and its permissions."
-        ) from error
 
 
 def open_rows(rows: Iterable[Mapping[str, Any]], role: str = "train") -> Source:
@@ -44,5 +41,20 @@ def open_rows(rows: Iterable[Mapping[str, Any]], role: str = "train") -> Source:
 
 def implied_eval(train: Iterable[SourceConfig]) -> list[SourceConfig]:
     """The folders of line-aligned files that bring their own `val.source`."""
-    folders = [source for source in train if not source.split and not source.path.startswith(("tfds:", "hf:"))]
-    return [x.model_copy(update={"split": "val", "weight": None}) for x in folders if has_aligned_validation(x.path)]
+    found = []
+    for source in train:
+        if not source.split and not source.path.startswith(("tfds:", "hf:")):
+            with _listing(source.path, "train"):
+                if has_aligned_validation(source.path):
+                    found.append(source.model_copy(update={"split": "val", "weight": None}))
+    return found
+
+
+@contextmanager
+def _listing(path: str, role: str) -> Iterator[None]:
+    try:
+        with reading(path):
+            yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise UserError(f"data.{role}: cannot read {path} ({cause}). Check the path and its permissions.") from error

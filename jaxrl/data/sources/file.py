@@ -19,7 +19,7 @@ from etils import epath
 
 from jaxrl.data.sources.base import MAX_CHARACTERS, TOO_LONG, Broken
 from jaxrl.errors import UserError
-from jaxrl.storage import is_remote
+from jaxrl.storage import is_remote, reading
 
 _HEAD_BYTES = 2**16
 _BAD_BYTE = "\udcff"
@@ -46,10 +46,13 @@ class File:
         copy.flush()
         return copy
 
+    def _open_stored(self) -> IO[Any]:
+        return open(os.dup(self._spooled.fileno()), "rb") if self._spooled else self.path.open("rb")
+
     @contextmanager
     def _stored(self) -> Iterator[Any]:
         try:
-            with open(os.dup(self._spooled.fileno()), "rb") if self._spooled else self.path.open("rb") as file:
+            with reading(self.name), self._open_stored() as file:
                 file.seek(0)
                 yield file
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:

@@ -44,6 +44,8 @@ def _matches(pattern: str) -> list[File]:
     if not (wildcard := re.search(r"[*?[]", pattern)):
         return []
     if is_remote(pattern):
+        if "**" in pattern:
+            raise UserError(f"{pattern}: a bucket cannot be searched with **. Write * for each level.")
         folder = pattern[: wildcard.start()].rpartition("/")[0]
         found: Iterable[str] = map(os.fspath, locate(folder).glob(pattern[len(folder) + 1 :]))
     else:

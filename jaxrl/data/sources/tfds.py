@@ -17,7 +17,7 @@ from jaxrl.data.sources.file import File
 from jaxrl.data.sources.parquet import parquet_rows
 from jaxrl.data.sources.splits import choose_split
 from jaxrl.errors import UserError
-from jaxrl.storage import is_remote, locate
+from jaxrl.storage import is_remote, locate, reading
 
 _RECORDS_AT_ONCE = 64
 
@@ -155,7 +155,8 @@ def _array_records(file: File, start: int, stop: int) -> Iterator[bytes]:
 
     with tempfile.TemporaryDirectory() as scratch:
         # The reader opens only local files.
-        local = file.path.copy(f"{scratch}/shard") if is_remote(file.path) else file.path
+        with reading(file.name):
+            local = file.path.copy(f"{scratch}/shard") if is_remote(file.path) else file.path
         try:
             with contextlib.closing(ArrayRecordReader(os.fspath(local))) as reader:
                 for first in range(start, stop, _RECORDS_AT_ONCE):

@@ -1,13 +1,13 @@
 """A few of the texts that a run generated. The files may be huge, so only their ends are read."""
 
 import itertools
-import json
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from etils import epath
+
+from jaxrl.training.log import parse_lines
 
 _BYTES_AT_EACH_END = 2**21
 _PROMPTS, _COMPLETIONS, _PREDICTIONS = 2, 4, 8
@@ -60,9 +60,4 @@ def _read_end(path: epath.Path, *, last: bool = False) -> list[dict[str, Any]]:
         return []
     with path.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - _BYTES_AT_EACH_END, 0) if last else 0)
-        contents, lines = file.read(_BYTES_AT_EACH_END), []
-    for line in contents.splitlines():
-        # The line at the edge of what was read is not whole.
-        with suppress(ValueError):
-            lines.append(json.loads(line))
-    return [line for line in lines if isinstance(line, dict)]
+        return list(parse_lines(file.read(_BYTES_AT_EACH_END)))
