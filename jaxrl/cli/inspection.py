@@ -11,7 +11,7 @@ from rich.text import Text
 
 from jaxrl.training.inspection.masks import evenly
 from jaxrl.training.inspection.shown import HIDDEN, MEANINGS, Histogram, Inspection, Kind, Mask, Part, Row, Split, Token
-from jaxrl.training.inspection.wording import as_ranges, counted, plain
+from jaxrl.training.wording import as_ranges, counted, plain
 
 # Two shades for each kind tell neighbouring tokens apart. Both colours are set, to suit dark and light terminals.
 _SHADES: dict[Kind, tuple[str, str]] = {

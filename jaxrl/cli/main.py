@@ -11,9 +11,10 @@ import typer
 from typer import Argument, Option
 
 from jaxrl import __version__
-from jaxrl.cli.terminal import plain, show_messages
+from jaxrl.cli.terminal import show_messages
 from jaxrl.errors import RunError, UserError
 from jaxrl.storage import reading
+from jaxrl.training.wording import plain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 

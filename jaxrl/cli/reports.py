@@ -1,8 +1,8 @@
 """Results as text for people."""
 
-from jaxrl.cli.terminal import plain
 from jaxrl.training.demo import Demo
 from jaxrl.training.plan import Plan, gib
+from jaxrl.training.wording import plain
 
 
 def print_demo(demo: Demo) -> None:

@@ -5,7 +5,7 @@ import logging
 import sys
 import warnings
 
-from jaxrl.training.inspection.wording import plain
+from jaxrl.training.wording import plain
 
 
 class _Handler(logging.Handler):

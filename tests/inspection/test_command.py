@@ -14,7 +14,7 @@ import jaxrl
 from jaxrl.cli.inspection import print_inspection
 from jaxrl.data.store import Store
 from jaxrl.training.inspection import inspector
-from jaxrl.training.inspection.wording import as_ranges
+from jaxrl.training.wording import as_ranges
 from tests import tiny
 from tests.inspection.reading import CONTROLS, HOSTILE, SPELT, Page, findings, parts
 from tests.seq2seq import tiny as tiny_seq2seq

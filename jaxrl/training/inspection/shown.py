@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal
 
-from jaxrl.training.inspection.wording import counted
+from jaxrl.training.wording import counted
 
 Kind = Literal["prompt", "trained", "sampled", "image", "cut", "padding"]
 HIDDEN = "."

@@ -10,7 +10,7 @@ from jaxrl import __version__
 from jaxrl.errors import UserError
 from jaxrl.storage import locate, publish_text
 from jaxrl.training.inspection.shown import HIDDEN, MEANINGS, Inspection, Mask
-from jaxrl.training.inspection.wording import as_ranges, counted, plain
+from jaxrl.training.wording import as_ranges, counted, plain
 
 
 def render(template: str, **values: Any) -> str:
