@@ -11,9 +11,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from etils import epath
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.summary import scalar
 
 from jaxrl.storage import copy_files, is_remote, publish_text, reading, writing
 from jaxrl.training.metrics import Metrics
@@ -62,10 +59,7 @@ class Log:
         for name in (METRICS, COMPLETIONS):
             if name == METRICS or (folder / name).exists():
                 self._replace(name, [line for line in read_lines(folder / name) if line["step"] <= resumed_step])
-        with writing(folder):
-            (self._local / "tensorboard").mkdir(exist_ok=True)
-            self._events = EventsWriter(os.fspath(self._local / "tensorboard" / "events"), f".{os.getpid()}")
-            self._emit(resumed_step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._board = _Board(self._local / "tensorboard", resumed_step)
 
     def write(self, step: int, metrics: Metrics, samples: Sequence[dict[str, Any]] = ()) -> None:
         with writing(self._folder / METRICS):
@@ -73,7 +67,7 @@ class Log:
                 if lines:
                     with (self._local / file_name).open("a") as file:
                         file.writelines(as_json({"step": step} | line) + "\n" for line in lines)
-            self._plot(step, metrics)
+            self._board.plot(step, metrics)
         if time.monotonic() - self._uploaded > _SECONDS_BETWEEN_UPLOADS:
             self.upload()
 
@@ -82,7 +76,7 @@ class Log:
         lines = read_lines(epath.Path(self._local / METRICS))
         self._replace(METRICS, [line | metrics if line["step"] == step else line for line in lines])
         with writing(self._folder):
-            self._plot(step, metrics)
+            self._board.plot(step, metrics)
 
     def upload(self) -> None:
         """Brings a remote folder up to date. A checkpoint must never be ahead of the log."""
@@ -92,7 +86,7 @@ class Log:
 
     def close(self) -> None:
         with writing(self._folder):
-            self._events.close()
+            self._board.close()
         self.upload()
         if self._staging:
             self._staging.cleanup()
@@ -100,10 +94,30 @@ class Log:
     def _replace(self, name: str, lines: list[dict[str, Any]]) -> None:
         write_lines(epath.Path(self._local / name), lines)
 
-    def _plot(self, step: int, metrics: Metrics) -> None:
+
+class _Board:
+    """TensorBoard's file, opened at the first plot: tensorboardX takes seconds to load where torch is installed."""
+
+    def __init__(self, folder: Path, resumed_step: int) -> None:
+        self._folder, self._resumed_step = folder, resumed_step
+        self._events: Any = None
+
+    def plot(self, step: int, metrics: Metrics) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboardX.summary import scalar
+
+        if self._events is None:
+            self._folder.mkdir(exist_ok=True)
+            self._events = EventsWriter(os.fspath(self._folder / "events"), f".{os.getpid()}")
+            # This tells TensorBoard to forget the steps that are taken again.
+            start = SessionLog(status=SessionLog.START)
+            self._events.write_event(Event(wall_time=time.time(), step=self._resumed_step + 1, session_log=start))
         for name, value in metrics.items():
-            self._emit(step, summary=scalar(name if name.startswith("eval/") else f"train/{name}", value))
+            summary = scalar(name if name.startswith("eval/") else f"train/{name}", value)
+            self._events.write_event(Event(wall_time=time.time(), step=step, summary=summary))
         self._events.flush()
 
-    def _emit(self, step: int, **contents: Any) -> None:
-        self._events.write_event(Event(wall_time=time.time(), step=step, **contents))
+    def close(self) -> None:
+        if self._events is not None:
+            self._events.close()
