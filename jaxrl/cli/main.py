@@ -117,8 +117,8 @@ def generate(
     """Print a model's answer to a prompt."""
     from jaxrl.training import generation, hosts, loaded, runtime
 
-    if temperature == 0 and (top_k or top_p < 1 or min_p):
-        raise UserError("--top-k, --top-p and --min-p apply to sampling. Also set --temperature, for example to 1.")
+    # Before the weights load.
+    generation.check_sampling(temperature, top_k, top_p, min_p)
     if not model:
         raise UserError("MODEL is empty. Give a hub id or a folder.")
     runtime.start_runtime()

@@ -1,26 +1,30 @@
 """Answering a few prompts with a loaded model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.data.config import DataConfig
+from jaxrl.data.drafts import Draft
 from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example, check_vocabulary
 from jaxrl.data.images.encoding import VisionEncoder
 from jaxrl.data.images.reader import ImageReader
 from jaxrl.data.packing import round_up
 from jaxrl.data.records import Content, Dropped, Record
+from jaxrl.data.seq2seq.encoding import Seq2SeqEncoder
+from jaxrl.data.turns import turn
 from jaxrl.errors import UserError
 from jaxrl.models.base import Params
 from jaxrl.models.language_model import LanguageModel
-from jaxrl.models.sampler import Sampling, sample
-from jaxrl.models.seq2seq.generation import GenerationConfig
+from jaxrl.models.sampler import Completions, Sampling, sample
+from jaxrl.models.seq2seq.generation import GenerationConfig, read_search
 from jaxrl.models.seq2seq.model import EncoderDecoder
-from jaxrl.training.loaded import LoadedModel
-from jaxrl.training.predictions import answer
+from jaxrl.training.loaded import Engine, LoadedModel, unpack
+from jaxrl.training.searching import compiled_search, decode, found_tokens, in_language, search_inputs, source_width
 
 _DEFAULT_TOKENS = 128
 
@@ -52,34 +56,31 @@ def generate(
         raise UserError("prompts is a list of prompts. Put a single one in a list.")
     if images is not None and len(images) != len(prompts):
         raise UserError(f"There are {len(prompts)} prompts, but images has {len(images)} entries. Give each a list.")
-    if temperature == 0 and (top_k or top_p < 1 or min_p):
-        raise UserError("top-k, top-p and min-p apply to sampling. Also set a temperature, for example 1.")
+    check_sampling(temperature, top_k, top_p, min_p)
     drawing = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p} if temperature else {}
     beams = 1 if temperature and num_beams is None else num_beams
-    changes = GenerationConfig.of(
-        max_new_tokens=max_new_tokens, num_beams=beams, do_sample=bool(temperature), **drawing
-    )
-    params, network = model.checked(params), model.model
-    if isinstance(network, EncoderDecoder):
+    samples = bool(temperature)
+    changes = GenerationConfig.of(max_new_tokens=max_new_tokens, num_beams=beams, do_sample=samples, **drawing)
+    engine, params = unpack(model, params)
+    if isinstance(engine.model, EncoderDecoder):
         if images or not all(isinstance(prompt, str) for prompt in prompts):
             raise UserError("An encoder-decoder reads plain text only. Give each prompt as a string, with no images.")
-        sources, languages = [str(x) for x in prompts], {"src_lang": src_lang, "tgt_lang": tgt_lang}
-        return (
-            answer(model.pretrained, network, model.mesh, params, sources, changes, seed=seed, **languages)
-            if sources
-            else []
-        )
-    if not isinstance(network, LanguageModel):
-        raise UserError(f"{model.pretrained.name} fills in text, and cannot continue it. Choose another model.")
+        return _search(engine, params, prompts, changes, seed, src_lang, tgt_lang) if prompts else []
+    if not isinstance(engine.model, LanguageModel):
+        raise UserError(f"{engine.pretrained.name} fills in text, and cannot continue it. Choose another model.")
     if num_beams or src_lang or tgt_lang:
         raise UserError("Beams and languages apply to encoder-decoder models only. Leave them out.")
     sampling = Sampling(max_new_tokens or _DEFAULT_TOKENS, temperature, top_k, top_p, min_p)
-    return _complete(model, network, params, prompts, images, sampling, seed, raw) if prompts else []
+    return _complete(engine, params, prompts, images, sampling, seed, raw) if prompts else []
+
+
+def check_sampling(temperature: float, top_k: int, top_p: float, min_p: float) -> None:
+    if temperature == 0 and (top_k or top_p < 1 or min_p):
+        raise UserError("top-k, top-p and min-p apply to sampling. Also set a temperature, for example 1.")
 
 
 def _complete(
-    loaded: LoadedModel,
-    model: LanguageModel,
+    engine: Engine,
     params: Params,
     prompts: Sequence[Content],
     images: Sequence[Sequence[Any]] | None,
@@ -87,44 +88,77 @@ def _complete(
     seed: int,
     raw: bool,
 ) -> list[str]:
-    pretrained, tokenizer = loaded.pretrained, loaded.tokenizer
+    model, pretrained, tokenizer = engine.model, engine.pretrained, engine.pretrained.tokenizer
     reader = ImageReader(pretrained, DataConfig(), model.dtype) if pretrained.has_vision else None
     encoder = VisionEncoder(reader) if reader else Encoder(tokenizer, DataConfig())
-    examples = []
-    for number, prompt in enumerate(prompts):
-        if isinstance(prompt, str) and tokenizer.chat_template and not raw:
-            prompt = [{"role": "user", "content": prompt}]
-        place = "The prompt" if len(prompts) == 1 else f"Prompt {number}"
-        record = Record({"prompt": prompt, "images": images[number] if images else None}, number, place)
-        examples.append(_encode(record, encoder, model, sampling.max_new_tokens))
+
+    def draft(record: Record) -> Draft:
+        return encoder.prompt(record, record.content("prompt"))
+
+    has_turns = tokenizer.chat_template and not raw
+    asked = [[turn("user", x)] if isinstance(x, str) and has_turns else x for x in prompts]
+    rows = [{"prompt": x, "images": images[number] if images else None} for number, x in enumerate(asked)]
+    examples = _encoded(rows, encoder, draft, model.spec, sampling.max_new_tokens)
 
     lengths = np.array([len(example.prompt) for example in examples])
     width = round_up(lengths.max(), max(model.length_multiple, 64))
     padded = np.stack([np.pad(example.prompt, (0, width - len(example.prompt))) for example in examples])
     tiles = max(example.tiles for example in examples)
     pictures = reader.pictures([[example] for example in examples], padded, tiles) if reader and tiles else None
-    if sampling not in loaded.programs:
-        everywhere = jax.NamedSharding(loaded.mesh, jax.P())
-        loaded.programs[sampling] = model.jit(
-            lambda *inputs: sample(model, sampling, pretrained.stop_ids, *inputs), loaded.mesh, out_shardings=everywhere
-        )
     keys = jax.random.split(jax.random.key(seed), (len(examples), 1))
-    drawn = jax.device_get(loaded.programs[sampling](params, padded, lengths, keys, pictures))
+
+    def draw(*inputs: Any) -> Completions:
+        return sample(model, sampling, pretrained.stop_ids, *inputs)
+
+    everywhere = jax.NamedSharding(engine.mesh, jax.P())
+    program = engine.program(sampling, lambda: model.jit(draw, engine.mesh, out_shardings=everywhere))
+    drawn = jax.device_get(program(params, padded, lengths, keys, pictures))
     return [
         str(tokenizer.decode(tokens[0, : length[0] - finished[0]].tolist(), skip_special_tokens=True))
         for tokens, length, finished in zip(drawn.tokens, drawn.lengths, drawn.finished, strict=True)
     ]
 
 
-def _encode(record: Record, encoder: Encoder, model: LanguageModel, new_tokens: int) -> Example:
-    try:
-        example = encoder.finish(encoder.prompt(record, record.content("prompt")))
-    except Dropped as reason:
-        raise UserError(f"Cannot generate, because {reason}. Give it some text.") from None
-    check_vocabulary(example, record, model.spec.vocabulary)
-    if len(example) + new_tokens > model.spec.max_positions:
-        raise UserError(
-            f"{record.place} has {len(example)} tokens and up to {new_tokens} are to follow, but the model has "
-            f"{model.spec.max_positions} positions. Shorten it, or ask for fewer new tokens."
-        )
-    return example
+def _search(
+    engine: Engine,
+    params: Params,
+    sources: Sequence[Content],
+    changes: GenerationConfig,
+    seed: int,
+    src_lang: str | None,
+    tgt_lang: str | None,
+) -> list[str]:
+    pretrained, spec = engine.pretrained, engine.model.spec
+    data = DataConfig.of(max_source_length=spec.max_positions, src_lang=src_lang, tgt_lang=tgt_lang)
+    encoder = Seq2SeqEncoder(pretrained.tokenizer, data)
+    search = in_language(read_search(pretrained.generation_settings, changes, spec, data.max_target_length), encoder)
+    examples = _encoded([{"source": x} for x in sources], encoder, partial(encoder.pair, needs_target=False), spec)
+
+    rows, width = range(len(examples)), source_width([len(example) for example in examples], spec.max_positions)
+    program = engine.program("search", lambda: compiled_search(engine.model, engine.mesh))
+    found = program(search, params, search_inputs(examples, rows, rows, width, seed))
+    return [decode(ids, search, encoder) for ids in found_tokens(found)]
+
+
+def _encoded(
+    rows: Sequence[dict[str, Any]], encoder: Encoder, draft: Callable[[Record], Draft], spec: Any, new_tokens: int = 0
+) -> list[Example]:
+    """Each row's prompt, whole, if the model can read it and has positions left for `new_tokens`."""
+    examples = []
+    for number, fields in enumerate(rows):
+        record = Record(fields, number, "The prompt" if len(rows) == 1 else f"Prompt {number}")
+        try:
+            example = encoder.finish(draft(record))
+        except Dropped as reason:
+            raise UserError(f"Cannot generate, because {reason}. Give it some text.") from None
+        check_vocabulary(example, record, spec.vocabulary)
+        length = len(example) + sum(len(cut.tokens) for cut in example.cuts)
+        if length + new_tokens > spec.max_positions:
+            following = f" and up to {new_tokens} are to follow" if new_tokens else ""
+            fewer = ", or ask for fewer new tokens" if new_tokens else ""
+            raise UserError(
+                f"{record.place} has {length} tokens{following}, but the model has {spec.max_positions} positions. "
+                f"Shorten it{fewer}."
+            )
+        examples.append(example)
+    return examples

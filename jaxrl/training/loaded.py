@@ -1,8 +1,9 @@
 """A pretrained model on a mesh, for use in other JAX code."""
 
 import os
-from collections.abc import Mapping
-from functools import cached_property, partial
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -26,18 +27,37 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-class LoadedModel:
-    """What `load_model` returns. Only `params`, `mesh`, `tokenizer` and `apply` are public."""
+@dataclass(frozen=True)
+class Engine:
+    """All of a loaded model but its weights."""
 
-    def __init__(self, pretrained: Pretrained, model: Model[Any], mesh: Mesh, params: Params) -> None:
-        self.pretrained, self.model, self.mesh = pretrained, model, mesh
+    pretrained: Pretrained
+    model: Any
+    mesh: Mesh
+    _programs: dict[Hashable, Any] = field(default_factory=dict)
+
+    def program(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """A jitted function is kept, since a new one would compile again."""
+        if key not in self._programs:
+            self._programs[key] = make()
+        return self._programs[key]
+
+
+class LoadedModel:
+    """What `load_model` returns."""
+
+    def __init__(self, engine: Engine, params: Params) -> None:
+        self._engine = engine
         self.params = params
         """A nested dict of sharded arrays. Assign to it, or pass other values to `generate` and `save_model`."""
-        self.programs: dict[Any, Any] = {}
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._engine.mesh
 
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
-        return self.pretrained.tokenizer
+        return self._engine.pretrained.tokenizer
 
     def apply(
         self,
@@ -51,18 +71,17 @@ class LoadedModel:
         Padding may lie on either side. An encoder-decoder needs `decoder_input_ids`, and gives their logits.
         """
         mask = jnp.ones_like(input_ids) if attention_mask is None else attention_mask
-        return self._apply(params, input_ids, mask, decoder_input_ids)
+        model = self._engine.model
+        logits = self._engine.program("logits", lambda: model.jit(partial(_logits, model), self.mesh))
+        return logits(params, input_ids, mask, decoder_input_ids)
 
-    def checked(self, params: Params | None) -> Params:
-        """`params`, if they are this model's, or with none its own."""
-        params = self.params if params is None else params
-        if jax.tree.map(jnp.shape, params) != jax.tree.map(jnp.shape, self.model.shapes):
-            raise UserError("params has other names or shapes than the model's own. Pass a tree like model.params.")
-        return params
 
-    @cached_property
-    def _apply(self) -> Any:
-        return self.model.jit(partial(_logits, self.model), self.mesh)
+def unpack(loaded: LoadedModel, params: Params | None) -> tuple[Engine, Params]:
+    """The model's engine, with `params` if they are this model's, or with none its own."""
+    engine, params = loaded._engine, loaded.params if params is None else params
+    if jax.tree.map(jnp.shape, params) != jax.tree.map(jnp.shape, engine.model.shapes):
+        raise UserError("params has other names or shapes than the model's own. Pass a tree like model.params.")
+    return engine, params
 
 
 @reading()
@@ -86,7 +105,7 @@ def load_model(
     mesh = _adopted(mesh) if isinstance(mesh, Mesh) else make_mesh(MeshConfig.of(**mesh or {}), jax.devices())
     model = pretrained.model(mesh.devices.flat[0].platform)
     params = load_weights(pretrained, model, model.abstract_params(mesh, jnp.dtype(param_dtype)))
-    return LoadedModel(pretrained, model, mesh, params)
+    return LoadedModel(Engine(pretrained, model, mesh), params)
 
 
 def load_for_answers(name: str, adapter: str | None = None) -> LoadedModel:
@@ -101,9 +120,9 @@ def save_model(
 ) -> None:
     """Writes a new folder, local or `gs://`, that transformers loads. An adapter is merged in. Every host calls it."""
     _check_dtype("dtype", dtype)
-    params, path = model.checked(params), locate(folder)
-    require_empty(path, "another folder")
-    write_model(path, model.pretrained, model.model, params, dtype, start=model.pretrained)
+    engine, params = unpack(model, params)
+    require_empty(path := locate(folder), "another folder")
+    write_model(path, engine.pretrained, engine.model, params, dtype, start=engine.pretrained)
 
 
 def _logits(model: Model[Any], params: Params, ids: Array, mask: Array, decoder_ids: Array | None) -> Array:

@@ -51,7 +51,7 @@ def test_generate_answers_as_the_model_was_taught(command, config_path, tmp_path
         (["train", "{config}", "train.step=1"], "Did you mean train.steps?"),
         (["eval", "{config}"], "data.eval is not set"),
         (["export", "{model}"], "is not a run folder"),
-        (["generate", "{model}", "hi", "--top-k", "3"], "Also set --temperature"),
+        (["generate", "{model}", "hi", "--top-k", "3"], "Also set a temperature"),
         (["generate", "{model}", "hi", "--max-new-tokens", "600"], "the model has 512 positions"),
         (["trian"], "train"),
     ],

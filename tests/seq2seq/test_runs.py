@@ -12,7 +12,6 @@ from jaxrl.objectives.seq2seq.scores import text_scores
 from jaxrl.training.config_file import dump_config, load_config
 from jaxrl.training.evaluation import evaluate
 from jaxrl.training.plan import Blueprint, plan
-from jaxrl.training.predictions import answer
 from jaxrl.training.slices import parse_slice
 from tests.seq2seq import tiny
 from tests.seq2seq.running import Loaded
@@ -83,19 +82,27 @@ def test_two_hosts_train_and_predict_as_one_process_does(configure, tmp_path):
 
 
 def test_a_model_that_gives_nan_is_an_error_and_not_a_text(model_of):
-    loaded = Loaded(model_of("t5"))
-    broken = jax.tree.map(lambda weight: weight * np.nan, loaded.params)
+    model = jaxrl.load_model(model_of("t5"), mesh={"fsdp": 1})
+    broken = jax.tree.map(lambda weight: weight * np.nan, model.params)
     with pytest.raises(jaxrl.RunError, match="non-finite"):
-        answer(loaded.pretrained, loaded.model, loaded.mesh, broken, ["a"], GenerationConfig(max_new_tokens=2))
+        jaxrl.generate(model, ["a"], params=broken, max_new_tokens=2)
+
+
+def test_generating_again_with_another_seed_compiles_nothing(model_of, monkeypatch):
+    model = jaxrl.load_model(model_of("t5"), mesh={"fsdp": 1})
+    first = jaxrl.generate(model, ["a"], max_new_tokens=6, temperature=5.0)
+    monkeypatch.setattr("jaxrl.training.searching.generate", lambda *_, **__: pytest.fail("it was traced again"))
+    again, other = (jaxrl.generate(model, ["a"], max_new_tokens=6, temperature=5.0, seed=seed) for seed in (0, 1))
+    assert first == again != other
 
 
 @pytest.mark.parametrize(
     ("prompt", "message"), [(" ", "source is empty"), ("a " * 70, "73 tokens, but the model has 64")]
 )
 def test_a_prompt_that_cannot_be_read_is_refused(model_of, prompt, message):
-    loaded = Loaded(model_of("bart"))
+    model = jaxrl.load_model(model_of("bart"), mesh={"fsdp": 1})
     with pytest.raises(jaxrl.UserError, match=message):
-        answer(loaded.pretrained, loaded.model, loaded.mesh, loaded.params, [prompt], GenerationConfig())
+        jaxrl.generate(model, [prompt])
 
 
 def test_rouge_is_a_mean_f_measure_and_bleu_splits_chinese():

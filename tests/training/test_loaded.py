@@ -13,6 +13,14 @@ def model(model_dir):
     return jaxrl.load_model(model_dir, mesh=jax.make_mesh((2, 2), ("fsdp", "tensor"), devices=jax.devices()[:4]))
 
 
+def test_only_what_is_promised_is_public(model):
+    def public(instance):
+        return {name for name in dir(instance) if not name.startswith("_")}
+
+    assert public(model) == {"params", "mesh", "tokenizer", "apply"}
+    assert public(jaxrl.Seq2SeqCollator(model.tokenizer)) == set()
+
+
 def test_apply_gives_the_recorded_score_with_padding_on_either_side(model):
     labels = np.array([[-100] * 4 + TOKENS[1:], [-100] + TOKENS[1:] + [-100] * 3])
     ids, mask = np.array([[9] * 3 + TOKENS, TOKENS + [9] * 3]), np.array([[0] * 3 + [1] * 24, [1] * 24 + [0] * 3])
@@ -52,9 +60,12 @@ def test_other_weights_are_saved_and_nothing_is_overwritten(model, model_dir, tm
         (lambda model: jaxrl.generate(model, ["hi"], num_beams=2), "encoder-decoder models only"),
         (lambda model: jaxrl.generate(model, ["hi"], images=[["a.png"]]), "reads text only"),
         (lambda model: jaxrl.generate(model, ["hi"], params={}), "other names or shapes"),
-        (lambda model: jaxrl.load_model(model.pretrained.name, mesh={"model": 2}), "model=2"),
-        (lambda model: jaxrl.load_model(model.pretrained.name, mesh=jax.make_mesh((8,), ("x",))), "Name them from"),
-        (lambda model: jaxrl.load_model(model.pretrained.name, dtype="float16"), "dtype='float16'"),
+        (lambda model: jaxrl.load_model(model.tokenizer.name_or_path, mesh={"model": 2}), "model=2"),
+        (
+            lambda model: jaxrl.load_model(model.tokenizer.name_or_path, mesh=jax.make_mesh((8,), ("x",))),
+            "Name them from",
+        ),
+        (lambda model: jaxrl.load_model(model.tokenizer.name_or_path, dtype="float16"), "dtype='float16'"),
     ],
 )
 def test_a_mistake_is_named(model, call, message):
