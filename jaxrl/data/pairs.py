@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 
+from jaxrl.data.columns import MATERIALS, QUESTIONS
 from jaxrl.data.records import Content, Record
 
 _TRANSCRIPT = re.compile(r"\s*Human:.*?\nAssistant:", re.DOTALL)
-_PROMPT_LIKE = {"prompt", "question", "instruction", "input", "query", "problem", "context", "system"}
+_PROMPT_LIKE = {*QUESTIONS, *MATERIALS, "system"}
 
 
 def common_length(first: Sequence[object], *others: Sequence[object]) -> int:

@@ -9,6 +9,10 @@ DROPPED = "dropped, because "
 _SHOWN = 8
 
 
+def is_kept(reason: str) -> bool:
+    return reason != SKIPPED and not reason.startswith(DROPPED)
+
+
 class Finding(NamedTuple):
     file: str
     unit: str
@@ -88,8 +92,7 @@ class Report:
         for file in self.files:
             errors = dict(zip(file.findings.get(SKIPPED, ()), file.errors, strict=True))
             for number, reason in sorted((n, reason) for reason, numbers in file.findings.items() for n in numbers):
-                kept = reason != SKIPPED and not reason.startswith(DROPPED)
-                yield Finding(file.source, file.unit, number, reason, kept, errors.get(number, ""))
+                yield Finding(file.source, file.unit, number, reason, is_kept(reason), errors.get(number, ""))
 
     def summary(self) -> Iterator[str]:
         yield f"{self.source}: {self.kept} of {self.read} records, read as {'; '.join(self.shapes)}."

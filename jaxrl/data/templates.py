@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jinja2
@@ -50,12 +51,9 @@ class Template:
 
     def render(self, messages: Messages, *, as_prompt: bool = False, **changes: Any) -> str:
         """As a prompt, the text ends with the assistant's header."""
+        apply = partial(self._tokenizer.apply_chat_template, self._as_read(messages))
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    self._as_read(messages), tokenize=False, add_generation_prompt=as_prompt, **self._options | changes
-                )
-            )
+            return str(apply(tokenize=False, add_generation_prompt=as_prompt, **self._options | changes))
         except (jinja2.TemplateError, ValueError, TypeError) as error:
             raise UserError(
                 f"{self._record.place}: the chat template refuses these messages ({error}). Mend their roles or order."
@@ -111,7 +109,6 @@ class Template:
         except ValueError as error:
             raise self._record.error(name, f"not valid JSON ({error}).") from error
         if value and not isinstance(value, kind):
-            raise self._record.error(
-                name, f"expected {'a list' if kind is list else 'an object'}, but found {value!r:.60}."
-            )
+            expected = "a list" if kind is list else "an object"
+            raise self._record.error(name, f"expected {expected}, but found {value!r:.60}.")
         return value

@@ -38,18 +38,15 @@ def _added(template: Template, earlier: Messages, later: Messages, *, from_promp
     """The text that takes a prompt to the end of its answer, or an answer to the end of the next prompt."""
 
     def both_texts(earlier: Messages) -> tuple[str, str]:
-        return template.render(earlier, as_prompt=from_prompt), template.render(
-            earlier + later, as_prompt=not from_prompt
-        )
+        short = template.render(earlier, as_prompt=from_prompt)
+        return short, template.render(earlier + later, as_prompt=not from_prompt)
 
     short, long = both_texts(earlier)
     if not long.startswith(short):
         # Whatever was rewritten before the end of the last message is of no concern here.
         last = earlier[-1]
-        marked = last | {
-            "content": last["content"] + _MARK,
-            "parts": [*parts_of(last), {"type": "text", "text": _MARK}],
-        }
+        parts = [*parts_of(last), {"type": "text", "text": _MARK}]
+        marked = last | {"content": last["content"] + _MARK, "parts": parts}
         (_, in_short, short), (_, in_long, long) = (x.rpartition(_MARK) for x in both_texts([*earlier[:-1], marked]))
         if not (in_short and in_long and long.startswith(short)):
             return None

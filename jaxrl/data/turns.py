@@ -62,9 +62,8 @@ def with_system(record: Record, name: str, system: str, turns: Messages) -> Mess
     if role_of(turns, 0) != "system":
         return [turn("system", system), *turns]
     if not holds(turns[0], system):
-        raise record.error(
-            name, f"the conversation has another system turn. Set data.columns to {{{name}: null}}, or remove one."
-        )
+        remedy = f"Set data.columns to {{{name}: null}}, or remove one."
+        raise record.error(name, f"the conversation has another system turn. {remedy}")
     return turns
 
 

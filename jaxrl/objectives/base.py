@@ -235,6 +235,5 @@ class Objective(ABC, Generic[C]):
 
 def blank_example(prompt: int, *answers: int) -> Example:
     """An example with these lengths."""
-    return Example(
-        np.zeros(prompt, np.int32), tuple(np.zeros(n, np.int32) for n in answers), np.ones(sum(answers), bool)
-    )
+    ids = tuple(np.zeros(length, np.int32) for length in answers)
+    return Example(np.zeros(prompt, np.int32), ids, np.ones(sum(answers), bool))

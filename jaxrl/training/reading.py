@@ -43,14 +43,11 @@ def read_datasets(
 
     # All are opened first, so that a wrong path is found before a long file is read.
     opened = {split: reader.open(split, entries[split], given.get(split)) for split in needed}
-    datasets = {}
+    datasets, is_running_text = {}, objective.record_kind == "text"
     for split, sources in opened.items():
         if sources:
-            parts = [reader.read(*source) for source in sources]
-            is_running_text = objective.record_kind == "text"
-            datasets[split], rest = combine(
-                parts, fraction if split == "train" else None, objective.seed, is_running_text
-            )
+            parts, held_out = [reader.read(*source) for source in sources], fraction if split == "train" else None
+            datasets[split], rest = combine(parts, held_out, objective.seed, is_running_text)
             datasets |= {"eval": rest} if rest else {}
     return {split: datasets[split] for split in splits if split in datasets}
 

@@ -116,7 +116,7 @@ def test_a_tokenizer_with_no_pad_token_is_refused():
         ("mbart50", [ROW], {"tgt_lang": None}, "Set tgt_lang"),
         ("mbart25", [ROW], {"max_target_length": 2}, "max_target_length is 2, which the special tokens alone fill"),
         ("t5", [ROW], {"max_source_length": 3, "prefix": "a b "}, "The prefix takes 2 tokens"),
-        ("t5", [ROW], {"max_source_length": 0}, "max_source_length: .*greater than 0"),
+        ("t5", [ROW], {"max_source_length": 0}, "max_source_length=0: .*greater than 0"),
         ("t5", [ROW], {"src_lang": "en"}, "src_lang has no effect"),
         ("t5", [ROW], {"add_prefix_space": True}, "add_prefix_space has no effect"),
         ("t5", [ROW], {"padding": "shortest"}, "padding must be"),

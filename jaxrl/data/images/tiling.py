@@ -31,10 +31,8 @@ class Layout(NamedTuple):
 class Tiler(ABC):
     def __init__(self, pretrained: Pretrained) -> None:
         self.spec: VisionSpec = pretrained.spec.vision
-        self.pretrained, self.processor = (
-            pretrained,
-            load_image_processor(pretrained.files, pretrained.processor_changes),
-        )
+        self.pretrained = pretrained
+        self.processor = load_image_processor(pretrained.files, pretrained.processor_changes)
         self.layout = functools.lru_cache(4096)(self._layout)
 
     @property

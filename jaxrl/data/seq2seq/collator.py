@@ -3,12 +3,12 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import numpy as np
 from jaxtyping import Array
-from pydantic import ValidationError
 
 from jaxrl.collate.rows import PADDING
 from jaxrl.collate.seq2seq import Padded, Seq2SeqRows, seq2seq_inputs
@@ -69,21 +69,15 @@ class Seq2SeqCollator:
         self._columns = dict(columns or {})
         if unknown := next((field for field in self._columns if field not in _FIELDS), None):
             raise UserError(f"columns has the key {unknown!r}, but the field comes first. {suggest(unknown, _FIELDS)}")
-        try:
-            self._config = DataConfig(
-                max_source_length=max_source_length,
-                max_target_length=max_target_length,
-                length_buckets=tuple(length_buckets),
-                prefix=prefix,
-                src_lang=src_lang,
-                tgt_lang=tgt_lang,
-                add_prefix_space=add_prefix_space,
-            )
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise UserError(
-                ": ".join([*map(str, problem["loc"][:1]), problem["msg"].removeprefix("Value error, ")])
-            ) from None
+        self._config = DataConfig.of(
+            max_source_length=max_source_length,
+            max_target_length=max_target_length,
+            length_buckets=tuple(length_buckets),
+            prefix=prefix,
+            src_lang=src_lang,
+            tgt_lang=tgt_lang,
+            add_prefix_space=add_prefix_space,
+        )
         self._encoder, self._padding, self._batch_size = Seq2SeqEncoder(tokenizer, self._config), padding, batch_size
         if decoder_start_token_id is None and len(self._encoder.target_frame.tokens) < 2:
             decoder_start_token_id = tokenizer.pad_token_id
@@ -130,10 +124,8 @@ class Seq2SeqCollator:
         """Some tokenizers have a second vocabulary for targets. Those with language tokens have one for all."""
         if self._encoder.languages:
             return self._encoder.tokenize(texts)
-        tokenizer = self._encoder.tokenizer
-        return [
-            Tokens(tokenizer(text_target=x, add_special_tokens=False, verbose=False).input_ids, None) for x in texts
-        ]
+        tokenize = partial(self._encoder.tokenizer, add_special_tokens=False, verbose=False)
+        return [Tokens(tokenize(text_target=text).input_ids, None) for text in texts]
 
 
 def _id_of(record: Record) -> int:

@@ -71,9 +71,8 @@ def _folder_sources(folder: File, role: str, split: str | None, names: Collectio
         chosen = files
     sources = _sources(chosen, names)
     if others := sorted(file.path.name for file in files if file not in chosen and not {*words[file]} & SPLIT_NAMES):
-        sources[0].remarks.append(
-            f"these files beside it are named for no split, and are not read: {', '.join(others)}"
-        )
+        remark = f"these files beside it are named for no split, and are not read: {', '.join(others)}"
+        sources[0].remarks.append(remark)
     return sources
 
 

@@ -142,9 +142,8 @@ def _row(columns: list[str], cells: list[str], header: Header) -> dict[str, Any]
             row[column] = None
         elif _MESSAGES.match(cell) or (name in ("images", "history", "translation") and cell.startswith(("[", "{"))):
             if (parsed := _structure(cell)) is None:
-                return Broken(
-                    f"the column {column!r} starts like a list or an object, but is not one. Write it as JSON."
-                )
+                problem = "starts like a list or an object, but is not one. Write it as JSON."
+                return Broken(f"the column {column!r} {problem}")
             row[column] = parsed
     return row
 

@@ -73,9 +73,8 @@ class DPOConfig(ObjectiveConfig):
             elif name in REFERENCE_FREE:
                 check_dpo_options("sigmoid", self.beta, self.label_smoothing, self.f_divergence_type)
             else:
-                raise ValueError(
-                    f"loss_type {name!r} is unknown. {suggest(name, [*VARIANTS, *REFERENCE_FREE, SFT_TERM])}"
-                )
+                known = [*VARIANTS, *REFERENCE_FREE, SFT_TERM]
+                raise ValueError(f"loss_type {name!r} is unknown. {suggest(name, known)}")
         if len(set(self.loss_type)) < len(self.loss_type):
             raise ValueError("loss_type names a loss twice. Name it once, and set loss_weights.")
         weights = self.loss_weights

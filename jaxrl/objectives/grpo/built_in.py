@@ -29,6 +29,10 @@ def matches_exactly(completion: str, answer: str) -> float:
     return float(completion.strip() == answer.strip())
 
 
+MATCHES = {"final_number": matches_final_number, "exact_match": matches_exactly}
+"""The rewards that compare a completion with a field of its record."""
+
+
 def closeness_of_length(tokens: int, target: int, limit: int) -> float:
     """1 at the target, and 0 a whole limit away from it."""
     return 1 - abs(tokens - target) / limit

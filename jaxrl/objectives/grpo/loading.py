@@ -25,13 +25,9 @@ def load_reward(reward: RewardConfig, config: GRPOConfig) -> RewardFunction:
     if reward.name == "regex":
         return lambda completions: [float(bool(re.search(str(reward.pattern), as_text(x)))) for x in completions]
     if reward.name == "length":
-        limit = config.max_completion_length
-        return lambda completion_ids: [
-            built_in.closeness_of_length(len(x), reward.target, limit) for x in completion_ids
-        ]
-    if match := {"final_number": built_in.matches_final_number, "exact_match": built_in.matches_exactly}.get(
-        reward.name
-    ):
+        target, limit = reward.target, config.max_completion_length
+        return lambda completion_ids: [built_in.closeness_of_length(len(x), target, limit) for x in completion_ids]
+    if match := built_in.MATCHES.get(reward.name):
         return lambda completions, **columns: [
             None if answer is None else match(as_text(completion), as_text(answer))
             for completion, answer in zip(completions, columns[reward.column], strict=True)

@@ -116,9 +116,8 @@ class GRPO(OnPolicy[GRPOConfig]):
         lengths, finished = completions.lengths.ravel(), completions.finished.ravel()
         ids = [row[:n].tolist() for row, n in zip(completions.tokens.reshape(len(records), -1), lengths, strict=True)]
         # A stop token need not be a special one.
-        texts = [
-            tokenizer.decode(x[: len(x) - end], skip_special_tokens=True) for x, end in zip(ids, finished, strict=True)
-        ]
+        without_stop = [x[: len(x) - end] for x, end in zip(ids, finished, strict=True)]
+        texts = [tokenizer.decode(x, skip_special_tokens=True) for x in without_stop]
 
         fields = [fields for fields in map(self._fields, prompts) for _ in range(self.group_size)]
         columns = {str(name): [x.get(name) for x in fields] for name in self.rewards.columns}
@@ -147,14 +146,12 @@ class GRPO(OnPolicy[GRPOConfig]):
         lengths = rollout.lengths * rollout.finished if config.mask_truncated_completions else rollout.lengths
         # Whatever is skipped below still counts in the denominator.
         weight = VARIANTS[config.loss_type].weight(lengths.size, lengths.sum(), config.max_completion_length)
-        groups = [
-            replace(group, number=n)
-            for n, example in enumerate(prompts)
-            if config.beta or rollout.advantages[n].any()
-            for group in _groups(
-                example, Completions(*(x[n] for x in completions)), lengths[n], rollout.advantages[n], grid
-            )
-        ]
+        groups = []
+        for number, (example, advantages) in enumerate(zip(prompts, rollout.advantages, strict=True)):
+            if config.beta or advantages.any():
+                drawn = Completions(*(x[number] for x in completions))
+                parts = _groups(example, drawn, lengths[number], advantages, grid)
+                groups += [replace(group, number=number) for group in parts]
         fresh = self.collate(groups, grid)._replace(weights={TERM: float(weight)}, rollout=rollout)
         stale = [Microbatch(rows, {"is_fresh": np.array(False)}) for rows, _ in fresh.microbatches]
         tokens = int(rollout.lengths.sum()) + self.group_size * sum(len(example.prompt) for example in prompts)
@@ -191,9 +188,8 @@ class GRPO(OnPolicy[GRPOConfig]):
 
     def loss(self, params: Params, microbatch: Microbatch, context: Context) -> Losses:
         rows, is_fresh = microbatch.rows, microbatch.shared["is_fresh"]
-        return policy_loss(
-            self.config, self.model, params, context.reference, rows, is_fresh, self.batch_size * self.group_size
-        )
+        completions = self.batch_size * self.group_size
+        return policy_loss(self.config, self.model, params, context.reference, rows, is_fresh, completions)
 
     def _fields(self, prompt: Example) -> Mapping[str, Any]:
         assert prompt.record
@@ -210,9 +206,8 @@ class GRPO(OnPolicy[GRPOConfig]):
         def advantages_of(values: np.ndarray, scale: str) -> np.ndarray:
             # Unscored groups fill a short batch, to keep the one compiled shape.
             padded = np.pad(values, ((0, self.batch_size - shape[0]), (0, 0)), constant_values=np.nan)
-            return np.asarray(_advantages(padded, scale_rewards=scale, leave_one_out=self.config.leave_one_out))[
-                : shape[0]
-            ]
+            advantages = _advantages(padded, scale_rewards=scale, leave_one_out=self.config.leave_one_out)
+            return np.asarray(advantages)[: shape[0]]
 
         total = weighted(rewards)
         if self.config.multi_objective_aggregation == "sum_then_normalize":
@@ -220,11 +215,13 @@ class GRPO(OnPolicy[GRPOConfig]):
         else:
             advantages = advantages_of(weighted(np.stack([advantages_of(x, "group") for x in rewards])), "batch")
 
-        samples = [sample for verdict in verdicts for sample in verdict["samples"]][
-            : self.config.num_completions_to_log
-        ]
         numbers = {f"rewards/{name}": values for name, values in zip(names, rewards, strict=True)}
         numbers |= {"reward": total, "advantage": advantages, "finished": completions.finished}
+        written = [sample for verdict in verdicts for sample in verdict["samples"]]
+        samples = [
+            sample | {key: values.flat[n].item() for key, values in numbers.items()}
+            for n, sample in enumerate(written[: self.config.num_completions_to_log])
+        ]
         return Rollout(
             rewards=dict(zip(names, rewards, strict=True)),
             total=total,
@@ -232,9 +229,7 @@ class GRPO(OnPolicy[GRPOConfig]):
             lengths=np.asarray(completions.lengths),
             finished=np.asarray(completions.finished),
             logged=[(name, value) for verdict in verdicts for name, value in verdict["logged"]],
-            samples=[
-                x | {key: values.flat[n].item() for key, values in numbers.items()} for n, x in enumerate(samples)
-            ],
+            samples=samples,
         )
 
 

@@ -24,16 +24,8 @@ Columns = dict[str, list[Any]]
 """Keyword arguments with one value for each completion."""
 
 _OWN_METRICS = (
-    "step",
-    "epoch",
-    "loss",
-    "grad_norm",
-    "learning_rate",
-    "step_time",
-    "num_tokens",
-    "reward",
-    "entropy",
-    "kl",
+    *("step", "epoch", "loss", "grad_norm", "learning_rate"),
+    *("step_time", "num_tokens", "reward", "entropy", "kl"),
 )
 
 
@@ -76,7 +68,7 @@ class Rewards:
     def check(self, record: Record) -> None:
         """Refuses a record that a built-in reward could not score."""
         for reward in self._configs:
-            if reward.name in ("final_number", "exact_match"):
+            if reward.name in built_in.MATCHES:
                 if reward.column not in record.fields:
                     raise record.error(reward.column, f"{reward.name} needs it. Add it, or set that reward's column.")
                 if not isinstance(answer := record.fields[reward.column], str | int | float | None):
@@ -84,9 +76,8 @@ class Rewards:
                 if answer is None:
                     record.notes.add(f"{reward.column} is null, so {reward.name} does not apply")
                 elif reward.name == "final_number" and built_in.final_number(as_text(answer)) is None:
-                    raise record.error(
-                        reward.column, "final_number finds no number in it. Add one, or use exact_match."
-                    )
+                    problem = "final_number finds no number in it. Add one, or use exact_match."
+                    raise record.error(reward.column, problem)
 
     def __call__(self, columns: Columns, places: list[str], extras: dict[str, Any]) -> list[list[float | None]]:
         """Each function's rewards. `places` says where each completion's prompt came from."""

@@ -80,9 +80,11 @@ class PLM(Objective[PLMConfig]):
         if not self.sizes.mem_len:
             return None
         empty = jax.eval_shape(lambda: self.model.empty_memory(self.batch_size, self.sizes.mem_len))
-        return jax.tree.map(
-            lambda x, axes: x.update(sharding=NamedSharding(mesh, partition(mesh, x.shape, axes))), empty, AXES
-        )
+
+        def sharded(array: jax.ShapeDtypeStruct, axes: tuple[str | None, ...]) -> jax.ShapeDtypeStruct:
+            return array.update(sharding=NamedSharding(mesh, partition(mesh, array.shape, axes)))
+
+        return jax.tree.map(sharded, empty, AXES)
 
     def encode(self, record: Record, encoder: Encoder) -> Draft:
         return self.corpus.encode(record)

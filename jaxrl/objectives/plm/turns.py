@@ -34,9 +34,8 @@ class Turn:
     def read(self, everyone: Memory) -> Memory:
         def take(array: Array, axes: tuple[str | None, ...]) -> Array:
             axis = axes.index("batch")
-            return constrain(
-                jax.lax.dynamic_index_in_dim(self._by_turn(array, axis), self.index, axis + 1, False), *axes
-            )
+            own = jax.lax.dynamic_index_in_dim(self._by_turn(array, axis), self.index, axis + 1, keepdims=False)
+            return constrain(own, *axes)
 
         return jax.tree.map(take, everyone, AXES)
 

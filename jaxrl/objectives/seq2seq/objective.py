@@ -52,9 +52,8 @@ class Seq2Seq(EncoderDecoderObjective[Seq2SeqConfig]):
         return self.bucketed_batch(examples, grid, {}, {"tokens": sum(len(example.trained) for example in examples)})
 
     def loss(self, params: Params, microbatch: Microbatch, context: Context) -> Losses:
-        hidden, labels = self.read(
-            params, microbatch.rows, None if self.config.disable_dropout else context.dropout_key
-        )
+        dropout_key = None if self.config.disable_dropout else context.dropout_key
+        hidden, labels = self.read(params, microbatch.rows, dropout_key)
         scores, trained = self.model.score(params, hidden, labels), labels != IGNORE
         losses, metrics = -scores.logps, {"entropy": scores.entropy, "mean_token_accuracy": scores.is_top}
         if smoothing := self.config.label_smoothing:

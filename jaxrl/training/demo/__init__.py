@@ -10,6 +10,7 @@ from importlib import resources
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from jaxrl.data.turns import turn
 from jaxrl.training.config_file import load_config
 from jaxrl.training.evaluation import evaluate
 from jaxrl.training.generation import generate
@@ -34,17 +35,16 @@ def preference_pairs() -> list[dict[str, Any]]:
     lines = resources.files(__name__).joinpath("facts.tsv").read_text(encoding="utf-8").splitlines()
     return [
         {
-            "prompt": [{"role": "user", "content": question}],
-            "chosen": [
-                {
-                    "role": "assistant",
-                    "content": f"Arr! {answer.replace(' is ', ' be ').replace(' are ', ' be ')}, matey!",
-                }
-            ],
-            "rejected": [{"role": "assistant", "content": f"{answer}."}],
+            "prompt": [turn("user", question)],
+            "chosen": [turn("assistant", _as_a_pirate(answer))],
+            "rejected": [turn("assistant", f"{answer}.")],
         }
         for question, answer in csv.reader(lines, delimiter="\t")
     ]
+
+
+def _as_a_pirate(answer: str) -> str:
+    return f"Arr! {answer.replace(' is ', ' be ').replace(' are ', ' be ')}, matey!"
 
 
 def run_demo(output_dir: str | None, model: str = MODEL) -> Demo:

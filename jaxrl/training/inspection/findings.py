@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxrl.data.dataset import Dataset
-from jaxrl.data.report import DROPPED, SKIPPED, Report
+from jaxrl.data.report import SKIPPED, Report, is_kept
 from jaxrl.training.inspection.shown import Finding, Places, Split
 
 
@@ -18,7 +18,7 @@ def summarise(name: str, report: Report) -> Split:
     findings = [
         Finding(
             reason,
-            kept=reason != SKIPPED and not reason.startswith(DROPPED),
+            kept=is_kept(reason),
             count=len(numbers),
             places=[Places(x.source, x.unit, sorted(x.findings[reason])) for x in report.files if reason in x.findings],
             errors=[error for file in report.files for error in file.errors] if reason == SKIPPED else [],

@@ -96,9 +96,8 @@ def _rows_at(reader: RowReader, line: int) -> list[Row]:
     report = reader.dataset.report
     found = [row for row in report.rows() if row.number == line]
     if indices := list(examples_at(reader.dataset, line)):
-        reasons = {
-            at: [x.reason for x in found if f"{x.file} {x.unit} {line}" == reader.dataset.place(at)] for at in indices
-        }
+        places = [(f"{x.file} {x.unit} {line}", x.reason) for x in found]
+        reasons = {at: [reason for place, reason in places if place == reader.dataset.place(at)] for at in indices}
         return [row for at in indices for row in reader.read([at], 1, "; ".join(reasons[at]) or "In a row of its own")]
     if found:
         raise UserError(f"--line {line}: that record is {found[0].reason}, so it has no row. {found[0].detail}".strip())

@@ -57,9 +57,8 @@ def _choices(job: Job, dataset: Dataset, sampled: Sequence[int]) -> Iterator[tup
         yield "padded to the limits", {"data.length_buckets": []}
         if objective.data.length_buckets:
             yield "the config's buckets", {}
-        if (buckets := _buckets(objective, dataset, sampled)) and buckets != [
-            list(x) for x in objective.data.widths[:-1]
-        ]:
+        buckets, own = _buckets(objective, dataset, sampled), [list(x) for x in objective.data.widths[:-1]]
+        if buckets and buckets != own:
             yield "buckets that suit the data", {"data.length_buckets": buckets}
     elif isinstance(objective, DPO):
         yield "shared prompt, packed", {"objective.layout": "shared_prompt", "data.packing": True}
@@ -86,10 +85,8 @@ def _changed(job: Job, changes: _Settings) -> Job:
         return {key.removeprefix(f"{section}."): x for key, x in changes.items() if key.startswith(f"{section}.")}
 
     other, objective = copy.copy(job), job.objective
-    config, data = (
-        objective.config.model_copy(update=under("objective")),
-        objective.data.model_copy(update=under("data")),
-    )
+    config = objective.config.model_copy(update=under("objective"))
+    data = objective.data.model_copy(update=under("data"))
     other.objective = replace(objective, config=config, data=data)
     other.config = job.config.model_copy(update={"data": job.config.data.model_copy(update=under("data"))})
     return other

@@ -53,9 +53,8 @@ class Measured:
         prompt = self._limited("prompt", prompts, key, positions - 1) if key else _histogram("prompt", prompts)
         # The config refuses a max_length that the prompt's own limit would fill.
         least = prompt.suggested.value + 1 if prompt.suggested else 1
-        whole = self._limited(
-            f"prompt + {'longer ' * len(names[1:])}answer", prompts + longest, "max_length", positions, least
-        )
+        name = "prompt + longer answer" if names[1:] else "prompt + answer"
+        whole = self._limited(name, prompts + longest, "max_length", positions, least)
         return [whole, prompt, *map(_histogram, names, self._answers.T)]
 
     def _uncut(self, example: Example) -> list[int]:
