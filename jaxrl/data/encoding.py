@@ -29,7 +29,7 @@ class Encoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: DataConfig, now: datetime | None = None) -> None:
         """`now` is the time for templates that write the date."""
         self.tokenizer, self.config, self.now = tokenizer, config, now or datetime.now()
-        self._fitter = Fitter(config)
+        self.fitter = Fitter(config)
         bos = tokenizer.bos_token_id
         self._bos = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
         self._special = self._pattern_of(tokenizer.all_special_tokens)
@@ -111,7 +111,7 @@ class Encoder:
             ids = self._opened(text, tokens[0]).ids
             if not text.strip() or len(ids) < 2:
                 raise Dropped("the text is empty")
-            return self._fitter.fit_text(record, ids)
+            return self.fitter.fit_text(record, ids)
 
         return Draft([self._whole_text(record, text)], finish)
 
@@ -137,7 +137,7 @@ class Encoder:
             record.notes.add(f"no end token is scored, so stopping is not learnt: {remedy}")
 
     def _fit(self, record: Record, prompt: Content, ids: list[int], *answers: Answer) -> Example:
-        return self._fitter.fit(record, Prompt(ids, lambda: self._removable(record, prompt, ids)), answers)
+        return self.fitter.fit(record, Prompt(ids, lambda: self._removable(record, prompt, ids)), answers)
 
     def _removable(self, record: Record, prompt: Content, ids: list[int]) -> Int[np.ndarray, " places"]:
         """The places of a prompt's own text. BOS and the template's tokens are not among them."""

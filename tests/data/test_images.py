@@ -242,7 +242,8 @@ def test_no_limit_breaks_a_block_or_parts_it_from_its_features(job, family, mode
     @settings(max_examples=60, deadline=None, derandomize=True)
     def check(sizes, texts, answer, limit, prompt_limit):
         prompt_limit = prompt_limit and min(prompt_limit, limit - 1)
-        encoder.config = reader.config.model_copy(update={"max_length": limit, "max_prompt_length": prompt_limit})
+        limits = {"max_length": limit, "max_prompt_length": prompt_limit}
+        encoder.fitter.config = reader.config.model_copy(update=limits)
         question = "<image>".join(texts[: len(sizes) + 1]) + "?"
         record = Record(pair([noise(*size) for size in sizes], question, answer), 0, "row 0")
         try:

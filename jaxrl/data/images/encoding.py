@@ -15,7 +15,7 @@ from jaxrl.data.templates import Template
 class VisionEncoder(Encoder):
     def __init__(self, reader: ImageReader, now: datetime | None = None) -> None:
         super().__init__(reader.pretrained.tokenizer, reader.config, now)
-        self.reader, self._fitter, self._protected = reader, ImageFitter(reader), [reader.spec.image_token]
+        self.reader, self.fitter, self._protected = reader, ImageFitter(reader), [reader.spec.image_token]
         self._special = self._pattern_of(set(self.tokenizer.all_special_tokens) - {reader.tiler.placeholder})
         reader.tiler.try_out()
 
