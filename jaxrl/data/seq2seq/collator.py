@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
@@ -124,8 +123,9 @@ class Seq2SeqCollator:
         """Some tokenizers have a second vocabulary for targets. Those with language tokens have one for all."""
         if self._encoder.languages:
             return self._encoder.tokenize(texts)
-        tokenize = partial(self._encoder.tokenizer, add_special_tokens=False, verbose=False)
-        return [Tokens(tokenize(text_target=text).input_ids, None) for text in texts]
+        tokenizer = self._encoder.tokenizer
+        encoded = (tokenizer(text_target=text, add_special_tokens=False, verbose=False) for text in texts)
+        return [Tokens(each.input_ids, None) for each in encoded]
 
 
 def _id_of(record: Record) -> int:
