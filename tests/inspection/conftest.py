@@ -1,8 +1,15 @@
 import json
 
+import jax
 import pytest
 
 from tests import tiny
+
+
+@pytest.fixture(autouse=True)
+def _start_jax():
+    """If `inspect` were the first to start it, every later test would have only the devices of that one's mesh."""
+    jax.devices()
 
 
 @pytest.fixture
