@@ -59,14 +59,18 @@ class DPO(DecoderObjective[DPOConfig], PreferenceObjective):
 
     def collate(self, examples: Sequence[Example], grid: Grid) -> Batch:
         shared, weights = self.about_pairs(examples)
-        if self._scores_prompt:
-            prompts = sum(np.isin(x.prompt[1:], self.model.never_sampled, invert=True).sum() for x in examples)
-            weights["prompt_and_chosen_tokens"] = prompts + weights["chosen_tokens"]
         if not self._concatenates:
             return self.packed_batch(examples, grid, shared, weights)
         apart, parts = _apart(examples), grid.deal([[number] for number in range(len(examples))])
         microbatches = [Microbatch(self._side_by_side(apart, part, grid), shared) for part in parts]
         return Batch(microbatches, weights, self.measure(apart, slots=2 * len(parts) * grid.rows * grid.length))
+
+    def about_pairs(self, examples: Sequence[Example]) -> tuple[dict[str, Any], dict[str, float]]:
+        shared, weights = super().about_pairs(examples)
+        if self._scores_prompt:
+            prompts = sum(np.isin(x.prompt[1:], self.model.never_sampled, invert=True).sum() for x in examples)
+            weights["prompt_and_chosen_tokens"] = prompts + weights["chosen_tokens"]
+        return shared, weights
 
     def packed(self, rows: Any) -> Packed:
         packed = self._stacked(rows) if self._concatenates else rows
