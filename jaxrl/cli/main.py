@@ -11,8 +11,10 @@ import typer
 from typer import Argument, Option
 
 from jaxrl import __version__
-from jaxrl.cli.terminal import plain, show_messages
+from jaxrl.cli.terminal import show_messages
 from jaxrl.errors import RunError, UserError
+from jaxrl.storage import reading
+from jaxrl.training.wording import plain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -115,8 +117,8 @@ def generate(
     """Print a model's answer to a prompt."""
     from jaxrl.training import generation, hosts, loaded, runtime
 
-    if temperature == 0 and (top_k or top_p < 1 or min_p):
-        raise UserError("--top-k, --top-p and --min-p apply to sampling. Also set --temperature, for example to 1.")
+    # Before the weights load.
+    generation.check_sampling(temperature, top_k, top_p, min_p)
     if not model:
         raise UserError("MODEL is empty. Give a hub id or a folder.")
     runtime.start_runtime()
@@ -195,7 +197,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     show_messages()
     try:
-        app(arguments, prog_name="jaxrl")
+        with reading():
+            app(arguments, prog_name="jaxrl")
     except UserError as error:
         print(f"error: {plain(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -19,6 +19,8 @@ from jaxrl.data.example import Cut, Example, Picture
 from jaxrl.data.preparation import Preparation
 from jaxrl.data.report import FileReport
 from jaxrl.data.selection import hold_out, mix
+from jaxrl.data.store import Store
+from jaxrl.training.feeds import make_feed
 from tests import tiny
 from tests.data.test_sources import WRITERS
 from tests.seq2seq import tiny as tiny_seq2seq
@@ -143,6 +145,18 @@ def test_an_interrupted_or_damaged_cache_is_never_read(read, pairs, passes, tmp_
     assert len(passes) == 5
 
 
+def test_tokens_unused_for_a_month_are_removed_and_a_run_that_holds_them_goes_on(read, pairs, passes, tmp_path):
+    folder = tmp_path / "cache" / "jaxrl" / "data"
+    held = read(pairs, max_length=399)
+    (unused,) = folder.iterdir()
+    expected = read.texts(read(pairs))
+    for path in folder.iterdir():
+        os.utime(path, (0, time.time() - 31 * 24 * 3600))
+    read(pairs), read(pairs, max_length=398), read(pairs)
+    assert (len(passes), unused.exists()) == (3, False)
+    assert read.texts(held) == expected
+
+
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(read, pairs, caplog):
     assert read(pairs, run={"cache_dir": pairs}).report.kept == 12
     assert "tokens are not cached" in caplog.text
@@ -178,6 +192,14 @@ def test_a_store_gives_back_cuts_images_and_the_scored_tokens():
         [2, 3],
         [True, False],
     ]
+
+
+def test_a_run_is_sized_without_decoding_an_example(read, tmp_path, monkeypatch):
+    path = tiny.write_lines(tmp_path / "a.jsonl", [{"prompt": "p" * n, "answer": "a"} for n in (3, 20, 7)])
+    monkeypatch.setattr(Store, "__getitem__", lambda *_: pytest.fail("an example was decoded"))
+    dataset, programs = read(path, GRPO), read.job.programs(steps=1)
+    assert dataset.prompt_lengths.tolist() == [4, 21, 8]
+    assert make_feed(read.job, programs, read.job.grid(programs, dataset), dataset).width >= 21
 
 
 def test_memory_does_not_grow_with_the_file(read, tmp_path, monkeypatch):

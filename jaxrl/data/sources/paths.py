@@ -44,6 +44,8 @@ def _matches(pattern: str) -> list[File]:
     if not (wildcard := re.search(r"[*?[]", pattern)):
         return []
     if is_remote(pattern):
+        if "**" in pattern:
+            raise UserError(f"{pattern}: a bucket cannot be searched with **. Write * for each level.")
         folder = pattern[: wildcard.start()].rpartition("/")[0]
         found: Iterable[str] = map(os.fspath, locate(folder).glob(pattern[len(folder) + 1 :]))
     else:
@@ -69,9 +71,8 @@ def _folder_sources(folder: File, role: str, split: str | None, names: Collectio
         chosen = files
     sources = _sources(chosen, names)
     if others := sorted(file.path.name for file in files if file not in chosen and not {*words[file]} & SPLIT_NAMES):
-        sources[0].remarks.append(
-            f"these files beside it are named for no split, and are not read: {', '.join(others)}"
-        )
+        remark = f"these files beside it are named for no split, and are not read: {', '.join(others)}"
+        sources[0].remarks.append(remark)
     return sources
 
 

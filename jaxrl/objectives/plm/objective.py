@@ -12,7 +12,8 @@ from jaxtyping import Array, Key
 
 from jaxrl.collate.permutation import PermutationBatch, permutation_batch
 from jaxrl.data.dataset import Dataset
-from jaxrl.data.encoding import Draft, Encoder
+from jaxrl.data.drafts import Draft
+from jaxrl.data.encoding import Encoder
 from jaxrl.data.packing import Grid
 from jaxrl.data.records import Record
 from jaxrl.data.streams import Layout, StreamRow
@@ -63,15 +64,8 @@ class PLM(Objective[PLMConfig]):
 
     @property
     def shuffles(self) -> bool:
+        """A row goes on from the one before it, so `data.shuffle` applies to the documents instead."""
         return False
-
-    @property
-    def packs(self) -> bool:
-        return False
-
-    @property
-    def widest_row(self) -> int:
-        return self.data.max_length
 
     @property
     def default_microbatch_size(self) -> int:
@@ -86,9 +80,11 @@ class PLM(Objective[PLMConfig]):
         if not self.sizes.mem_len:
             return None
         empty = jax.eval_shape(lambda: self.model.empty_memory(self.batch_size, self.sizes.mem_len))
-        return jax.tree.map(
-            lambda x, axes: x.update(sharding=NamedSharding(mesh, partition(mesh, x.shape, axes))), empty, AXES
-        )
+
+        def sharded(array: jax.ShapeDtypeStruct, axes: tuple[str | None, ...]) -> jax.ShapeDtypeStruct:
+            return array.update(sharding=NamedSharding(mesh, partition(mesh, array.shape, axes)))
+
+        return jax.tree.map(sharded, empty, AXES)
 
     def encode(self, record: Record, encoder: Encoder) -> Draft:
         return self.corpus.encode(record)
@@ -103,7 +99,7 @@ class PLM(Objective[PLMConfig]):
             sep_id=self.corpus.sep_id,
             cls_id=self.corpus.cls_id,
         )
-        return self.corpus.arrange(dataset, layout, self.seed)
+        return self.corpus.arrange(dataset, layout, self.seed, shuffle=self.data.shuffle)
 
     def largest_example(self, row_length: int) -> RowExample:
         ids, no = np.zeros(row_length, np.int32), np.array(False)

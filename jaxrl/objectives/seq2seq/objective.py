@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from jaxrl.data.encoding import Draft
+from jaxrl.data.drafts import Draft
 from jaxrl.data.example import Example
 from jaxrl.data.packing import Grid
 from jaxrl.data.records import Record
@@ -52,9 +52,8 @@ class Seq2Seq(EncoderDecoderObjective[Seq2SeqConfig]):
         return self.bucketed_batch(examples, grid, {}, {"tokens": sum(len(example.trained) for example in examples)})
 
     def loss(self, params: Params, microbatch: Microbatch, context: Context) -> Losses:
-        hidden, labels = self.read(
-            params, microbatch.rows, None if self.config.disable_dropout else context.dropout_key
-        )
+        dropout_key = None if self.config.disable_dropout else context.dropout_key
+        hidden, labels = self.read(params, microbatch.rows, dropout_key)
         scores, trained = self.model.score(params, hidden, labels), labels != IGNORE
         losses, metrics = -scores.logps, {"entropy": scores.entropy, "mean_token_accuracy": scores.is_top}
         if smoothing := self.config.label_smoothing:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxrl.data.dataset import Dataset
-from jaxrl.data.report import DROPPED, SKIPPED, Report
+from jaxrl.data.report import SKIPPED, Report, is_kept
 from jaxrl.training.inspection.shown import Finding, Places, Split
 
 
@@ -18,7 +18,7 @@ def summarise(name: str, report: Report) -> Split:
     findings = [
         Finding(
             reason,
-            kept=reason != SKIPPED and not reason.startswith(DROPPED),
+            kept=is_kept(reason),
             count=len(numbers),
             places=[Places(x.source, x.unit, sorted(x.findings[reason])) for x in report.files if reason in x.findings],
             errors=[error for file in report.files for error in file.errors] if reason == SKIPPED else [],
@@ -41,8 +41,7 @@ def first_of_each(dataset: Dataset) -> dict[int, list[str]]:
 
 def examples_at(dataset: Dataset, line: int, file: int | None = None) -> Iterator[int]:
     """The example of that line in each file, or in one. A mixture's repeats count once."""
-    found = np.flatnonzero(np.asarray(dataset.numbers) == line)
-    files = np.zeros_like(found) if dataset.files is None else dataset.files[found]
-    for own, first in zip(*np.unique(files, return_index=True), strict=True):
+    found = np.flatnonzero(dataset.numbers == line)
+    for own, first in zip(*np.unique(dataset.files[found], return_index=True), strict=True):
         if file in (None, own):
             yield int(found[first])
