@@ -1,0 +1,53 @@
+"""Every later version opens the run folders that earlier ones wrote. If these fail, mend the code, not the folders."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from jaxrl.training.checkpoints import FORMAT_VERSION
+from tests import tiny
+
+STORED = Path(__file__).parent
+RUNS = sorted(path.parent for path in STORED.glob("format-*/*/run.json"))
+
+
+@pytest.fixture(params=RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
+def run(request, tmp_path, monkeypatch):
+    """A copy of a stored run, with its model and data in the working directory."""
+    monkeypatch.chdir(shutil.copytree(request.param.parent, tmp_path / "copy"))
+    return Path(request.param.name)
+
+
+def test_every_format_has_stored_runs():
+    assert {run.parent.name for run in RUNS} == {f"format-{number + 1}" for number in range(FORMAT_VERSION)}
+
+
+def test_a_stored_run_resumes_as_if_unbroken(run, command):
+    before, unbroken = tiny.read_metrics(run), tiny.read_metrics("expected" / run)
+    command("train", run / "config.yaml")
+    after = tiny.read_metrics(run)
+    # A run that started again would reach the same losses, but would not keep the old lines with their times.
+    assert after[: len(before)] == before
+    assert len(before) < len(after) == len(unbroken)
+    for line, expected in zip(after, unbroken, strict=True):
+        assert line.keys() >= expected.keys()
+        for name in ("step", "epoch", "num_tokens", "learning_rate", "loss", "grad_norm", "logps/chosen"):
+            assert line[name] == pytest.approx(expected[name], rel=1e-4), (line["step"], name)
+    assert tiny.read_weights(run / "model").keys() == tiny.read_weights(Path("model")).keys()
+
+
+def test_a_stored_run_exports_the_weights_that_it_did(run, command):
+    files = sorted(("expected" / run).glob("*.safetensors"))
+    assert files
+    for file in files:
+        is_adapter = file.name.startswith("adapter")
+        output = command("export", run, *["--adapter"] * is_adapter).out.strip()
+        weights, expected = tiny.read_weights(Path(output)), safetensors.numpy.load_file(file)
+        # Only merging an adapter does any arithmetic.
+        tolerance = 1e-6 if len(files) > 1 and not is_adapter else 0
+        assert weights.keys() == expected.keys()
+        for name in expected:
+            np.testing.assert_allclose(weights[name], expected[name], rtol=0, atol=tolerance, err_msg=name)
