@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxrl
+from tests.stored import surface
 
 RNG = np.random.default_rng(0)
 LOGITS = RNG.normal(size=(8, 6, 11)).astype("float32")
@@ -86,3 +87,7 @@ print(*{name.split(".")[0] for name in sys.modules} - before - sys.stdlib_module
 
 def test_every_public_name_resolves():
     assert all(callable(getattr(jaxrl, name)) for name in jaxrl.__all__)
+
+
+def test_nothing_public_was_removed_renamed_or_given_another_default():
+    assert sorted(surface.stored() - surface.current()) == []
