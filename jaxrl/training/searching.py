@@ -34,7 +34,7 @@ def compiled_search(model: EncoderDecoder, mesh: Mesh) -> Any:
     def run(search: Search, params: Params, inputs: Inputs) -> Found:
         # A key follows from the seed and the source's place in the data, and so is the same on any mesh.
         keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(inputs.seeds), inputs.numbers)
-        return generate(model, search, params, inputs.sources, keys, unroll=mesh.devices.flat[0].platform == "cpu")
+        return generate(model, search, params, inputs.sources, keys)
 
     return model.jit(run, mesh, static_argnums=0, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
