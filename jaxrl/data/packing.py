@@ -11,6 +11,9 @@ from jaxrl.data.example import Example
 Row = list[int]
 """The examples in a row, by their number in the batch."""
 
+_PASS_OVER_WEIGHTS = 64
+"""What a microbatch costs beside its tokens, in tokens."""
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -52,8 +55,8 @@ def best_row_length(batches: Sequence[Sequence[int]], candidates: Iterable[int],
 
     def cost(length: int) -> float:
         microbatches = sum(-(-len(pack(batch, length)) // rows) for batch in batches)
-        # Each microbatch also passes over the weights, and attention grows with the square of the width.
-        return microbatches * (64 + length + length**2 / 8192)
+        # Attention skips the tiles between examples, so it costs about the same at any width.
+        return microbatches * (_PASS_OVER_WEIGHTS + length)
 
     return min(candidates, key=cost)
 

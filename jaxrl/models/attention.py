@@ -1,19 +1,13 @@
 """Attention over the row format: key `k` is visible to the queries `k <= q < until[k]`."""
 
-from typing import Literal
-
 import jax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int
 
-from jaxrl.models.blockwise import blockwise_attention
+from jaxrl.models.blockwise import Kernel, blockwise_attention
 from jaxrl.models.decoder import KeyValues
-from jaxrl.models.dense_attention import dense_attention
 from jaxrl.models.layers import Heads
 from jaxrl.models.sharding import partition
-
-Kernel = Literal["xla", "pallas", "interpreted"]
-"""`interpreted` runs the TPU's Pallas kernel on any backend, slowly, to test it."""
 
 
 def attend_rows(
@@ -26,11 +20,9 @@ def attend_rows(
     soft_cap: float | None = None,
 ) -> Heads:
     """Attention with scaled queries. With a `window`, a query sees only that many positions, its own included."""
-    if kernel == "xla":
-        return dense_attention(q, *key_values, until, positions, window=window, soft_cap=soft_cap)
 
     def attend(window: int | Int[Array, ""] | None, *arrays: Array) -> Heads:
-        return blockwise_attention(*arrays, window=window, soft_cap=soft_cap, interpret=kernel == "interpreted")
+        return blockwise_attention(*arrays, window=window, soft_cap=soft_cap, kernel=kernel)
 
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:

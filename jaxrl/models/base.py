@@ -16,8 +16,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Key
 
-from jaxrl.models.attention import Kernel
-from jaxrl.models.blockwise import LENGTH_MULTIPLE
+from jaxrl.models.blockwise import LENGTH_MULTIPLES, Kernel
 from jaxrl.models.layers import Remat
 from jaxrl.models.lora import Lora, is_factor
 from jaxrl.models.naming import Naming
@@ -84,7 +83,7 @@ class Model(ABC, Generic[S]):
     @property
     def length_multiple(self) -> int:
         """Rows are rounded up to a multiple of this."""
-        return 16 if self.kernel == "xla" else LENGTH_MULTIPLE
+        return LENGTH_MULTIPLES[self.kernel]
 
     @property
     def warnings(self) -> list[str]:

@@ -18,7 +18,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from jaxrl.collate.rows import decoder_rows
 from jaxrl.data.packing import fill_rows
 from jaxrl.errors import RunError
-from jaxrl.models.attention import Kernel, attend_rows
+from jaxrl.models.attention import attend_rows
+from jaxrl.models.blockwise import Kernel
 from jaxrl.models.config import ModelConfig
 from jaxrl.models.decoder import KeyValues
 from jaxrl.models.language_model import LanguageModel

@@ -96,10 +96,10 @@ def run_dense(inputs, mask, cap=None):
     return output_and_gradients(partial(dense_attention, mask=mask, cap=cap), *(x.astype(jnp.float32) for x in inputs))
 
 
-@partial(jax.jit, static_argnames=("interpret", "cap"))
-def run_blockwise(inputs, until, positions, window=None, interpret=True, cap=None):
+@partial(jax.jit, static_argnames=("kernel", "cap"))
+def run_blockwise(inputs, until, positions, window=None, kernel="interpreted", cap=None):
     attention = partial(
-        blockwise_attention, until=until, positions=positions, window=window, soft_cap=cap, interpret=interpret
+        blockwise_attention, until=until, positions=positions, window=window, soft_cap=cap, kernel=kernel
     )
     return output_and_gradients(attention, *inputs)
 
@@ -110,11 +110,13 @@ def assert_close(actual, expected, tolerance=1e-5):
         np.testing.assert_allclose(np.asarray(got, np.float32), want, rtol=0, atol=atol, equal_nan=False, err_msg=name)
 
 
-def assert_matches_dense(rows, inputs, window=None, tolerance=1e-5):
+def assert_matches_dense(rows, inputs, window=None, tolerance=1e-5, cap=None):
     batch = make_batch(rows, window)
-    actual = run_blockwise(inputs, batch.until, batch.positions, window)
-    assert {x.dtype for x in actual} == {inputs[0].dtype}
-    assert_close(actual, run_dense(inputs, batch.mask), tolerance)
+    expected = run_dense(inputs, batch.mask, cap)
+    for kernel in ("interpreted", "xla"):
+        actual = run_blockwise(inputs, batch.until, batch.positions, window, kernel, cap)
+        assert {x.dtype for x in actual} == {inputs[0].dtype}
+        assert_close(actual, expected, tolerance)
 
 
 @pytest.mark.parametrize("window", [None, 1, 100, 1100])
@@ -138,9 +140,7 @@ def test_matches_dense_attention_at_other_shapes(length, heads, kv_heads, head_d
 
 @pytest.mark.parametrize("window", [600, 2000])
 def test_a_soft_cap_matches_dense_attention_in_masked_and_unmasked_tiles(window):
-    batch, inputs = make_batch([[(1100, 200, 236)]], window), random_inputs(1, 1536)
-    actual = run_blockwise(inputs, batch.until, batch.positions, window, cap=1.5)
-    assert_close(actual, run_dense(inputs, batch.mask, 1.5))
+    assert_matches_dense([[(1100, 200, 236)]], random_inputs(1, 1536), window, cap=1.5)
 
 
 def test_bfloat16_stays_within_its_rounding_error():
@@ -165,20 +165,20 @@ def test_works_under_shard_map_scan_and_checkpoint_with_a_window_per_layer():
         return jax.lax.scan(lambda x, mask: (dense_attention(x, k, v, mask), None), q, masks)[0]
 
     def blockwise_layers(q, k, v):
-        return sharded_layers(mesh, q, k, v, until, positions, jnp.array(windows), interpret=True)
+        return sharded_layers(mesh, q, k, v, until, positions, jnp.array(windows), kernel="interpreted")
 
     run = jax.jit(output_and_gradients, static_argnums=0)
     assert_close(run(blockwise_layers, *inputs), run(dense_layers, *inputs))
 
 
-def sharded_layers(mesh, q, k, v, until, positions, windows, interpret=False):
+def sharded_layers(mesh, q, k, v, until, positions, windows, kernel="pallas"):
     """The way a model calls the kernel."""
     by_row = PartitionSpec("data")
 
     @jax.checkpoint
     @jax.shard_map(mesh=mesh, in_specs=(PartitionSpec(), *[by_row] * 5), out_specs=by_row, check_vma=False)
     def layer(window, *arrays):
-        return blockwise_attention(*arrays, window=window, interpret=interpret)
+        return blockwise_attention(*arrays, window=window, kernel=kernel)
 
     return jax.lax.scan(lambda x, window: (layer(window, x, k, v, until, positions), None), q, windows)[0]
 
@@ -189,7 +189,7 @@ def test_matches_dense_attention_on_a_simulated_two_core_tpu():
     inputs = random_inputs(2, 1152, heads=4, kv_heads=2)
     simulator = pltpu.InterpretParams(num_cores_or_threads=2, random_seed=0, uninitialized_memory="nan")
     with pltpu.force_tpu_interpret_mode(simulator):
-        actual = jax.block_until_ready(run_blockwise(inputs, batch.until, batch.positions, interpret=False))
+        actual = jax.block_until_ready(run_blockwise(inputs, batch.until, batch.positions, kernel="pallas"))
     assert_close(actual, run_dense(inputs, batch.mask))
 
 
@@ -258,7 +258,7 @@ def abstract_arguments(sharding, rows, length, heads, kv_heads, head_dim, dtype)
 def compile_for(topology, *shape, cap=None):
     one_chip = Mesh(topologies.get_topology_desc(topology, platform="tpu").devices[:1], ("data",))
     arguments = abstract_arguments(NamedSharding(one_chip, PartitionSpec()), *shape)
-    return run_blockwise.lower(*arguments, interpret=False, cap=cap).compile()
+    return run_blockwise.lower(*arguments, kernel="pallas", cap=cap).compile()
 
 
 def kernel_names(compiled):

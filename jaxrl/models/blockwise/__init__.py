@@ -1,5 +1,5 @@
-"""Blockwise (flash) attention for TPU over the `until` row format, as Pallas kernels."""
+"""Blockwise (flash) attention over the `until` row format: Pallas kernels for TPU, and XLA loops elsewhere."""
 
-from jaxrl.models.blockwise.attention import LENGTH_MULTIPLE, blockwise_attention
+from jaxrl.models.blockwise.attention import LENGTH_MULTIPLES, Kernel, blockwise_attention
 
-__all__ = ["LENGTH_MULTIPLE", "blockwise_attention"]
+__all__ = ["LENGTH_MULTIPLES", "Kernel", "blockwise_attention"]

@@ -49,9 +49,9 @@ def backward(
     k: Float[Array, "kv_heads tokens dim"],
     v: Float[Array, "kv_heads tokens dim"],
     visibility: Visibility,
-    out: Float[Array, "heads tokens dim"],
-    logsumexp: Float[Array, "heads 1 tokens"],
     d_out: Float[Array, "heads tokens dim"],
+    logsumexp: Float[Array, "heads 1 tokens"],
+    mean_d_probs: Float[Array, "heads 1 tokens"],
     cap: float | None,
     interpret: bool,
 ) -> tuple[Float[Array, "heads tokens dim"], Float[Array, "kv_heads tokens dim"], Float[Array, "kv_heads tokens dim"]]:
@@ -59,8 +59,6 @@ def backward(
     _, tokens, dim = q.shape
     block = visibility.until.shape[-1]
     until, positions, horizon = (x.reshape(1, tokens) for x in visibility)
-    # The softmax gradient needs sum(probs * d_probs) over all keys, which equals out . d_out.
-    mean_d_probs = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)[:, None]
     run = partial(
         run_over_tiles,
         queries=Queries(q, horizon, d_out, logsumexp, mean_d_probs),
