@@ -1,10 +1,14 @@
 """Which examples each step trains on: a function of the seed and the step, so there is no state to save."""
 
+import functools
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import TypeVar
 
 import grain
+import numpy as np
+from jaxtyping import Int
 
 T = TypeVar("T")
 
@@ -16,14 +20,20 @@ class Order:
         """With no seed, the order is the file's."""
         self.examples, self.batch_size = examples, batch_size
         self.steps_per_epoch = -(-examples // batch_size)
-        indices = grain.MapDataset.range(examples)
-        self._indices = (indices if seed is None else indices.shuffle(seed)).repeat()
+        self._seed = seed
 
     def __getitem__(self, step: int) -> list[int]:
         """The indices of the batch that follows `step` finished steps."""
         epoch, batch = divmod(step, self.steps_per_epoch)
         places = range(self.examples)[batch * self.batch_size :][: self.batch_size]
-        return [self._indices[epoch * self.examples + place] for place in places]
+        return list(places) if self._seed is None else _shuffled(self.examples, self._seed, epoch)[places].tolist()
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffled(examples: int, seed: int, epoch: int) -> Int[np.ndarray, " examples"]:
+    """From a standard hash, since a library's shuffle may change, and a resumed run would then repeat examples."""
+    draws = hashlib.shake_128(f"{seed} {epoch}".encode()).digest(8 * examples)
+    return np.frombuffer(draws, "<u8").argsort(kind="stable")
 
 
 def in_batches(items: Sequence[T], size: int) -> list[Sequence[T]]:
