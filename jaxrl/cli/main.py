@@ -1,6 +1,7 @@
 """The `jaxrl` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
 import dataclasses
+import gc
 import json
 import os
 import sys
@@ -195,6 +196,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 2 for a user's mistake, 1 for another failure, and 143 or 130 when stopped by a signal."""
     # Otherwise transformers says that it has found no torch, which we do not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # Imports and tracing make millions of objects that stay, and by default are searched for garbage again and again.
+    gc.set_threshold(100_000)
     show_messages()
     try:
         with reading():

@@ -20,3 +20,6 @@ def start_runtime(config: Config | None = None) -> None:
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         folder = cache_folder(config.train.cache_dir if config else None) / "compiled"
         jax.config.update("jax_compilation_cache_dir", os.fspath(folder))
+        # By default a program that compiles in under a second is not kept, and a start needs several of those.
+        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
