@@ -7,9 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 from benchmarks.harness import Options, Rows, Side, Timing, between
 
@@ -32,21 +30,16 @@ def time_jaxrl(config: dict[str, Any], rows: Rows, **arguments: Any) -> Timing:
     """An ordinary run, whose peak memory includes the last checkpoint and the export."""
     hide_torch()
     import jaxrl
-    from jaxrl.objectives.base import Objective
-    from jaxrl.objectives.on_policy import OnPolicy
 
     if config["objective"]["name"] != "plm":
         config = config | {"data": config.get("data", {}) | {"shuffle": False}}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        # On a chip that does one operation a second, `mfu` is jaxrl's own count of the FLOPs in a second.
-        mock.patch("jaxrl.training.loop.chip_of", return_value=SimpleNamespace(peak_flops=1.0)),
-        # That count leaves out the sampler's pass.
-        mock.patch.object(OnPolicy, "forward_passes", property(lambda self: Objective.forward_passes.fget(self) + 1)),
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         jaxrl.train(config | {"output_dir": folder}, train_data=rows, **arguments)
         lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    return Timing([line["step_time"] for line in lines], [line["mfu"] * line["step_time"] for line in lines])
+    # jaxrl counts the update's three passes, and GRPO's sampler makes a fourth.
+    passes = 4 / 3 if config["objective"]["name"] == "grpo" else 1
+    flops = [passes * line["model_flops_per_second"] * line["step_time"] for line in lines]
+    return Timing([line["step_time"] for line in lines], flops)
 
 
 def time_trainer(trainer: Any) -> Timing:

@@ -37,7 +37,7 @@ def _root(
 
 
 @app.command()
-def demo(output_dir: Annotated[str | None, Option(help="Keep the run in this folder.")] = None) -> None:
+def demo(output_dir: Annotated[str | None, Option(metavar="DIR", help="Keep the run in this folder.")] = None) -> None:
     """Tune a small model with DPO in a few minutes, and show its answers before and after."""
     from jaxrl.cli.reports import print_demo
     from jaxrl.training.demo import run_demo
@@ -145,16 +145,16 @@ def generate(
 @app.command()
 def export(
     run: Annotated[str, Argument(help="A run folder.")],
-    output: Annotated[str | None, Option(metavar="DIR", help="By default model-STEP in the run folder.")] = None,
+    output_dir: Annotated[str | None, Option(metavar="DIR", help="By default model-STEP in the run folder.")] = None,
     step: Annotated[int | None, Option(help="The checkpoint's step; by default the newest.")] = None,
     dtype: Annotated[Literal["float32", "bfloat16"], Option(help="bfloat16 rounds small updates away.")] = "float32",
-    adapter: Annotated[bool, Option("--adapter", help="Write the LoRA adapter alone, as a PEFT folder.")] = False,
+    adapter_only: Annotated[bool, Option("--adapter-only", help="Write the LoRA adapter as a PEFT folder.")] = False,
     base: Annotated[str | None, Option(metavar="MODEL", help="The starting model, if it has moved.")] = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder, and print its path."""
     from jaxrl.training.export import export as export_run
 
-    print(export_run(run, output, step, dtype, adapter=adapter, base=base))
+    print(export_run(run, output_dir, step, dtype, adapter=adapter_only, base=base))
 
 
 @app.command()

@@ -22,9 +22,9 @@ class RowKeys(Section):
 
 
 class ImageKeys(Section):
-    length_mode: Literal["total", "text_only"] = "total"
+    image_length_mode: Literal["total", "text_only"] = "total"
     """Whether the limits count an image's tokens too. With `text_only`, rows are sized for the largest image."""
-    if_too_long: Literal["refuse", "drop"] = "refuse"
+    if_images_too_long: Literal["refuse", "drop"] = "refuse"
     """What happens to a record whose images and answer cannot fit."""
     processor_kwargs: dict[str, Any] = Field({})
     """Settings of transformers' image processor, such as `{do_image_splitting: false}`."""

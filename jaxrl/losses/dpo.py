@@ -93,12 +93,12 @@ class _Terms(NamedTuple):
         return self.beta * (self.policy - self.reference)
 
 
-def _logistic(logit: Float[Array, " batch"], smoothing: float) -> Losses:
+def logistic(logit: Float[Array, " batch"], smoothing: float) -> Losses:
     return -(1 - smoothing) * log_sigmoid(logit) - smoothing * log_sigmoid(-logit)
 
 
 def _sigmoid(t: _Terms) -> Losses:
-    return _logistic(t.logit, t.smoothing)
+    return logistic(t.logit, t.smoothing)
 
 
 def _hinge(t: _Terms) -> Losses:
@@ -141,11 +141,11 @@ def _quantile_gaps(upper: Array, lower: Array, mask: Bool[Array, " batch"]) -> F
 
 def _aot(t: _Terms) -> Losses:
     gaps = _quantile_gaps(t.policy[0] - t.policy[1], t.reference[0] - t.reference[1], t.mask)
-    return _logistic(t.beta * gaps, t.smoothing)
+    return logistic(t.beta * gaps, t.smoothing)
 
 
 def _aot_unpaired(t: _Terms) -> Losses:
-    return _logistic(_quantile_gaps(t.rewards[0], t.rewards[1], t.mask), t.smoothing)
+    return logistic(_quantile_gaps(t.rewards[0], t.rewards[1], t.mask), t.smoothing)
 
 
 def _apo_zero(t: _Terms) -> Losses:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.nn import log_sigmoid
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.losses.dpo import Losses, Pairs, check_dpo_options
+from jaxrl.losses.dpo import Losses, Pairs, check_dpo_options, logistic
 from jaxrl.losses.explicit import accepts_explicit_sharding
 from jaxrl.losses.weighted import widen
 
@@ -37,7 +37,7 @@ def simpo_loss(
     _check_options(beta, label_smoothing, simpo_gamma=simpo_gamma)
     logps, mask = _read_pairs(chosen_logps, rejected_logps, example_mask, chosen_lengths, rejected_lengths)
     chosen, rejected = beta * per_token(logps, jnp.array([chosen_lengths, rejected_lengths]))
-    return jnp.where(mask, _logistic(chosen - rejected - simpo_gamma, label_smoothing), 0.0)
+    return jnp.where(mask, logistic(chosen - rejected - simpo_gamma, label_smoothing), 0.0)
 
 
 @accepts_explicit_sharding
@@ -87,7 +87,7 @@ def cpo_loss(
     _check_options(beta, label_smoothing, cpo_alpha=cpo_alpha)
     (chosen, rejected), mask = _read_pairs(chosen_logps, rejected_logps, example_mask, chosen_lengths)
     likelihood = chosen if chosen_lengths is None else per_token(chosen, chosen_lengths)
-    return jnp.where(mask, _logistic(beta * (chosen - rejected), label_smoothing) - cpo_alpha * likelihood, 0.0)
+    return jnp.where(mask, logistic(beta * (chosen - rejected), label_smoothing) - cpo_alpha * likelihood, 0.0)
 
 
 def per_token(logps: Float[Array, "*shape"], lengths: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -99,10 +99,6 @@ def log_odds_ratio(logps: Pairs) -> Float[Array, " batch"]:
     logps = jnp.minimum(logps, _LARGEST_LOGP)
     chosen, rejected = logps - jnp.log(-jnp.expm1(logps))
     return chosen - rejected
-
-
-def _logistic(logit: Float[Array, " batch"], smoothing: float) -> Losses:
-    return smoothing * logit - log_sigmoid(logit)
 
 
 def _check_options(beta: float, label_smoothing: float = 0.0, **non_negative: float) -> None:

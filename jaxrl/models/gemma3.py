@@ -22,7 +22,6 @@ class Gemma3Text(LanguageModel):
 
     @classmethod
     def read_spec(cls, settings: Mapping[str, Any]) -> Gemma3Spec:
-        implemented("quantization_config", settings.get("quantization_config"), [None])
         config = parse_config(settings)
         # transformers applies this cap to a text checkpoint only.
         implemented("final_logit_softcapping", config.text_config.final_logit_softcapping, [None])

@@ -5,8 +5,9 @@ A weight's `start` says how it is drawn where there is none.
 Each layer computes in the type of its input.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import count, repeat
 from operator import itemgetter
 from typing import Any, Literal, TypeVar
 
@@ -23,6 +24,7 @@ M = TypeVar("M", bound=nnx.Module)
 F = TypeVar("F", bound=Callable[..., Any])
 Remat = Literal["none", "elementwise", "full"]
 Heads = Float[Array, "rows length heads dim"]
+DropoutKey = Key[Array, ""] | None
 
 MASKED = -1e30
 """The attention score of a hidden key. It is finite, so that a query with no keys gives no NaN."""
@@ -105,7 +107,12 @@ class LayerNorm(nnx.Module):
         return (normed * self.weight[...] + self.bias[...]).astype(x.dtype)
 
 
-def dropout(x: Float[Array, "*shape"], rate: float, key: Key[Array, ""] | None) -> Float[Array, "*shape"]:
+def dropout_keys(key: DropoutKey) -> Iterator[DropoutKey]:
+    """A new key for each place that drops something, or None for all of them."""
+    return repeat(None) if key is None else (jax.random.fold_in(key, place) for place in count())
+
+
+def dropout(x: Float[Array, "*shape"], rate: float, key: DropoutKey) -> Float[Array, "*shape"]:
     """With no key, as in evaluation, nothing is dropped."""
     if key is None or not rate:
         return x

@@ -5,6 +5,7 @@ from typing import Any
 from jaxrl.models.base import Model
 from jaxrl.models.gemma3 import Gemma3Text
 from jaxrl.models.language_model import LanguageModel
+from jaxrl.models.seq2seq import spec as seq2seq
 from jaxrl.models.seq2seq.model import EncoderDecoder
 from jaxrl.models.spec import FAMILIES
 from jaxrl.models.vision import spec as vision
@@ -15,6 +16,6 @@ MODELS: dict[str, type[Model[Any]]] = {
     **dict.fromkeys(FAMILIES, LanguageModel),
     "gemma3": Gemma3Text,
     **dict.fromkeys(vision.FAMILIES, VisionLanguageModel),
-    **dict.fromkeys(["t5", "mt5", "bart", "mbart"], EncoderDecoder),
+    **dict.fromkeys(seq2seq.FAMILIES, EncoderDecoder),
     "xlnet": PermutationModel,
 }

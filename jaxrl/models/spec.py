@@ -109,7 +109,6 @@ FAMILIES = {
 
 # Settings that change the result, with the only values that we implement.
 _FIXED: dict[str, list[Any]] = {
-    "quantization_config": [None],
     "per_layer_config": [None],
     "rope_interleaved": [None, False],
     "partial_rotary_factor": [None, 1],
@@ -133,6 +132,7 @@ def parse_config(settings: Mapping[str, Any]) -> Any:
     """transformers' config, which supplies the defaults and translates the keys that older versions wrote."""
     from transformers import AutoConfig
 
+    implemented("quantization_config", settings.get("quantization_config"), [None])
     try:
         # A copy, because transformers fills in nested settings, and an export should keep them as they were.
         return AutoConfig.for_model(**copy.deepcopy(dict(settings)))

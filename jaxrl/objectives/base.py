@@ -201,7 +201,7 @@ class Objective(ABC, Generic[C]):
         spec = self.model.spec
         check_vocabulary(example, record, spec.vocabulary)
         if (length := self.positions(example)) > spec.max_positions:
-            counting = ", and data.length_mode to total" if self.data.length_mode == "text_only" else ""
+            counting = ", and data.image_length_mode to total" if self.data.image_length_mode == "text_only" else ""
             raise UserError(
                 f"{record.place} has {length} tokens, but the model has {spec.max_positions} positions. "
                 f"Set data.max_length to {spec.max_positions} or less{counting}."

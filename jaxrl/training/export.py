@@ -108,13 +108,13 @@ def export(
     start_runtime()
     model = model_of(run)
     if adapter and not model.lora:
-        raise UserError(f"{run_dir} did not use LoRA, so it has no adapter. Leave --adapter out.")
+        raise UserError(f"{run_dir} did not use LoRA, so it has no adapter. Leave --adapter-only out.")
     if base and not needs_starting_weights(model):
         raise UserError(f"{run_dir} holds all of its weights, so --base has no effect. Leave it out.")
     step, trees, _ = restore_weights(run, model, make_mesh(MeshConfig(), jax.devices()), step)
     name = f"{'adapter' if adapter else 'model'}-{step}" + ("" if dtype == "float32" else f"-{dtype}")
     folder = locate(output) if output else run.path / name
-    require_empty(folder, "another folder with --output")
+    require_empty(folder, "another folder with --output-dir")
     with description_of(run) as description:
         if adapter:
             write_adapter(folder, description, model, trees["params"], *_place_of_base(run, base), dtype)
@@ -133,7 +133,7 @@ def _starting_model(run: RunFolder, base: str | None) -> Pretrained:
     manifest, (name, revision) = run.manifest(), _place_of_base(run, base)
     settings = manifest["config"]["model"]
     remedy = "Give its place with --base" + (
-        ", or export the adapter alone with --adapter." if manifest["lora"] else "."
+        ", or export the adapter alone with --adapter-only." if manifest["lora"] else "."
     )
     try:
         start = Pretrained(ModelConfig(name=name, revision=revision, from_scratch=settings["from_scratch"]))

@@ -15,9 +15,10 @@ from jaxrl.errors import UserError
 from jaxrl.models.base import Model, Params
 from jaxrl.models.config import ModelConfig
 from jaxrl.models.language_model import LanguageModel
+from jaxrl.models.layers import all_logits
 from jaxrl.models.pretrained import Pretrained
 from jaxrl.models.seq2seq.model import EncoderDecoder
-from jaxrl.models.sharding import MESH_AXES
+from jaxrl.models.sharding import MESH_AXES, platform_of
 from jaxrl.models.weights import load_weights
 from jaxrl.storage import locate, reading
 from jaxrl.training.export import require_empty, write_model
@@ -103,7 +104,7 @@ def load_model(
     _check_dtype("param_dtype", param_dtype)
     pretrained = Pretrained(ModelConfig.of(name=name, dtype=dtype, adapter=adapter, revision=revision))
     mesh = _adopted(mesh) if isinstance(mesh, Mesh) else make_mesh(MeshConfig.of(**mesh or {}), jax.devices())
-    model = pretrained.model(mesh.devices.flat[0].platform)
+    model = pretrained.model(platform_of(mesh))
     params = load_weights(pretrained, model, model.abstract_params(mesh, jnp.dtype(param_dtype)))
     return LoadedModel(Engine(pretrained, model, mesh), params)
 
@@ -128,8 +129,7 @@ def save_model(
 def _logits(model: Model[Any], params: Params, ids: Array, mask: Array, decoder_ids: Array | None) -> Array:
     if isinstance(model, EncoderDecoder) and decoder_ids is not None:
         batch = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids[:, None]}
-        hidden, unembedding = model.read(params, batch)[:, 0], model.bind(params).unembedding.astype(model.dtype)
-        return jnp.einsum("rtd,vd->rtv", hidden, unembedding, preferred_element_type=jnp.float32)
+        return all_logits(model.read(params, batch)[:, 0], model.bind(params).unembedding)
     if not isinstance(model, LanguageModel) or decoder_ids is not None:
         raise UserError("apply takes a decoder without decoder_input_ids, or an encoder-decoder with them.")
     length = ids.shape[1]

@@ -83,11 +83,12 @@ class Meter:
             "num_tokens": self.tokens,
             "step_time": seconds / len(steps),
             "tokens_per_second": work.tokens / seconds,
+            "model_flops_per_second": self._objective.forward_passes * work.forward_flops / seconds,
             "padding_fraction": 1 - work.used_slots / work.slots if work.slots else 0.0,
         }
         metrics |= self._objective.derive(metrics)
         if self._peak_flops:
-            metrics["mfu"] = self._objective.forward_passes * work.forward_flops / seconds / self._peak_flops
+            metrics["mfu"] = metrics["model_flops_per_second"] / self._peak_flops
         if len(applied) < len(steps):
             metrics["skipped_steps"] = len(steps) - len(applied)
         return metrics

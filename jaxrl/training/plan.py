@@ -147,7 +147,7 @@ class Blueprint:
             if (config.train.microbatch_size or 1) > 1 and not job.objective.needs_whole_batch:
                 yield "Take fewer rows at once: train.microbatch_size=1."
             if self.sampler and self.sampler.rows > shard_count(job.mesh, "batch"):
-                yield f"Shrink the KV cache of {gib(self.sampler.cache_bytes)}: objective.sampling_batch_size=1."
+                yield f"Shrink the KV cache of {gib(self.sampler.cache_bytes)}: objective.sampling_microbatch_size=1."
             if job.model.dtype == np.float32:
                 yield "Compute in half the space: model.dtype=bfloat16."
             yield f"Narrow the rows, now {self.grid.length} tokens, with data.max_length or data.row_length."
@@ -192,7 +192,7 @@ def _leaner_settings(blueprint: Blueprint) -> Iterator[list[str]]:
     job, chips, shape = blueprint.job, blueprint.tpu.chips, blueprint.job.mesh.shape
     sizes = {"train.microbatch_size": 1 if job.objective.needs_whole_batch else job.config.train.microbatch_size or 1}
     if blueprint.sampler:
-        sizes["objective.sampling_batch_size"] = blueprint.sampler.rows // shard_count(job.mesh, "batch")
+        sizes["objective.sampling_microbatch_size"] = blueprint.sampler.rows // shard_count(job.mesh, "batch")
 
     def split(tensor: int) -> dict[str, Any]:
         return {"mesh.data": 1, "mesh.fsdp": chips // tensor, "mesh.tensor": tensor}

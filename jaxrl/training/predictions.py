@@ -1,11 +1,9 @@
 """An encoder-decoder's text for held-out data."""
 
-import math
 from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 
 from jaxrl.data.dataset import Dataset
 from jaxrl.data.example import Example
@@ -15,7 +13,7 @@ from jaxrl.data.seq2seq.encoding import Seq2SeqEncoder
 from jaxrl.models.base import Params
 from jaxrl.models.seq2seq.decoding import CACHE_AXES, cache_shape
 from jaxrl.models.seq2seq.generation import read_search
-from jaxrl.models.sharding import partition, shard_count
+from jaxrl.models.sharding import bytes_on_a_device, described, shard_count
 from jaxrl.objectives.seq2seq.objective import Seq2Seq
 from jaxrl.objectives.seq2seq.scores import text_scores
 from jaxrl.training.feed import Feed, Predictions, placed
@@ -47,9 +45,8 @@ class PredictionFeed(Feed):
         if not self.predicts:
             return 0
         slots = self.job.config.data.max_source_length + self.search.num_beams * self.search.max_new_tokens
-        mesh, shape = self.job.mesh, cache_shape(self.objective.model, self.rows, slots)
-        shard = NamedSharding(mesh, partition(mesh, shape, CACHE_AXES)).shard_shape(shape)
-        return 2 * math.prod(shard) * np.dtype(self.job.model.dtype).itemsize
+        shape = cache_shape(self.objective.model, self.rows, slots)
+        return 2 * bytes_on_a_device(described(self.job.mesh, shape, self.job.model.dtype, CACHE_AXES))
 
     def lowered(self, params: Params) -> Iterator[tuple[str, jax.stages.Lowered]]:
         if self.predicts:

@@ -14,7 +14,7 @@ import jax
 
 from jaxrl.data.report import Report
 from jaxrl.errors import RunError, UserError
-from jaxrl.storage import is_remote, locate, publish_text
+from jaxrl.storage import is_remote, locate, publish_text, reading
 from jaxrl.training.checkpoints import FORMAT_VERSION, refuse_a_newer_format, saved_steps
 from jaxrl.training.config import Config, meaning
 from jaxrl.training.config_file import dump_config, load_config
@@ -24,7 +24,7 @@ from jaxrl.training.lock import locked
 from jaxrl.training.log import COMPLETIONS, METRICS, PREDICTIONS
 from jaxrl.training.pages.report import REPORT
 
-_MANIFEST, _PROBE = "run.json", ".probe"
+_MANIFEST, _DATA_REPORT, _PROBE = "run.json", "data_report.json", ".probe"
 _PROBE_SECONDS = 10
 
 _DIGESTS = {
@@ -47,11 +47,14 @@ class RunFolder:
     def manifest(self) -> dict[str, Any]:
         path = self.path / _MANIFEST
         try:
-            manifest = json.loads(path.read_bytes())
+            with reading(path):
+                contents = path.read_bytes()
         except OSError as error:
             raise UserError(
                 f"{self.path} is not a run folder: it has no {_MANIFEST}. Name a run's output_dir."
             ) from error
+        try:
+            manifest = json.loads(contents)
         except ValueError as error:
             raise UserError(f"{path} is damaged. Restore it from a copy, or choose another output_dir.") from error
         if not isinstance(manifest, dict) or not isinstance(manifest.get("format_version"), int):
@@ -117,7 +120,7 @@ class RunFolder:
         )
         publish_text(self.config, dump_config(config))
         report = {split: dataclasses.asdict(report) for split, report in reports.items()}
-        publish_text(self.path / "data_report.json", json.dumps(report) + "\n")
+        publish_text(self.path / _DATA_REPORT, json.dumps(report) + "\n")
         pretrained.save_description(self.base, "float32")
         return True
 
@@ -146,18 +149,8 @@ class RunFolder:
     def _refuse_foreign_files(self) -> None:
         if (self.path / _MANIFEST).exists():
             return
-        ours = (
-            "config.yaml",
-            METRICS,
-            COMPLETIONS,
-            PREDICTIONS,
-            REPORT,
-            "data_report.json",
-            "checkpoints",
-            "model",
-            "adapter",
-            "base",
-        )
+        files = self.config.name, METRICS, COMPLETIONS, PREDICTIONS, REPORT, _DATA_REPORT
+        ours = *files, *(folder.name for folder in (self.checkpoints, self.model, self.adapter, self.base))
         if clashes := [name for name in ours if (self.path / name).exists()]:
             raise UserError(
                 f"output_dir: {self.path} is not a run folder, and a run would overwrite its {clashes[0]}. "

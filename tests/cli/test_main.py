@@ -28,7 +28,7 @@ def test_train_then_eval_export_and_generate(command, config_path, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, tiny.read_weights(run / "model-5"), tiny.read_weights(run / "model"))
     assert "already exists" in command("export", run, status=2).err
     assert "Choose from [3, 5]" in command("export", run, "--step", 4, status=2).err
-    command("export", run, "--step", 3, "--dtype", "bfloat16", "--output", tmp_path / "small")
+    command("export", run, "--step", 3, "--dtype", "bfloat16", "--output-dir", tmp_path / "small")
     assert tiny.read_weights(tmp_path / "small")["lm_head.weight"].dtype == "bfloat16"
 
     assert f"Name {run}/model" in command("generate", run, "hi", status=2).err

@@ -156,7 +156,7 @@ def test_a_processor_setting_that_cannot_work_is_refused(job, setting, message):
 def test_a_model_without_vision_refuses_images_and_their_settings(configure):
     with pytest.raises(UserError, match="field 'images': this model reads text only"):
         read(Job(configure(), jax.devices()), pair([PHOTO]))
-    for setting in ("data.length_mode=text_only", "model.freeze_vision=true"):
+    for setting in ("data.image_length_mode=text_only", "model.freeze_vision=true"):
         with pytest.raises(UserError, match=setting.partition("=")[0]):
             Job(configure(setting), jax.devices())
 
@@ -217,9 +217,9 @@ def test_llava_next_at_its_real_size_is_refused_with_the_numbers_or_limited_by_i
     row = pair([noise(459, 320)])
     with pytest.raises(UserError, match=r"row 0: .* takes 577 tokens .* is 512.\nRaise data.max_prompt_length to 601"):
         read(next_job(), row)
-    assert read(next_job("data.if_too_long=drop"), row, pair([])).report.kept == 1
+    assert read(next_job("data.if_images_too_long=drop"), row, pair([])).report.kept == 1
 
-    dataset = read(roomy := next_job("data.length_mode=text_only"), row)
+    dataset = read(roomy := next_job("data.image_length_mode=text_only"), row)
     # As transformers' processor counts: the overview, and 24 lines of 34 patches and a newline.
     assert (dataset.examples[0].prompt == IMAGE).sum() == 576 + 24 * 35
     assert (dataset.examples[0].cuts, list(dataset.report.warnings())) == ((), [])
@@ -229,7 +229,7 @@ def test_llava_next_at_its_real_size_is_refused_with_the_numbers_or_limited_by_i
 @pytest.mark.parametrize("family", ["idefics3", "llava_next"])
 @pytest.mark.parametrize("mode", ["total", "text_only"])
 def test_no_limit_breaks_a_block_or_parts_it_from_its_features(job, family, mode):
-    objective = job(f"data.length_mode={mode}", "data.if_too_long=drop", family=family).objective
+    objective = job(f"data.image_length_mode={mode}", "data.if_images_too_long=drop", family=family).objective
     reader, encoder = objective.images, objective.encoder()
 
     @given(

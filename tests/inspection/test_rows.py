@@ -93,7 +93,7 @@ def test_images_are_shown_where_their_tokens_lie(command, config_path, inspected
     def prompt_length(*more):
         return next(x["longest"] for x in inspected(*overrides, *more)["histograms"] if x["name"] == "prompt")
 
-    assert (prompt_length(), prompt_length("data.length_mode=text_only")) == (7 + 16 + 41 + 12, 7 + 1 + 41 + 12)
+    assert (prompt_length(), prompt_length("data.image_length_mode=text_only")) == (7 + 16 + 41 + 12, 7 + 1 + 41 + 12)
 
 
 def test_an_image_s_length_is_that_before_it_lost_tiles(inspected, tmp_path):

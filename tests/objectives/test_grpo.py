@@ -112,7 +112,7 @@ def test_the_update_is_that_of_the_public_loss_on_plain_rows(configure, grpo, ov
 
 def test_spilling_a_mesh_and_sampling_in_parts_never_change_the_result(configure, grpo):
     whole, _, seen = first_update(configure(*grpo, "data.row_length=160"))
-    split = "data.row_length=32", "mesh.fsdp=2", "mesh.tensor=2", "objective.sampling_batch_size=1"
+    split = "data.row_length=32", "mesh.fsdp=2", "mesh.tensor=2", "objective.sampling_microbatch_size=1"
     outcome, batch, seen_again = first_update(configure(*grpo, *split))
     assert seen_again["completion_ids"] == seen["completion_ids"]
     prompts, completions = sum(map(len, seen["prompts"])), sum(map(len, seen["completion_ids"]))

@@ -30,7 +30,7 @@ def plain_logps(model, params, pairs):
     [
         ["data.row_length=96"],
         ["objective.layout=concatenated", "mesh.fsdp=2"],
-        ["objective.completion_only_loss=true"],
+        ["objective.orpo_completion_only=true"],
     ],
     ids=lambda overrides: overrides[0],
 )
@@ -42,7 +42,7 @@ def test_a_mixture_is_the_public_losses_with_cross_entropies_weighted_by_tokens(
     def loss(params):
         logps, prompts = plain_logps(model, params, pairs)
         nll = orpo_nll = -logps[0].sum() / lengths[0].sum()
-        if not config.objective.completion_only_loss:
+        if not config.objective.orpo_completion_only:
             orpo_nll = -(logps + prompts)[0].sum() / (lengths[0].sum() + sum(len(x.prompt) - 1 for x in pairs))
         simpo = simpo_loss(*logps, *lengths, beta=0.4, simpo_gamma=0.2, label_smoothing=0.1)
         orpo = orpo_loss(*logps, *lengths, beta=0.4) + logps[0] / lengths[0] + orpo_nll
@@ -87,7 +87,7 @@ def test_the_reference_runs_only_if_a_loss_reads_it(configure, monkeypatch, loss
         (["loss_type=cpo", "label_smoothing=0.5"], "label_smoothing must be"),
         (["loss_type=orpo", "label_smoothing=0.1"], "label_smoothing has no effect"),
         (["simpo_gamma=1"], "simpo_gamma has no effect"),
-        (["completion_only_loss=true"], "completion_only_loss has no effect"),
+        (["orpo_completion_only=true"], "orpo_completion_only has no effect"),
     ],
 )
 def test_an_option_that_would_be_ignored_or_misread_is_refused(configure, overrides, message):

@@ -50,7 +50,12 @@ def test_the_final_number(text, number):
 
 
 def test_built_in_rewards():
-    chosen = ["final_number", "exact_match", {"name": "regex", "pattern": r"^\s*\d"}, {"name": "length", "target": 2}]
+    chosen = [
+        "final_number",
+        "exact_match",
+        {"name": "regex", "pattern": r"^\s*\d"},
+        {"name": "length", "target_length": 2},
+    ]
     assert rewards(rewards=chosen)(COLUMNS, PLACES, {}) == [
         [1, 1, 1, None],
         [0, 1, 1, None],

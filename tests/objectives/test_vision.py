@@ -115,7 +115,7 @@ def test_grpo_scores_what_it_sampled_with_each_program_compiled_once(configure, 
         return [float(n % 3) for n in range(len(images))]
 
     objective = (
-        "objective={name: grpo, num_generations: 3, max_completion_length: 4, beta: 0.1, sampling_batch_size: 1}"
+        "objective={name: grpo, num_generations: 3, max_completion_length: 4, beta: 0.1, sampling_microbatch_size: 1}"
     )
     config = configure(
         objective, f"model.freeze_vision={frozen}", "train.batch_size=3", "mesh.fsdp=2", "data.max_length=128"
@@ -144,7 +144,7 @@ def test_llava_next_trains_on_a_whole_image_under_a_limit_on_the_text(tmp_path, 
         "objective": {"name": "dpo"},
         "mesh": {"fsdp": 1},
     }
-    config["data"] = {"max_prompt_length": 512, "length_mode": "text_only"}
+    config["data"] = {"max_prompt_length": 512, "image_length_mode": "text_only"}
     metrics = jaxrl.train(config, train_data=[pair([noise(459, 320)])]).metrics
     assert metrics["loss"] == pytest.approx(np.log(2))
     assert metrics["num_tokens"] == 2 * (1416 + 24 + 4)

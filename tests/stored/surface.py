@@ -12,7 +12,7 @@ import jaxrl
 from docs.reference import COMMANDS, choices_of, default_of, fields_of
 from jaxrl.losses import dpo, grpo
 from jaxrl.objectives import OBJECTIVES
-from jaxrl.objectives.dpo_config import REFERENCE_FREE, SFT_TERM
+from jaxrl.objectives.dpo.config import REFERENCE_FREE, SFT_TERM
 from jaxrl.objectives.grpo.config import BUILT_IN
 
 STORED = Path(__file__).with_name("surface.txt")

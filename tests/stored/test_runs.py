@@ -44,7 +44,7 @@ def test_a_stored_run_exports_the_weights_that_it_did(run, command):
     assert files
     for file in files:
         is_adapter = file.name.startswith("adapter")
-        output = command("export", run, *["--adapter"] * is_adapter).out.strip()
+        output = command("export", run, *["--adapter-only"] * is_adapter).out.strip()
         weights, expected = tiny.read_weights(Path(output)), safetensors.numpy.load_file(file)
         # Only merging an adapter does any arithmetic.
         tolerance = 1e-6 if len(files) > 1 and not is_adapter else 0

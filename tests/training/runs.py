@@ -31,7 +31,7 @@ def assert_same_run(run, expected, tolerance=0.0):
     """The same weights and the same log, with each step once. With no tolerance, bit for bit."""
 
     def contents(folder):
-        varying = ("step_time", "tokens_per_second", "padding_fraction")
+        varying = ("step_time", "tokens_per_second", "model_flops_per_second", "padding_fraction")
         log = [{key: value for key, value in line.items() if key not in varying} for line in tiny.read_metrics(folder)]
         return tiny.read_weights(folder / "model"), log
 

@@ -96,7 +96,7 @@ def test_a_run_resumes_exactly_and_exports_once_its_base_is_found(run, configure
     shutil.rmtree(base)
     assert "or export the adapter alone" in command("export", other, status=2).err
     for flags, exported, expected in [
-        (["--adapter"], "adapter-5", "adapter"),
+        (["--adapter-only"], "adapter-5", "adapter"),
         (["--base", model_dir], "model-5", "model"),
     ]:
         command("export", other, *flags)

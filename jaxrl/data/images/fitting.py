@@ -22,7 +22,7 @@ class ImageFitter(Fitter):
 
     def fit(self, record: Record, prompt: Prompt, answers: Sequence[Answer] = ()) -> Example:
         self._check_placeholders(record, prompt, answers)
-        if not record.images or self.config.length_mode == "text_only":
+        if not record.images or self.config.image_length_mode == "text_only":
             return self._expanded(super().fit(record, prompt, answers), record.images)
 
         length, in_prompt = len(prompt.ids), prompt.ids.count(self._image_token)
@@ -73,7 +73,7 @@ class ImageFitter(Fitter):
     def _too_long(
         self, record: Record, pictures: list[Picture], in_prompt: int, answer: int, fixed: int, length: int
     ) -> Exception:
-        if self.config.if_too_long == "drop":
+        if self.config.if_images_too_long == "drop":
             return Dropped("its images leave no room for its text, even with the fewest tiles")
         key, room = min(self._rooms(pictures, in_prompt, answer).items(), key=lambda item: item[1])
         counted, limit = pictures if key == "max_length" else pictures[:in_prompt], getattr(self.config, key)
@@ -83,7 +83,7 @@ class ImageFitter(Fitter):
         return UserError(
             f"{record.place}: even with the fewest tiles, {images} {sum(x.tokens for x in counted)} tokens ({rest}), "
             f"but data.{key} is {limit}.\nRaise data.{key} to {limit + length - room}, limit the text alone with "
-            "data.length_mode=text_only, or leave such records out with data.if_too_long=drop."
+            "data.image_length_mode=text_only, or leave such records out with data.if_images_too_long=drop."
         )
 
     def _expanded(self, example: Example, pictures: list[Picture]) -> Example:

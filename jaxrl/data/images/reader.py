@@ -35,7 +35,7 @@ class ImageReader:
     @property
     def row_limits(self) -> DataConfig:
         """The config with limits on what the model sees, which under `text_only` leave room for the largest image."""
-        if self.config.length_mode == "total":
+        if self.config.image_length_mode == "total":
             return self.config
         limits = self.config.model_dump(include={"max_length", "max_prompt_length"}, exclude_none=True)
         return self.config.model_copy(update={key: x + self.tiler.most_tokens - 1 for key, x in limits.items()})

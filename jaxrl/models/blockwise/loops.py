@@ -59,9 +59,8 @@ def forward(
         return _Softmax(*(_put(x, queries, y) for x, y in zip(state, (numerator, denominator, new_peak), strict=True)))
 
     zeros = jnp.zeros((*grid.q.shape[:-1], 1))
-    numerator, denominator, peak = lax.fori_loop(
-        0, count, visit, _Softmax(jnp.zeros(grid.q.shape), zeros, zeros + MASKED)
-    )
+    start = _Softmax(jnp.zeros(grid.q.shape), zeros, zeros + MASKED)
+    numerator, denominator, peak = lax.fori_loop(0, count, visit, start)
     return _by_head(numerator / denominator, len(q)).astype(q.dtype), _by_head(peak + jnp.log(denominator), len(q)).mT
 
 
@@ -100,9 +99,8 @@ def backward(
 
 def _in_blocks(x: HeadsFirst, kv_heads: int, visibility: Visibility) -> Blocks:
     rows, blocks, size = visibility.until.shape
-    return jnp.moveaxis(x.reshape(len(x), rows * blocks, size, -1), 1, 0).reshape(
-        rows * blocks, kv_heads, -1, x.shape[-1]
-    )
+    by_block = jnp.moveaxis(x.reshape(len(x), rows * blocks, size, -1), 1, 0)
+    return by_block.reshape(rows * blocks, kv_heads, -1, x.shape[-1])
 
 
 def _by_head(x: Blocks, heads: int) -> HeadsFirst:

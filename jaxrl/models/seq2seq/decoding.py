@@ -13,9 +13,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.models.base import Params
-from jaxrl.models.layers import all_logits, in_runs
+from jaxrl.models.layers import all_logits, dropout_keys, in_runs
 from jaxrl.models.seq2seq.model import EncoderDecoder
-from jaxrl.models.seq2seq.transformer import Hidden, Layer, Memory, Sight, dropout_keys
+from jaxrl.models.seq2seq.transformer import Hidden, Layer, Memory, Sight
 from jaxrl.models.sharding import constrain
 
 Cache = list[Memory]

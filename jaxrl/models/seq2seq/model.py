@@ -11,10 +11,11 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from jaxrl.losses.likelihood import IGNORE
 from jaxrl.losses.projection import TokenScores, token_scores
 from jaxrl.models.base import Model, Params
+from jaxrl.models.layers import dropout_keys
 from jaxrl.models.naming import Naming
 from jaxrl.models.seq2seq.names import bart_naming, t5_naming
 from jaxrl.models.seq2seq.spec import EncoderDecoderSpec, StackSpec, read_spec
-from jaxrl.models.seq2seq.transformer import Encoded, Hidden, Sight, Transformer, dropout_keys
+from jaxrl.models.seq2seq.transformer import Encoded, Hidden, Sight, Transformer
 from jaxrl.models.sharding import constrain, shard_count
 
 

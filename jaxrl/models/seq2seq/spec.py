@@ -128,7 +128,6 @@ FAMILIES: dict[str, Callable[[Any], EncoderDecoderSpec]] = {"t5": _t5, "mt5": _t
 
 def read_spec(settings: Mapping[str, Any]) -> EncoderDecoderSpec:
     family = FAMILIES[implemented("model_type", settings.get("model_type"), FAMILIES)]
-    implemented("quantization_config", settings.get("quantization_config"), [None])
     config = parse_config(settings)
     if config.pad_token_id is None:
         raise UserError("The model's config.json has no pad_token_id. Add the id of the tokenizer's pad token.")

@@ -5,16 +5,16 @@ one copy of the source's keys and values.
 """
 
 from collections.abc import Callable, Iterator
-from itertools import count, repeat
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, DTypeLike, Float, Int, Key
+from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
 from jaxrl.models.layers import (
     MASKED,
+    DropoutKey,
     Embedding,
     LayerNorm,
     Linear,
@@ -22,6 +22,7 @@ from jaxrl.models.layers import (
     RMSNorm,
     costly,
     dropout,
+    dropout_keys,
     gathered,
     rematerialised,
 )
@@ -32,7 +33,6 @@ from jaxrl.models.spec import ACTIVATIONS
 
 Hidden = Float[Array, "rows answers length embed"]
 Heads = Float[Array, "rows heads tokens dim"]
-DropoutKeys = Iterator[Key[Array, ""] | None]
 
 
 class Memory(NamedTuple):
@@ -54,11 +54,6 @@ class Encoded(NamedTuple):
     sight: Sight
 
 
-def dropout_keys(key: Key[Array, ""] | None) -> DropoutKeys:
-    """A new key for each place that drops something, or None for all of them."""
-    return repeat(None) if key is None else (jax.random.fold_in(key, place) for place in count())
-
-
 class Attention(nnx.Module):
     def __init__(self, spec: EncoderDecoderSpec, stack: StackSpec) -> None:
         inner = stack.heads * stack.head_dim
@@ -73,7 +68,7 @@ class Attention(nnx.Module):
         return Memory(self._split(self.k_proj(x)), self._split(self.v_proj(x)))
 
     def __call__(
-        self, x: Float[Array, "rows ... embed"], memory: Memory, sight: Sight, key: Key[Array, ""] | None = None
+        self, x: Float[Array, "rows ... embed"], memory: Memory, sight: Sight, key: DropoutKey = None
     ) -> Float[Array, "rows ... embed"]:
         q = self._split(self.q_proj(x) * self.scale)
         scores = jnp.einsum("rhqd,rhkd->rhqk", q, memory.keys, preferred_element_type=jnp.float32)
@@ -94,7 +89,7 @@ class MLP(nnx.Module):
         self.fc2 = Linear(stack.mlp_width, spec.width, ("embed", "mlp"), bias=spec.biases)
         self.activation, self.rate = spec.activation, spec.activation_dropout
 
-    def __call__(self, x: Hidden, key: Key[Array, ""] | None) -> Hidden:
+    def __call__(self, x: Hidden, key: DropoutKey) -> Hidden:
         def widened(project: Linear) -> Array:
             return costly(constrain(project(x), "batch", None, None, "mlp"))
 
@@ -123,7 +118,7 @@ class Layer(nnx.Module):
         x: Hidden,
         attend_to_self: Callable[[Hidden], Hidden],
         source: tuple[Memory, Sight] | None,
-        keys: DropoutKeys,
+        keys: Iterator[DropoutKey],
     ) -> Hidden:
         """The caller runs self-attention, since it alone knows whether there is a cache."""
 
@@ -166,12 +161,12 @@ class Stack(nnx.Module):
         visible: Bool[Array, "#rows 1 #queries keys"],
         source: Encoded | None,
         remat: Remat,
-        key: Key[Array, ""] | None,
+        key: DropoutKey,
     ) -> Hidden:
         keys, places = dropout_keys(key), jnp.arange(embedded.shape[2])
         sight = Sight(visible, self.relative_bias(places, places) if self.relative_bias else None)
 
-        def apply_layer(x: Hidden, inputs: tuple[Layer, Key[Array, ""] | None]) -> tuple[Hidden, None]:
+        def apply_layer(x: Hidden, inputs: tuple[Layer, DropoutKey]) -> tuple[Hidden, None]:
             layer, keys = gathered(inputs[0], x.dtype), dropout_keys(inputs[1])
 
             def attend_to_self(x: Hidden) -> Hidden:

@@ -74,7 +74,6 @@ class VisionLanguageSpec(DecoderSpec):
 
 
 def read_spec(settings: Mapping[str, Any]) -> VisionLanguageSpec:
-    implemented("quantization_config", settings.get("quantization_config"), [None])
     config = parse_config(settings)
     family = FAMILIES[config.model_type]
     decoder = replace(text.read_spec(config.text_config.to_dict()), tied=bool(config.tie_word_embeddings))

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
-from jaxrl.models.layers import LayerNorm, Linear, Remat, costly, gathered, rematerialised
+from jaxrl.models.layers import LayerNorm, Linear, Remat, costly, gathered, project, rematerialised
 from jaxrl.models.sharding import constrain, shard_count
 from jaxrl.models.vision.spec import ACTIVATIONS, TowerSpec
 
@@ -29,9 +29,7 @@ class PatchEmbedding(nnx.Module):
         side, size, batch = self.side, self.size, pixels.shape[:2]
         patches = pixels[..., : side * size, : side * size].reshape(*batch, 3, side, size, side, size)
         patches = patches.transpose(0, 1, 3, 5, 2, 4, 6).reshape(-1, 3 * size**2)
-        x = jnp.einsum("ti,oi->to", patches, self.patch_weight[...].reshape(-1, 3 * size**2)).reshape(
-            *batch, side**2, -1
-        )
+        x = project(patches, self.patch_weight[...].reshape(-1, 3 * size**2)).reshape(*batch, side**2, -1)
         if self.patch_bias is not None:
             x += self.patch_bias[...]
         if self.class_embedding is not None:
@@ -52,8 +50,8 @@ class Attention(nnx.Module):
         mesh = jax.sharding.get_abstract_mesh()
         together = 1 if mesh.empty else math.gcd(self.heads, shard_count(mesh, "heads"))
 
-        def by_head(project: Linear) -> Float[Array, "turns rows together patches dim"]:
-            heads = project(x).reshape(*x.shape[:2], together, self.heads // together, -1).transpose(3, 0, 2, 1, 4)
+        def by_head(linear: Linear) -> Float[Array, "turns rows together patches dim"]:
+            heads = linear(x).reshape(*x.shape[:2], together, self.heads // together, -1).transpose(3, 0, 2, 1, 4)
             return costly(constrain(heads, None, "batch", "heads", None, None))
 
         mixed = lax.map(
@@ -115,14 +113,7 @@ class Tower(nnx.Module):
             return lax.map(lambda pair: rematerialised(apply_to_tile, remat)(layer, *pair), (x, live)), None
 
         x = gathered(self.embeddings, dtype)(pixels.astype(dtype))
-        x = constrain(
-            (gathered(self.pre_layernorm, dtype)(x) if self.pre_layernorm else x).swapaxes(0, 1),
-            None,
-            "batch",
-            None,
-            None,
-        )
-        x = lax.scan(apply_layer, x, self.layers)[0].swapaxes(0, 1)
-        return constrain(
-            gathered(self.post_layernorm, dtype)(x) if self.post_layernorm else x, "batch", None, None, None
-        )
+        x = gathered(self.pre_layernorm, dtype)(x) if self.pre_layernorm else x
+        x, _ = lax.scan(apply_layer, constrain(x.swapaxes(0, 1), None, "batch", None, None), self.layers)
+        x = gathered(self.post_layernorm, dtype)(x) if self.post_layernorm else x
+        return constrain(x.swapaxes(0, 1), "batch", None, None, None)

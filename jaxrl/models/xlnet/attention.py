@@ -6,14 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.models.layers import MASKED, LayerNorm, costly, dropout
+from jaxrl.models.layers import MASKED, DropoutKey, LayerNorm, costly, dropout, dropout_keys
 from jaxrl.models.sharding import constrain
 from jaxrl.models.xlnet.spec import XLNetSpec
 
 Heads = Float[Array, "rows heads length dim"]
-DropoutKey = Key[Array, ""] | None
 
 
 class Stream(NamedTuple):
@@ -64,7 +63,7 @@ class RelativeAttention(nnx.Module):
         key: DropoutKey,
     ) -> Float[Array, "rows length+slots embed"]:
         """`x` holds the content stream and then the query stream. Keys and values come from the content alone."""
-        length, (for_content, for_query, for_output) = relations.content.visible.shape[1], split_key(key, 3)
+        length, keys = relations.content.visible.shape[1], dropout_keys(key)
         seen = jnp.concatenate([memory, x[:, :length]], axis=1)
         q, k, v = (
             costly(constrain(_to_heads(source, weight[...]), "batch", "heads", None, None))
@@ -73,12 +72,12 @@ class RelativeAttention(nnx.Module):
         # Distances are projected once for each direction, not once for each row.
         forwards, backwards = costly(_to_heads(relations.distances, self.r[...]))
         r = jnp.where(relations.is_reversed[:, None, None, None], backwards, forwards)
-        content = self._attend(q[:, :, :length], k, v, r, relations.content, for_content)
-        query = self._attend(q[:, :, length:], k, v, r, relations.query, for_query)
+        content = self._attend(q[:, :, :length], k, v, r, relations.content, next(keys))
+        query = self._attend(q[:, :, length:], k, v, r, relations.query, next(keys))
         mixed = jnp.concatenate([content, query], axis=2)
         mixed = costly(mixed.swapaxes(1, 2).reshape(-1, self.o[0].size))
         output = jnp.einsum("th,eh->te", mixed, self.o[...].reshape(x.shape[-1], -1)).reshape(x.shape)
-        return self.layer_norm(costly(constrain(x + dropout(output, self.rate, for_output), "batch", None, None)))
+        return self.layer_norm(costly(constrain(x + dropout(output, self.rate, next(keys)), "batch", None, None)))
 
     def _attend(self, q: Heads, k: Heads, v: Heads, r: Heads, stream: Stream, key: DropoutKey) -> Heads:
         def biased(bias: nnx.Param) -> Heads:
@@ -100,10 +99,6 @@ class RelativeAttention(nnx.Module):
         mixed = jnp.einsum("rhqk,rhkd->rhqd", weights, v)
         # With nothing visible the softmax is uniform, and would show a target its own token.
         return jnp.where(stream.visible.any(-1)[:, None, :, None], mixed, 0)
-
-
-def split_key(key: DropoutKey, count: int) -> list[DropoutKey]:
-    return [None] * count if key is None else list(jax.random.split(key, count))
 
 
 def _to_heads(x: Float[Array, "rows length embed"], weight: Float[Array, "embed heads dim"]) -> Heads:

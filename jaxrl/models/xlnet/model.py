@@ -9,8 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.collate.permutation import PermutationBatch
 from jaxrl.models.base import Model, Params
+from jaxrl.models.layers import DropoutKey
 from jaxrl.models.naming import Naming
-from jaxrl.models.xlnet.attention import DropoutKey, Relations, Stream, distance_sinusoids
+from jaxrl.models.xlnet.attention import Relations, Stream, distance_sinusoids
 from jaxrl.models.xlnet.memory import Memory
 from jaxrl.models.xlnet.network import XLNet
 from jaxrl.models.xlnet.spec import XLNetSpec, read_xlnet_spec

@@ -1,11 +1,14 @@
 """XLNet's modules, with the names and shapes of transformers' weights."""
 
+from itertools import islice
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, DTypeLike, Float, Int
 
 from jaxrl.models.layers import (
+    DropoutKey,
     Embedding,
     LayerNorm,
     Linear,
@@ -13,12 +16,13 @@ from jaxrl.models.layers import (
     all_logits,
     costly,
     dropout,
+    dropout_keys,
     gathered,
     rematerialised,
 )
 from jaxrl.models.sharding import constrain
 from jaxrl.models.spec import ACTIVATIONS
-from jaxrl.models.xlnet.attention import DropoutKey, Relations, RelativeAttention, split_key
+from jaxrl.models.xlnet.attention import Relations, RelativeAttention
 from jaxrl.models.xlnet.spec import XLNetSpec
 
 Hidden = Float[Array, "rows length embed"]
@@ -32,9 +36,9 @@ class FeedForward(nnx.Module):
         self.activation, self.rate = spec.activation, spec.dropout
 
     def __call__(self, x: Hidden, key: DropoutKey) -> Hidden:
-        for_inner, for_output = split_key(key, 2)
+        keys = dropout_keys(key)
         inner = ACTIVATIONS[self.activation](costly(constrain(self.layer_1(x), "batch", None, "mlp")))
-        output = dropout(self.layer_2(dropout(inner, self.rate, for_inner)), self.rate, for_output)
+        output = dropout(self.layer_2(dropout(inner, self.rate, next(keys))), self.rate, next(keys))
         return self.layer_norm(costly(constrain(x + output, "batch", None, None)))
 
 
@@ -44,8 +48,8 @@ class Layer(nnx.Module):
         self.ff = FeedForward(spec)
 
     def __call__(self, x: Hidden, memory: Hidden, relations: Relations, key: DropoutKey) -> Hidden:
-        for_attention, for_ff = split_key(key, 2)
-        return self.ff(self.rel_attn(x, memory, relations, for_attention), for_ff)
+        keys = dropout_keys(key)
+        return self.ff(self.rel_attn(x, memory, relations, next(keys)), next(keys))
 
 
 class Head(nnx.Module):
@@ -81,7 +85,7 @@ class XLNet(nnx.Module):
     ) -> tuple[Float[Array, "rows slots vocab"], Float[Array, "layers rows reuse embed"]]:
         """The logits of the query stream, and what each layer took in at the first `reuse_len` positions."""
         (rows, length), slots, rate = input_ids.shape, relations.query.visible.shape[1], self.spec.dropout
-        for_input, for_distances, for_layers, for_output = split_key(key, 4)
+        for_input, for_distances, for_layers, for_output = islice(dropout_keys(key), 4)
         queries = jnp.broadcast_to(self.mask_emb[...].astype(dtype), (rows, slots, self.spec.width))
         x = dropout(jnp.concatenate([self.word_embedding(input_ids, dtype), queries], axis=1), rate, for_input)
         relations = relations._replace(distances=dropout(relations.distances.astype(dtype), rate, for_distances))

@@ -38,7 +38,6 @@ class XLNetSpec:
 
 
 def read_xlnet_spec(settings: Mapping[str, Any]) -> XLNetSpec:
-    implemented("quantization_config", settings.get("quantization_config"), [None])
     config = parse_config(settings)
     implemented("attn_type", config.attn_type, ["bi"])
     if config.d_model % 2:

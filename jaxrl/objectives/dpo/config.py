@@ -34,7 +34,7 @@ class DPOConfig(ObjectiveConfig):
     """The margin by which `simpo` wants the chosen answer's reward to lead."""
     cpo_alpha: NonNegativeFloat = 1.0
     """The weight of the chosen answers' cross-entropy in `cpo`."""
-    completion_only_loss: bool = False
+    orpo_completion_only: bool = False
     """Leaves the prompt out of the cross-entropy in `orpo`. Every other loss always leaves it out."""
     layout: Literal["shared_prompt", "concatenated"] = "shared_prompt"
     """`concatenated` gives each answer its own row, with its own copy of the prompt."""
@@ -88,7 +88,7 @@ class DPOConfig(ObjectiveConfig):
             "discopop_tau": "discopop" in self.loss_type,
             "simpo_gamma": "simpo" in self.loss_type,
             "cpo_alpha": "cpo" in self.loss_type,
-            "completion_only_loss": "orpo" in self.loss_type,
+            "orpo_completion_only": "orpo" in self.loss_type,
             "precompute_ref_log_probs": not self.is_reference_free,
         }
         self.refuse_unread(is_read, "this loss_type and f_divergence_type")

@@ -32,7 +32,7 @@ class DPO(DecoderObjective[DPOConfig], PreferenceObjective):
     @property
     def _scores_prompt(self) -> bool:
         """ORPO's cross-entropy covers a decoder's prompt, as it does in TRL."""
-        return "orpo" in self.config.loss_type and not self.config.completion_only_loss
+        return "orpo" in self.config.loss_type and not self.config.orpo_completion_only
 
     @property
     def _concatenates(self) -> bool:

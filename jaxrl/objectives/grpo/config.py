@@ -12,7 +12,7 @@ from jaxrl.objectives.base import ObjectiveConfig
 from jaxrl.settings import Section, listed
 
 # Each built-in reward, and the one option that it reads.
-BUILT_IN = {"final_number": "column", "exact_match": "column", "regex": "pattern", "length": "target"}
+BUILT_IN = {"final_number": "column", "exact_match": "column", "regex": "pattern", "length": "target_length"}
 _DEFAULT_PROMPT_LENGTH = 512
 
 
@@ -23,7 +23,7 @@ class RewardConfig(Section):
     """The field that holds the right answer, for `final_number` and `exact_match`."""
     pattern: str | None = None
     """What `regex` searches for."""
-    target: int = Field(0, ge=0)
+    target_length: int = Field(0, ge=0)
     """The number of tokens that `length` rewards most."""
 
     @model_validator(mode="before")
@@ -86,12 +86,12 @@ class GRPOConfig(ObjectiveConfig):
     """Optimiser steps on each rollout."""
     pass_threshold: float = 1.0
     """For pass@k, a completion passes when its first reward is at least this."""
-    sampling_batch_size: PositiveInt | None = None
+    sampling_microbatch_size: PositiveInt | None = None
     """Prompts that a device samples at once, which sizes the KV cache; by default its whole share."""
     num_completions_to_log: int = Field(32, ge=0)
     """How many completions of a logged step go to `completions.jsonl`."""
 
-    free_on_resume = ("pass_threshold", "sampling_batch_size", "num_completions_to_log")
+    free_on_resume = ("pass_threshold", "sampling_microbatch_size", "num_completions_to_log")
 
     @field_validator("num_generations")
     @classmethod

@@ -25,7 +25,7 @@ def load_reward(reward: RewardConfig, config: GRPOConfig) -> RewardFunction:
     if reward.name == "regex":
         return lambda completions: [float(bool(re.search(str(reward.pattern), as_text(x)))) for x in completions]
     if reward.name == "length":
-        target, limit = reward.target, config.max_completion_length
+        target, limit = reward.target_length, config.max_completion_length
         return lambda completion_ids: [built_in.closeness_of_length(len(x), target, limit) for x in completion_ids]
     if match := built_in.MATCHES.get(reward.name):
         return lambda completions, **columns: [

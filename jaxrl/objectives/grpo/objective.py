@@ -71,7 +71,7 @@ class GRPO(OnPolicy[GRPOConfig]):
 
     @property
     def prompts_at_once(self) -> int | None:
-        return self.config.sampling_batch_size
+        return self.config.sampling_microbatch_size
 
     @property
     def rows_hold_pixels(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jaxtyping import Array, Key
 
 from jaxrl.collate.permutation import PermutationBatch, permutation_batch
@@ -21,7 +21,7 @@ from jaxrl.errors import UserError
 from jaxrl.losses.likelihood import IGNORE, cross_entropy
 from jaxrl.losses.weighted import masked_sum
 from jaxrl.models.base import Params
-from jaxrl.models.sharding import partition
+from jaxrl.models.sharding import described
 from jaxrl.models.xlnet.memory import AXES, Memory
 from jaxrl.models.xlnet.model import PermutationModel
 from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, Objective, Work
@@ -80,11 +80,7 @@ class PLM(Objective[PLMConfig]):
         if not self.sizes.mem_len:
             return None
         empty = jax.eval_shape(lambda: self.model.empty_memory(self.batch_size, self.sizes.mem_len))
-
-        def sharded(array: jax.ShapeDtypeStruct, axes: tuple[str | None, ...]) -> jax.ShapeDtypeStruct:
-            return array.update(sharding=NamedSharding(mesh, partition(mesh, array.shape, axes)))
-
-        return jax.tree.map(sharded, empty, AXES)
+        return jax.tree.map(lambda x, axes: described(mesh, x.shape, x.dtype, axes), empty, AXES)
 
     def encode(self, record: Record, encoder: Encoder) -> Draft:
         return self.corpus.encode(record)

@@ -17,7 +17,7 @@ _FIRST = (
 )
 _ABOUT_THE_RUN = (
     *("learning_rate", "grad_norm", "step_time", "tokens_per_second"),
-    *("mfu", "padding_fraction", "skipped_steps"),
+    *("model_flops_per_second", "mfu", "padding_fraction", "skipped_steps"),
 )
 _NOT_DRAWN = ("step", "epoch", "num_tokens")
 

@@ -20,7 +20,7 @@ objective:
   discopop_tau: 0.05
   simpo_gamma: 0.5
   cpo_alpha: 1.0
-  completion_only_loss: false
+  orpo_completion_only: false
   layout: shared_prompt
   precompute_ref_log_probs: false
 data:
@@ -34,8 +34,8 @@ data:
   max_prompt_length: null
   row_length: null
   packing: true
-  length_mode: total
-  if_too_long: refuse
+  image_length_mode: total
+  if_images_too_long: refuse
   processor_kwargs: {}
   max_image_pixels: 50000000
   max_source_length: 512
