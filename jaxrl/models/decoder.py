@@ -15,13 +15,11 @@ from jaxrl.models.layers import (
     Linear,
     Remat,
     RMSNorm,
-    Rotation,
     costly,
     gathered,
     rematerialised,
-    rotate,
-    rotation,
 )
+from jaxrl.models.rope import Rotation, rotate, rotation
 from jaxrl.models.sharding import constrain
 from jaxrl.models.spec import ACTIVATIONS, DecoderSpec
 
@@ -177,10 +175,7 @@ class Decoder(nnx.Module):
         *,
         dtype: DTypeLike,
     ) -> tuple[Hidden, list[KeyValues]]:
-        """The same for a few tokens, through equal `stacks` of this decoder's layers with their caches.
-
-        With so few tokens, it is left to the compiler whether they travel or the weights do.
-        """
+        """The same for a few tokens, through equal `stacks` of this decoder's layers with their caches."""
         view_of, kinds = self._views(positions)
 
         def apply_layer(x: Hidden, scanned: tuple[DecoderLayer, Any, Array]) -> tuple[Hidden, KeyValues]:

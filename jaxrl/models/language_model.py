@@ -14,6 +14,7 @@ from jaxrl.models.base import Model, Params
 from jaxrl.models.decoder import Decoder, Hidden, Inserted, KeyValues, Window
 from jaxrl.models.layers import Heads, all_logits
 from jaxrl.models.naming import Naming
+from jaxrl.models.resting import Head
 from jaxrl.models.spec import DecoderSpec, read_spec
 
 
@@ -72,10 +73,12 @@ class LanguageModel(Model[DecoderSpec]):
         hidden, cap = self._tempered(hidden, temperature)
         return token_scores(hidden, self.decoder(params).unembedding, rows.targets, soft_cap=cap)
 
-    def logits(self, params: Params, hidden: Hidden, temperature: float = 1.0) -> Float[Array, "rows length vocab"]:
-        """All the logits of final hidden states, in float32."""
+    def logits(
+        self, params: Params, hidden: Hidden, temperature: float = 1.0, head: Head | None = None
+    ) -> Float[Array, "rows length vocab"]:
+        """All the logits of final hidden states, in float32. A `head` takes the place of the weights' own."""
         hidden, cap = self._tempered(hidden, temperature)
-        return soft_capped(all_logits(hidden, self.decoder(params).unembedding), cap)
+        return soft_capped(head(hidden) if head else all_logits(hidden, self.decoder(params).unembedding), cap)
 
     def _tempered(self, hidden: Hidden, temperature: float) -> tuple[Hidden, float | None]:
         """Temperature divides the capped logits, which is the same as dividing the hidden states and the cap."""

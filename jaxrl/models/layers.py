@@ -8,7 +8,6 @@ Each layer computes in the type of its input.
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, repeat
-from operator import itemgetter
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -17,9 +16,8 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, DTypeLike, Float, Int, Key, UInt32
 
-from jaxrl.models.sharding import constrain, gather_weight, runs_on_cpu
+from jaxrl.models.sharding import constrain, gather_weight, moved, runs_on_cpu
 
-T = TypeVar("T")
 M = TypeVar("M", bound=nnx.Module)
 F = TypeVar("F", bound=Callable[..., Any])
 Remat = Literal["none", "elementwise", "full"]
@@ -33,6 +31,8 @@ _FEW_TOKENS = 32
 
 
 class Linear(nnx.Module):
+    """With weights that are `at_rest`, the tokens are sent to them, and the results back to the tokens' devices."""
+
     lora_scale = 0.0
 
     def __init__(self, inputs: int, outputs: int, axes: tuple[str | None, str | None], *, bias: bool = False) -> None:
@@ -48,10 +48,14 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         # As one matrix: with more axes, XLA's CPU backend transposes a copy of the gradient, which costs a third more.
-        flat = x.reshape(-1, x.shape[-1])
+        flat, (outputs, inputs) = x.reshape(-1, x.shape[-1]), self.weight.get_metadata("axes")
+        if rests := "resting" in (outputs, inputs):
+            flat = moved(flat, ("batch", inputs and "heads"), ("replica", inputs))
         y = project(flat, self.weight[...])
         if self.lora_scale:
             y += project(costly(project(flat, self.lora_A[...]) * self.lora_scale), self.lora_B[...])
+        if rests:
+            y = moved(y, ("replica", outputs), ("batch", "heads")) if outputs else constrain(y, "batch", None)
         y = y.reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
@@ -81,7 +85,7 @@ class Embedding(nnx.Module):
     def __call__(self, ids: Int[Array, "rows length"], dtype: DTypeLike) -> Float[Array, "rows length embed"]:
         # Each device looks up its own columns for everyone's tokens, which is far less than gathering the table.
         columns = self.weight[...][constrain(ids, "replica", None)].astype(dtype)
-        return constrain(constrain(columns, "replica", None, "table"), "batch", None, None)
+        return moved(columns, ("replica", None, "table"), ("batch", None, None))
 
 
 class RMSNorm(nnx.Module):
@@ -148,15 +152,6 @@ def rematerialised(apply_layer: F, remat: Remat) -> F:
     return jax.checkpoint(apply_layer, policy=kept, prevent_cse=False)  # type: ignore[return-value]
 
 
-def in_runs(stacked: T) -> list[T]:
-    """Stacked layers or their caches, as the runs of layers that decoding scans over.
-
-    On a CPU each layer is its own run. That compiles more slowly, but a scan would copy it for every token.
-    """
-    layers = len(jax.tree.leaves(stacked)[0])
-    return [jax.tree.map(itemgetter(slice(n, n + 1)), stacked) for n in range(layers)] if runs_on_cpu() else [stacked]
-
-
 def gathered(module: M, dtype: DTypeLike) -> M:
     """`module` with its weights cast, and then fetched whole from the devices that split them along `embed`."""
 
@@ -164,19 +159,8 @@ def gathered(module: M, dtype: DTypeLike) -> M:
         axes = param.get_metadata("axes")
         return param.replace(gather_weight(param[...].astype(dtype), axes))
 
-    return jax.tree.map(gather, module, is_leaf=lambda node: isinstance(node, nnx.Param))
+    return map_params(gather, module)
 
 
-Rotation = tuple[Float[Array, "rows length 1 half"], Float[Array, "rows length 1 half"]]
-
-
-def rotation(positions: Int[Array, "rows length"], frequencies: tuple[float, ...]) -> Rotation:
-    """The cosines and sines of rotary position embedding (Su et al. 2021)."""
-    angles = positions[..., None, None] * jnp.array(frequencies, jnp.float32)
-    return jnp.cos(angles), jnp.sin(angles)
-
-
-def rotate(x: Float[Array, "rows length heads dim"], by: Rotation) -> Float[Array, "rows length heads dim"]:
-    cos, sin = by
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+def map_params(change: Callable[[nnx.Variable], nnx.Variable], module: M) -> M:
+    return jax.tree.map(change, module, is_leaf=lambda node: isinstance(node, nnx.Param))

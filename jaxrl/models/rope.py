@@ -1,20 +1,34 @@
-"""The frequencies of rotary position embedding, with each way of stretching them to a longer context."""
+"""Rotary position embedding (Su et al. 2021), with each way of stretching it to a longer context."""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float, Int
 
 Waves = Float[np.ndarray, " half"]
 Settings = Mapping[str, Any]
+Rotation = tuple[Float[Array, "rows length 1 half"], Float[Array, "rows length 1 half"]]
 
 
 class Rope(NamedTuple):
     frequencies: tuple[float, ...]
     amplitude: float = 1.0
     """Multiplies both queries and keys."""
+
+
+def rotation(positions: Int[Array, "rows length"], frequencies: tuple[float, ...]) -> Rotation:
+    """The cosines and sines at each position."""
+    angles = positions[..., None, None] * jnp.array(frequencies, jnp.float32)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def rotate(x: Float[Array, "rows length heads dim"], by: Rotation) -> Float[Array, "rows length heads dim"]:
+    cos, sin = by
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
 def read_rope(settings: Settings, head_dim: int) -> Rope:

@@ -15,7 +15,8 @@ from jaxrl.losses.soft_cap import soft_capped
 from jaxrl.models.base import Params
 from jaxrl.models.decoder import KeyValues, Window
 from jaxrl.models.language_model import LanguageModel
-from jaxrl.models.layers import MASKED, Heads, in_runs
+from jaxrl.models.layers import MASKED, Heads
+from jaxrl.models.resting import at_rest, head_at_rest, in_runs
 from jaxrl.models.sharding import bytes_on_a_device, constrain, described
 
 Logits = Float[Array, "*batch vocab"]
@@ -75,11 +76,12 @@ def sample(
     hidden, prompt_cache = model.read(params, prompts, jnp.broadcast_to(slots, prompts.shape), until, pictures)
     decoder = model.decoder(params)
 
-    layers, prompt_caches = in_runs(decoder.layers), in_runs(KeyValues(*(x.swapaxes(2, 3) for x in prompt_cache)))
+    layers, head = in_runs(at_rest(decoder.layers)), head_at_rest(decoder.unembedding)
+    prompt_caches = in_runs(KeyValues(*(x.swapaxes(2, 3) for x in prompt_cache)))
 
     def extend(done: Completions, hidden: Float[Array, "prompts group embed"], time: Int[Array, ""]) -> Completions:
-        logits = model.logits(params, hidden, sampling.temperature or 1.0)
-        logits = jnp.broadcast_to(constrain(logits, "batch", None, None), (*keys.shape, logits.shape[-1]))
+        logits = model.logits(params, hidden, sampling.temperature or 1.0, head)
+        logits = jnp.broadcast_to(logits, (*keys.shape, logits.shape[-1]))
         tokens, logps = jax.vmap(jax.vmap(partial(_draw, sampling, model.never_sampled, time)))(keys, logits)
         live = ~done.finished
         return Completions(

@@ -20,6 +20,8 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "mlp": ("tensor",),
     # Tables are split along the width alone, because the loss walks through their vocabulary in blocks.
     "table": ("fsdp", "tensor"),
+    # In decoding, each matrix is split along its other axis, and the few tokens travel in its place.
+    "resting": ("fsdp", "tensor"),
     None: (),
 }
 
@@ -66,13 +68,18 @@ def constrain(x: Array, *axes: str | None) -> Array:
     return x if mesh.empty else jax.lax.with_sharding_constraint(x, partition(mesh, x.shape, axes))
 
 
+def moved(x: Array, before: Sequence[str | None], after: Sequence[str | None]) -> Array:
+    """Changes how `x` is split at just this place. One constraint alone would spread to whatever made `x`."""
+    return constrain(constrain(x, *before), *after)
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
 def gather_weight(weight: Array, axes: tuple[str | None, ...]) -> Array:
     """`weight` whole along `embed`. Its gradient goes straight to the shards, as a reduce-scatter.
 
     Under a plain constraint the gradient would be whole too, and an all-reduce moves twice the bytes.
     """
-    return constrain(constrain(weight, *axes), *(None if axis == "embed" else axis for axis in axes))
+    return moved(weight, axes, [None if axis == "embed" else axis for axis in axes])
 
 
 gather_weight.defvjp(

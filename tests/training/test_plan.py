@@ -8,6 +8,7 @@ import pytest
 from jaxrl import UserError
 from jaxrl.cli.main import main
 from jaxrl.cli.reports import print_plan
+from jaxrl.training import plan as planning
 from jaxrl.training import tpu_compiler
 from jaxrl.training.config_file import dump_config, load_config
 from jaxrl.training.plan import Blueprint, plan
@@ -90,9 +91,15 @@ def test_a_run_that_does_not_fit_gets_advice_and_a_search_finds_overrides(shaped
 
 
 @pytest.mark.tpu_compiler
-def test_grpo_compiles_and_its_kv_cache_is_counted(shaped):
+def test_grpo_compiles_with_its_weights_at_rest_and_its_kv_cache_counted(shaped, monkeypatch):
     limits = "objective.max_completion_length=100", "objective.num_generations=4", "data.max_prompt_length=200"
+    programs, compile_program = [], planning.compile_program
+    monkeypatch.setattr(planning, "compile_program", lambda x: programs.append(compile_program(x)) or programs[-1])
     result = plan(shaped("objective.name=grpo", "objective.beta=0.1", *limits), "v5e-4")
+    # The prompt's pass gathers each layer's weights once, and the loop over tokens gathers no more than its 32 tokens.
+    in_decoding = "\n".join(line for line in programs[-1].text.splitlines() if line.count("while/body") > 1)
+    gathered = [math.prod(json.loads(x[x.index("[") :])) for x in collectives(in_decoding)["all-gather"]]
+    assert max(gathered) <= 32 * SHAPE["intermediate_size"]
     assert result.fits
     assert set(result.program_peak_bytes) == {"accumulate", "update", "sample"}
     # Keys and values in bfloat16, for 2 layers, 2 heads of 128, and a chip's 2 prompts of 256 with 4 completions each.

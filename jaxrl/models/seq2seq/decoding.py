@@ -13,7 +13,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.models.base import Params
-from jaxrl.models.layers import all_logits, dropout_keys, in_runs
+from jaxrl.models.layers import dropout_keys, gathered
+from jaxrl.models.resting import at_rest, head_at_rest, in_runs
 from jaxrl.models.seq2seq.model import EncoderDecoder
 from jaxrl.models.seq2seq.transformer import Hidden, Layer, Memory, Sight
 from jaxrl.models.sharding import constrain
@@ -44,9 +45,9 @@ class Stepper:
         self._model, self._module, self._rows = model, model.bind(params), len(input_ids)
         source, layers = model.encode(params, input_ids, mask), self._module.decoder.layers
         self._source_sight = source.sight
-        self._runs = [
-            (run, lax.scan(lambda _, layer: (None, layer.remember(source)), None, run)[1]) for run in in_runs(layers)
-        ]
+        _, sources = lax.scan(lambda _, layer: (None, gathered(layer, model.dtype).remember(source)), None, layers)
+        self._runs = list(zip(in_runs(at_rest(layers)), in_runs(sources), strict=True))
+        self._head = head_at_rest(self._module.unembedding)
 
     def empty_cache(self, slots: int) -> Cache:
         blank = constrain(jnp.zeros(cache_shape(self._model, self._rows, slots), self._model.dtype), *CACHE_AXES)
@@ -83,5 +84,4 @@ class Stepper:
         for (layers, source), stored in zip(self._runs, cache, strict=True):
             (x, stored), _ = lax.scan(apply_layer, (x, stored), (layers, source, jnp.arange(len(stored.keys))))
             written.append(stored)
-        x = decoder.close(x)[:, :, 0] * self._model.spec.output_scale
-        return constrain(all_logits(x, self._module.unembedding), "batch", None, None), written
+        return self._head(decoder.close(x)[:, :, 0] * self._model.spec.output_scale), written
