@@ -27,7 +27,7 @@ def cases(options: Options) -> Iterator[Case]:
     )
     yield Case("dpo", f"DPO, {work}", ours, [*trl_sides(options, rows, PAIRS, [PAIRS]), tunix])
 
-    yield real_case(options, "dpo-short", "short prompts", batch=8, at_once=[8, 1], max_length=1024)
+    yield real_case(options, "dpo-short", "short prompts", batch=8, at_once=[8, 2, 1], max_length=1024)
     # One of these pairs already makes large matrices, so a second at once would only add padding and memory.
     yield real_case(options, "dpo-long", "passages in the prompt", batch=2, at_once=[1], max_length=2048)
 

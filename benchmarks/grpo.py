@@ -12,9 +12,11 @@ GROUP = 8
 LENGTHS = {"grpo": (256, 32), "grpo-short-prompt": (48, 128)}
 
 
-def by_place(completions: list[str], **_: Any) -> list[float]:
+def by_place(completion_ids: list[list[int]], **_: Any) -> list[float]:
     """Rewards that always differ, so that no group is skipped."""
-    return [float(place) for place in range(len(completions))]
+    # Each side samples its own text, so this shows whether they did the same work.
+    print(f"    Sampled {sum(map(len, completion_ids))} tokens, and {max(map(len, completion_ids))} in the longest.")
+    return [float(place) for place in range(len(completion_ids))]
 
 
 def cases(options: Options) -> Iterator[Case]:

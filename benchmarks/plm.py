@@ -30,6 +30,7 @@ def random_ids(shape: tuple[int, int]) -> np.ndarray:
 
 
 def collate_in_jaxrl(samples: int) -> Timing:
+    hide_torch()
     import jax
 
     from jaxrl import permutation_batch

@@ -84,8 +84,8 @@ class SelfAttention(nnx.Module):
 
     def __call__(self, x: Hidden, view: View, attend: Attend, cache: Any) -> tuple[Hidden, KeyValues]:
         q, k, v = (
-            costly(constrain(project(x).reshape(*x.shape[:2], -1, self.head_dim), "batch", None, "heads", None))
-            for project in (self.q_proj, self.k_proj, self.v_proj)
+            costly(constrain(linear(x).reshape(*x.shape[:2], -1, self.head_dim), "batch", None, "heads", None))
+            for linear in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
@@ -102,7 +102,7 @@ class GatedMLP(nnx.Module):
         self.activation = spec.activation
 
     def __call__(self, x: Hidden) -> Hidden:
-        gate, up = (costly(constrain(project(x), "batch", None, "mlp")) for project in (self.gate_proj, self.up_proj))
+        gate, up = (costly(constrain(linear(x), "batch", None, "mlp")) for linear in (self.gate_proj, self.up_proj))
         return self.down_proj(ACTIVATIONS[self.activation](gate) * up)
 
 

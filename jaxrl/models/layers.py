@@ -31,8 +31,6 @@ _FEW_TOKENS = 32
 
 
 class Linear(nnx.Module):
-    """With weights that are `at_rest`, the tokens are sent to them, and the results back to the tokens' devices."""
-
     lora_scale = 0.0
 
     def __init__(self, inputs: int, outputs: int, axes: tuple[str | None, str | None], *, bias: bool = False) -> None:
@@ -48,16 +46,29 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         # As one matrix: with more axes, XLA's CPU backend transposes a copy of the gradient, which costs a third more.
-        flat, (outputs, inputs) = x.reshape(-1, x.shape[-1]), self.weight.get_metadata("axes")
-        if rests := "resting" in (outputs, inputs):
-            flat = moved(flat, ("batch", inputs and "heads"), ("replica", inputs))
+        flat = self._to_weights(x.reshape(-1, x.shape[-1]))
         y = project(flat, self.weight[...])
         if self.lora_scale:
             y += project(costly(project(flat, self.lora_A[...]) * self.lora_scale), self.lora_B[...])
-        if rests:
-            y = moved(y, ("replica", outputs), ("batch", "heads")) if outputs else constrain(y, "batch", None)
-        y = y.reshape(*x.shape[:-1], -1)
+        y = self._to_tokens(y).reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+
+    def _to_weights(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens inputs"]:
+        """Sends the tokens to weights that are `at_rest`. Other weights have come to the tokens."""
+        match self.weight.get_metadata("axes"):
+            case ("resting", _):
+                return moved(x, ("batch", None), ("replica", None))
+            case (_, "resting"):
+                return moved(x, ("batch", "heads"), ("replica", "resting"))
+        return x
+
+    def _to_tokens(self, y: Float[Array, "tokens outputs"]) -> Float[Array, "tokens outputs"]:
+        match self.weight.get_metadata("axes"):
+            case ("resting", _):
+                return moved(y, ("replica", "resting"), ("batch", "heads"))
+            case (_, "resting"):
+                return constrain(y, "batch", None)
+        return y
 
 
 def project(

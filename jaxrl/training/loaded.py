@@ -70,7 +70,11 @@ class LoadedModel:
         """The logits of rows of text, in float32. It is pure, and suits `concatenated_forward` as it is.
 
         Padding may lie on either side. An encoder-decoder needs `decoder_input_ids`, and gives their logits.
+        It works under `jit`, `vmap` and `grad`, but has no second derivative.
         """
+        meshes = jax.sharding.get_abstract_mesh(), jax.typeof(input_ids).sharding.mesh
+        if any(kind != AxisType.Auto for mesh in meshes for kind in mesh.axis_types):
+            raise UserError("apply cannot run on a mesh with explicit or manual axes. Use model.mesh in its place.")
         mask = jnp.ones_like(input_ids) if attention_mask is None else attention_mask
         model = self._engine.model
         logits = self._engine.program("logits", lambda: model.jit(partial(_logits, model), self.mesh))

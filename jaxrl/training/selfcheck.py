@@ -46,8 +46,8 @@ def selfcheck(output_dir: str | None) -> Iterator[str]:
     yield f"{jax.device_count()} x {device.device_kind} on {jax.process_count()} host(s), jax {jax.__version__}"
     kernel: Kernel = "pallas" if device.platform == "tpu" else "interpreted"
     error = np.max(from_every_host(partial(_kernel_error, kernel)))
-    _require(error < 0.02, f"the attention kernel differs from dense attention by {error:.1%}")
-    yield f"the {kernel} attention kernel is within {error:.2%} of dense attention in bfloat16, forward and backward"
+    _require(error < 0.02, f"the attention kernel differs from plain XLA by {error:.1%}")
+    yield f"the {kernel} attention kernel is within {error:.2%} of plain XLA in bfloat16, forward and backward"
     with TemporaryDirectory() as scratch:
         _write_tiny_model(Path(scratch))
         name = from_leader(lambda: f"selfcheck-{os.urandom(4).hex()}")

@@ -204,7 +204,7 @@ def test_a_rejected_answer_never_reads_the_chosen_one():
 
 @partial(jax.jit, static_argnames="by_key")
 def tile_list(until, positions, window, by_key):
-    return list_tiles(blocked_visibility(until, positions, window), by_key=by_key)
+    return list_tiles(blocked_visibility(until, positions, window, "pallas"), by_key=by_key)
 
 
 def listed_and_true_tiles(row, window, by_key=False):
@@ -246,7 +246,7 @@ def test_lists_no_tile_outside_the_window(row, window):
 def test_refuses_bad_arguments(length, kv_shape, until_shape, window, message):
     q, kv, until = np.zeros((1, length, 4, 8)), np.zeros(kv_shape), np.ones(until_shape, np.int32)
     with pytest.raises(ValueError, match=message):
-        blockwise_attention(q, kv, kv, until, until, window=window)
+        blockwise_attention(q, kv, kv, until, until, window=window, kernel="pallas")
 
 
 def abstract_arguments(sharding, rows, length, heads, kv_heads, head_dim, dtype):

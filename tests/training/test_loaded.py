@@ -30,6 +30,21 @@ def test_apply_gives_the_recorded_score_with_padding_on_either_side(model):
     assert model.params["layers"]["mlp"]["up_proj"]["weight"].addressable_shards[0].data.shape == (2, 24, 16)
 
 
+def test_a_mesh_with_explicit_axes_is_refused_with_the_remedy(model):
+    mesh, ids = jax.make_mesh((8,), ("fsdp",)), np.ones((8, 4), np.int32)
+    with pytest.raises(UserError, match=r"Use model\.mesh"):
+        model.apply(model.params, jax.device_put(ids, jax.NamedSharding(mesh, jax.P("fsdp"))))
+    with jax.set_mesh(mesh), pytest.raises(UserError, match=r"Use model\.mesh"):
+        model.apply(model.params, ids)
+
+
+def test_a_users_own_gradient_keeps_every_float32_product_exact(model):
+    gradient = jax.grad(lambda params: model.apply(params, np.ones((8, 8), np.int32)).sum())
+    products = [line for line in jax.jit(gradient).lower(model.params).as_text().splitlines() if "dot_general" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)
+
+
 def test_generate_takes_the_likeliest_token_of_apply(model):
     ids = model.tokenizer("xy")["input_ids"]
     for _ in range(3):

@@ -1,4 +1,4 @@
-"""The entry point: checks its arguments, lays the rows out for the kernels and ties in their gradient."""
+"""The entry point: checks its arguments, cuts the rows into blocks and ties in the gradient."""
 
 from functools import partial
 from typing import Literal
@@ -34,7 +34,7 @@ def blockwise_attention(
     *,
     window: int | Int[Array, ""] | None = None,
     soft_cap: float | None = None,
-    kernel: Kernel = "pallas",
+    kernel: Kernel,
 ) -> Float[Array, "rows length heads head_dim"]:
     """`softmax(q k^T) v` over the visible keys, on one device, with no length x length array.
 
@@ -48,6 +48,7 @@ def blockwise_attention(
         positions: Each token's position in its sequence.
         window: At least 1, or None for no limit. It may be traced.
         soft_cap: Replaces each score `s` with `soft_cap * tanh(s / soft_cap)`.
+        kernel: What visits the tiles. The Pallas kernels need a length that is a multiple of 128.
     """
     _check_arguments(q, k, v, until, positions, window, kernel)
     rows, length, heads, head_dim = q.shape
@@ -66,11 +67,11 @@ def blocked_visibility(
     until: Int[Array, "rows length"],
     positions: Int[Array, "rows length"],
     window: int | Int[Array, ""] | None,
-    kernel: Kernel = "pallas",
+    kernel: Kernel,
 ) -> Visibility:
     """Cuts each row into as few equal blocks as it can, and lays the rows end to end.
 
-    A length with no large divisor is padded: blocks of 128 would take 16 times as many grid steps as blocks of 512.
+    A length with no large divisor is padded: blocks a quarter as wide would make 16 times as many tiles.
     """
     rows, length = until.shape
     blocks = pl.cdiv(length, _MAX_CPU_BLOCK if kernel == "xla" and runs_on_cpu() else _MAX_BLOCK)

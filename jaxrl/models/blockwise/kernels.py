@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from jaxrl.losses.soft_cap import soft_cap_slope, soft_capped
 from jaxrl.models.blockwise.grid import TILE_AXIS, Buffer, Keys, Queries, is_first_visit, is_last_visit, run_over_tiles
-from jaxrl.models.blockwise.tiles import Tiles, Visibility
+from jaxrl.models.blockwise.tiles import Tiles, Visibility, precision_for
 from jaxrl.models.layers import MASKED
 
 
@@ -185,8 +185,7 @@ def _with_scores(
 
 
 def _matmul(left: Array, right: Array, *, transpose_right: bool = False) -> Array:
-    # By default a TPU rounds float32 operands to bfloat16.
-    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
+    precision = precision_for(left.dtype)
     contracted = ((1,), (1 if transpose_right else 0,))
     return lax.dot_general(left, right, (contracted, ((), ())), precision, preferred_element_type=jnp.float32)
 

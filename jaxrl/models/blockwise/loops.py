@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxrl.losses.soft_cap import soft_cap_slope, soft_capped
-from jaxrl.models.blockwise.tiles import Tiles, Visibility, list_tiles
+from jaxrl.models.blockwise.tiles import Tiles, Visibility, list_tiles, precision_for
 from jaxrl.models.layers import MASKED
 
 HeadsFirst = Float[Array, "heads tokens dim"]
@@ -112,4 +112,4 @@ def _put(blocks: Blocks, index: Int[Array, ""], block: Array) -> Blocks:
 
 
 def _matmul(left: Array, right: Array) -> Array:
-    return jnp.matmul(left, right, preferred_element_type=jnp.float32)
+    return jnp.matmul(left, right, precision=precision_for(left.dtype), preferred_element_type=jnp.float32)

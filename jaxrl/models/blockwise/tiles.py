@@ -6,7 +6,8 @@ A block is a run of tokens, and a tile is a block of queries against a block of 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jax import lax
+from jaxtyping import Array, Bool, DTypeLike, Int
 
 
 class Visibility(NamedTuple):
@@ -47,6 +48,11 @@ def list_tiles(visibility: Visibility, *, by_key: bool = False) -> tuple[Tiles, 
     # Scalar memory holds 32-bit words.
     columns = (column.astype(jnp.int32) for column in (row * blocks + query, row * blocks + key, needs_mask))
     return Tiles(*columns), live.sum(dtype=jnp.int32)
+
+
+def precision_for(dtype: DTypeLike) -> lax.Precision:
+    """Of the products in a tile. By default an accelerator rounds float32 operands."""
+    return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
 
 
 def _any_visible(visibility: Visibility) -> Bool[Array, "rows query_blocks key_blocks"]:

@@ -90,8 +90,8 @@ class MLP(nnx.Module):
         self.activation, self.rate = spec.activation, spec.activation_dropout
 
     def __call__(self, x: Hidden, key: DropoutKey) -> Hidden:
-        def widened(project: Linear) -> Array:
-            return costly(constrain(project(x), "batch", None, None, "mlp"))
+        def widened(linear: Linear) -> Array:
+            return costly(constrain(linear(x), "batch", None, None, "mlp"))
 
         inner = ACTIVATIONS[self.activation](widened(self.fc1))
         return self.fc2(dropout(inner if self.gated is None else inner * widened(self.gated), self.rate, key))

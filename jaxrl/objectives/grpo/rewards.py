@@ -23,10 +23,8 @@ from jaxrl.objectives.on_policy import RewardFunction
 Columns = dict[str, list[Any]]
 """Keyword arguments with one value for each completion."""
 
-_OWN_METRICS = (
-    *("step", "epoch", "loss", "grad_norm", "learning_rate"),
-    *("step_time", "num_tokens", "reward", "entropy", "kl"),
-)
+_RUN_METRICS = ("step", "epoch", "loss", "grad_norm", "learning_rate", "step_time", "num_tokens")
+_OWN_METRICS = (*_RUN_METRICS, "reward", "entropy", "kl")
 
 
 class Notes:
