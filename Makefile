@@ -7,6 +7,8 @@ FULL ?= .venv-full
 TUNIX ?= .venv-tunix
 PYTHON312 ?= python3.12
 PYTEST = -m pytest -q
+# Compiling every module at installation is slow, so only those that are imported are compiled, and must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint parity tpu-compile plans benchmarks
 
@@ -26,10 +28,10 @@ parity: $(FULL)/.installed
 	OMP_NUM_THREADS=1 $(FULL)/bin/python $(PYTEST) -m parity -rP -n 2 --dist worksteal tests/parity
 
 tpu-compile: $(FULL)/.installed
-	$(FULL)/bin/python $(PYTEST) -m tpu_compiler -n 2 --dist worksteal
+	$(FULL)/bin/python $(PYTEST) -m "tpu_compiler and not large" -n 2 --dist worksteal
 
 plans: $(FULL)/.installed
-	$(FULL)/bin/python $(PYTEST) -m large -s tests/training/test_recipes.py
+	$(FULL)/bin/python $(PYTEST) -m large -s
 
 # For example: make benchmarks ARGS="dpo grpo --data DIR"
 benchmarks: $(FULL)/.installed
@@ -45,5 +47,5 @@ $(VENV)/.installed: EXTRAS = test,lint
 $(FULL)/.installed: EXTRAS = test,parity,tpu
 $(VENV)/.installed $(FULL)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$(EXTRAS)]"
 	touch $@

@@ -10,7 +10,9 @@ os.environ.update(
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
 )
 
+import gc
 import logging
+from pathlib import Path
 
 import jax
 import pytest
@@ -19,6 +21,9 @@ import yaml
 from jaxrl.cli.main import main
 from jaxrl.training.config_file import load_config
 from tests import tiny
+
+# As the command does. Tracing otherwise spends much of its time looking for garbage.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,6 +36,15 @@ def _own_cache(tmp_path_factory):
         patch.setenv("JAX_COMPILATION_CACHE_DIR", str(shared.resolve()))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_old_programs():
+    """Each kernel that JAX keeps takes three memory maps, and Linux allows a process 65,530 of them."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, DTypeLike, Float, Int, Key, UInt32
 
-from jaxrl.models.sharding import constrain, gather_weight, moved, runs_on_cpu
+from jaxrl.models.sharding import columns_to_rows, constrain, gather_weight, moved, runs_on_cpu
 
 M = TypeVar("M", bound=nnx.Module)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -96,7 +96,7 @@ class Embedding(nnx.Module):
     def __call__(self, ids: Int[Array, "rows length"], dtype: DTypeLike) -> Float[Array, "rows length embed"]:
         # Each device looks up its own columns for everyone's tokens, which is far less than gathering the table.
         columns = self.weight[...][constrain(ids, "replica", None)].astype(dtype)
-        return moved(columns, ("replica", None, "table"), ("batch", None, None))
+        return columns_to_rows(columns)
 
 
 class RMSNorm(nnx.Module):

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxrl.models.layers import M, all_logits, map_params
-from jaxrl.models.sharding import constrain, moved, runs_on_cpu
+from jaxrl.models.sharding import columns_to_rows, moved, runs_on_cpu
 
 T = TypeVar("T")
 Head = Callable[[Float[Array, "rows length embed"]], Float[Array, "rows length vocab"]]
@@ -31,9 +31,7 @@ def head_at_rest(unembedding: Float[Array, "vocab embed"]) -> Head:
     unembedding = moved(unembedding, (None, "table"), ("resting", None))
 
     def head(hidden: Float[Array, "rows length embed"]) -> Float[Array, "rows length vocab"]:
-        logits = all_logits(moved(hidden, ("batch", None, None), ("replica", None, None)), unembedding)
-        # In two moves, since for one the compiler would gather all the logits on every device.
-        return constrain(moved(logits, ("replica", None, "resting"), ("batch", None, "heads")), "batch", None, None)
+        return columns_to_rows(all_logits(moved(hidden, ("batch", None, None), ("replica", None, None)), unembedding))
 
     return head
 

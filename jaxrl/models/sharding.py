@@ -73,6 +73,11 @@ def moved(x: Array, before: Sequence[str | None], after: Sequence[str | None]) -
     return constrain(constrain(x, *before), *after)
 
 
+def columns_to_rows(x: Array) -> Array:
+    """From `[rows, length, columns]` split by its columns to whole rows. In one move, every device would gather all."""
+    return constrain(moved(x, ("replica", None, "table"), ("batch", None, "heads")), "batch", None, None)
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
 def gather_weight(weight: Array, axes: tuple[str | None, ...]) -> Array:
     """`weight` whole along `embed`. Its gradient goes straight to the shards, as a reduce-scatter.

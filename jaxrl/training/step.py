@@ -150,7 +150,7 @@ class Programs:
         loss, pull_back, losses = jax.vjp(share_of_loss, state.params, has_aux=True)
         # Each layer's gradient is added in place, so no second copy of the whole gradient is ever held.
         sums = jax.tree.map(jax.new_ref, accumulator.grads)
-        pull_back.with_refs(sums)(jnp.ones_like(loss))
+        pull_back.with_refs(sums)(jnp.ones_like(loss))  # type: ignore[attr-defined]
         grads = jax.tree.map(jax.freeze, sums)
         return Accumulator(accumulator.loss + loss, grads, losses.carry), losses._replace(carry=None)
 

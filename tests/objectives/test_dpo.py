@@ -9,7 +9,7 @@ import pytest
 
 from jaxrl import UserError, concatenated_forward, dpo_loss, pad_to_length
 from jaxrl.models.language_model import LanguageModel
-from jaxrl.objectives import dpo
+from jaxrl.objectives.dpo import objective as dpo
 from jaxrl.training.job import Job
 from tests import tiny
 from tests.models.loading import load

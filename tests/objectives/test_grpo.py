@@ -110,8 +110,9 @@ def test_the_update_is_that_of_the_public_loss_on_plain_rows(configure, grpo, ov
         assert outcome.metrics["sampling/sampling_logp_difference/mean"] < 1e-5
 
 
-def test_spilling_a_mesh_and_sampling_in_parts_never_change_the_result(configure, grpo):
-    whole, _, seen = first_update(configure(*grpo, "data.row_length=160"))
+def test_spilling_a_mesh_and_sampling_in_parts_never_change_the_result(configure, grpo, capfd):
+    grpo = *grpo, "objective.num_generations=8"
+    whole, _, seen = first_update(configure(*grpo, "data.row_length=192"))
     split = "data.row_length=32", "mesh.fsdp=2", "mesh.tensor=2", "objective.sampling_microbatch_size=1"
     outcome, batch, seen_again = first_update(configure(*grpo, *split))
     assert seen_again["completion_ids"] == seen["completion_ids"]
@@ -119,6 +120,7 @@ def test_spilling_a_mesh_and_sampling_in_parts_never_change_the_result(configure
     assert whole.microbatches == 1
     assert batch.work.used_slots > prompts + completions
     assert_same(outcome, whole)
+    assert "Involuntary full rematerialization" not in capfd.readouterr().err
 
 
 def test_groups_with_equal_rewards_are_not_computed_but_still_count(configure, grpo):
@@ -244,7 +246,7 @@ def test_constant_rewards_and_cut_completions_warn_and_the_optimiser_still_steps
         ("objective.rewards=exact", "Did you mean 'exact_match'"),
         ("objective.rewards=regex", "needs a pattern"),
         ("objective.rewards=[{name: length, column: x}]", "column has no effect"),
-        ("objective.rewards=[{name: length, taget: 1}]", "Did you mean .*target"),
+        ("objective.rewards=[{name: length, taget_length: 1}]", "Did you mean .*target"),
         ("objective.reward_weights=[1,2]", "one weight for each"),
         ("objective.loss_type=cispo", "epsilon_high"),
         ("objective.max_completion_length=48", "cannot hold a prompt"),

@@ -12,7 +12,6 @@ from jaxrl.models.seq2seq.generation import GenerationConfig, read_search
 from jaxrl.models.seq2seq.positions import relative_buckets
 from jaxrl.training.config_file import load_config
 from jaxrl.training.evaluation import evaluate
-from jaxrl.training.predictions import answer
 from tests.seq2seq import tiny
 from tests.seq2seq.running import Loaded
 from tests.tiny import read_metrics
@@ -163,11 +162,10 @@ def test_mbart_predicts_in_the_target_language(tmp_path, family, key):
 
 
 def test_t5_small_translates_alike():
-    ours, sources = Loaded("google-t5/t5-small"), [row["source"] for row in TEXTS]
-    changes, tokenizer = {"num_beams": 4, "max_new_tokens": 16}, ours.pretrained.tokenizer
+    ours, sources = jaxrl.load_model("google-t5/t5-small"), [row["source"] for row in TEXTS]
+    changes, tokenizer = {"num_beams": 4, "max_new_tokens": 16}, ours.tokenizer
     expected = peer("google-t5/t5-small").generate(**tokenizer(sources, padding=True, return_tensors="pt"), **changes)
-    texts = answer(ours.pretrained, ours.model, ours.mesh, ours.params, sources, GenerationConfig(**changes))
-    assert texts == tokenizer.decode(expected, skip_special_tokens=True)
+    assert jaxrl.generate(ours, sources, **changes) == tokenizer.decode(expected, skip_special_tokens=True)
 
 
 def test_dpo_scores_each_answer_as_transformers_does(tmp_path):

@@ -7,14 +7,12 @@ import pytest
 import sacrebleu
 
 import jaxrl
-from jaxrl.models.seq2seq.generation import GenerationConfig
 from jaxrl.objectives.seq2seq.scores import text_scores
 from jaxrl.training.config_file import dump_config, load_config
 from jaxrl.training.evaluation import evaluate
 from jaxrl.training.plan import Blueprint, plan
 from jaxrl.training.slices import parse_slice
 from tests.seq2seq import tiny
-from tests.seq2seq.running import Loaded
 from tests.tiny import read_metrics, write_lines
 from tests.training.processes import finish, hosts
 from tests.training.runs import assert_same_run, interrupted
@@ -42,10 +40,9 @@ def test_a_run_with_dropout_learns_resumes_bit_for_bit_and_keeps_its_languages(c
     jaxrl.train(configure(*settings, family="mbart25"), train_data=rows, eval_data=rows)
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
-    tuned = Loaded(result.model_dir)
-    assert (tuned.pretrained.tokenizer.src_lang, tuned.pretrained.tokenizer.tgt_lang) == ("en_XX", "ro_RO")
-    texts = answer(tuned.pretrained, tuned.model, tuned.mesh, tuned.params, ["f"], GenerationConfig(max_new_tokens=3))
-    assert texts == ["f a b"]
+    tuned = jaxrl.load_model(result.model_dir)
+    assert (tuned.tokenizer.src_lang, tuned.tokenizer.tgt_lang) == ("en_XX", "ro_RO")
+    assert jaxrl.generate(tuned, ["f"], max_new_tokens=3) == ["f a b"]
 
 
 @pytest.mark.parametrize("search", [BEAMS, "objective.generation_config={do_sample: true, top_p: 0.9}"])

@@ -50,7 +50,7 @@ def wait_until(condition, processes):
         assert time.monotonic() < deadline
         for process in processes:
             assert process.poll() is None, process.stderr.read()
-        time.sleep(0.001)
+        time.sleep(0.004)
 
 
 def logged_steps(run):

@@ -236,7 +236,7 @@ def test_a_caller_who_may_not_read_is_told_so(bucket, config_path, command, stat
     [
         ("data.train=gs://bucket/d/train.jsonl", "read", "gs://bucket/d/train.jsonl"),
         ("model.name=gs://bucket/d", "read", "gs://bucket/d/"),
-        ("output_dir=gs://bucket/d", "read", "a gs:// address"),
+        ("output_dir=gs://bucket/d", "read", "gs://bucket/d/run.json"),
         ("data.train=gs://bucket/d/*.jsonl", "list", "gs://bucket/d"),
     ],
 )

@@ -38,8 +38,14 @@ def shaped(tmp_path):
 
 
 @pytest.mark.tpu_compiler
-@pytest.mark.parametrize("objective", ["sft", "dpo"])
-@pytest.mark.parametrize("tpu", ["v4-8", "v5e-4", "v5p-8", "v6e-4"])
+@pytest.mark.parametrize(
+    ("tpu", "objective"),
+    [
+        *[("v4-8", "dpo"), ("v5e-4", "dpo"), ("v5p-8", "sft"), ("v6e-4", "sft")],
+        *(pytest.param(tpu, "sft", marks=pytest.mark.large) for tpu in ("v4-8", "v5e-4")),
+        *(pytest.param(tpu, "dpo", marks=pytest.mark.large) for tpu in ("v5p-8", "v6e-4")),
+    ],
+)
 def test_the_step_compiles_with_the_kernel_and_with_sharded_state(shaped, tpu, objective):
     tensor = 2 if tpu in ("v4-8", "v6e-4") else 1
     blueprint = Blueprint(shaped(f"objective.name={objective}", f"mesh.tensor={tensor}"), parse_slice(tpu))

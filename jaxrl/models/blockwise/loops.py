@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxrl.losses.soft_cap import soft_cap_slope, soft_capped
-from jaxrl.models.blockwise.tiles import Tiles, Visibility, list_tiles, precision_for
+from jaxrl.models.blockwise.tiles import Visibility, list_tiles, precision_for
 from jaxrl.models.layers import MASKED
 
 HeadsFirst = Float[Array, "heads tokens dim"]
@@ -23,21 +23,23 @@ class _Softmax(NamedTuple):
     peak: Blocks
 
 
-class _Grid(NamedTuple):
-    q: Blocks
-    k: Blocks
-    v: Blocks
-    visibility: Visibility
-    tiles: Tiles
-    cap: float | None
+class _Grid:
+    def __init__(self, q: HeadsFirst, k: HeadsFirst, v: HeadsFirst, visibility: Visibility, cap: float | None) -> None:
+        self.tiles, self.count = list_tiles(visibility)
+        self.until, self.positions, self.horizon = (lax.collapse(x, 0, 2) for x in visibility)
+        self.kv_heads, self.cap = len(k), cap
+        self.q, self.k, self.v = map(self.in_blocks, (q, k, v))
+
+    def in_blocks(self, x: HeadsFirst) -> Blocks:
+        by_block = x.reshape(len(x), *self.until.shape, -1).swapaxes(0, 1)
+        return by_block.reshape(len(by_block), self.kv_heads, -1, x.shape[-1])
 
     def scores(self, step: Int[Array, ""]) -> tuple[Array, Array, Float[Array, "kv_heads members keys"]]:
         """A tile's block of queries, its block of keys, and its masked scores."""
         queries, keys = self.tiles.query_block[step], self.tiles.key_block[step]
-        until, positions, horizon = (lax.collapse(x, 0, 2) for x in self.visibility)
-        size = until.shape[1]
+        size = self.until.shape[1]
         query, key = queries * size + jnp.arange(size)[:, None], keys * size + jnp.arange(size)
-        visible = (key <= query) & (query < until[keys]) & (horizon[queries][:, None] < positions[keys])
+        visible = (key <= query) & (query < self.until[keys]) & (self.horizon[queries][:, None] < self.positions[keys])
         scores = soft_capped(_matmul(self.q[queries], self.k[keys].mT), self.cap)
         return queries, keys, jnp.where(jnp.tile(visible, (scores.shape[1] // size, 1)), scores, MASKED)
 
@@ -46,8 +48,7 @@ def forward(
     q: HeadsFirst, k: HeadsFirst, v: HeadsFirst, visibility: Visibility, cap: float | None
 ) -> tuple[HeadsFirst, Float[Array, "heads 1 tokens"]]:
     """Attention's output, and the logsumexp of each query's scores."""
-    tiles, count = list_tiles(visibility)
-    grid = _Grid(*(_in_blocks(x, len(k), visibility) for x in (q, k, v)), visibility, tiles, cap)
+    grid = _Grid(q, k, v, visibility, cap)
 
     def visit(step: Int[Array, ""], state: _Softmax) -> _Softmax:
         queries, keys, scores = grid.scores(step)
@@ -60,7 +61,7 @@ def forward(
 
     zeros = jnp.zeros((*grid.q.shape[:-1], 1))
     start = _Softmax(jnp.zeros(grid.q.shape), zeros, zeros + MASKED)
-    numerator, denominator, peak = lax.fori_loop(0, count, visit, start)
+    numerator, denominator, peak = lax.fori_loop(0, grid.count, visit, start)
     return _by_head(numerator / denominator, len(q)).astype(q.dtype), _by_head(peak + jnp.log(denominator), len(q)).mT
 
 
@@ -75,9 +76,8 @@ def backward(
     cap: float | None,
 ) -> tuple[HeadsFirst, HeadsFirst, HeadsFirst]:
     """The gradients of `q`, `k` and `v`."""
-    tiles, count = list_tiles(visibility)
-    grid = _Grid(*(_in_blocks(x, len(k), visibility) for x in (q, k, v)), visibility, tiles, cap)
-    d_out, logsumexp, mean_d_probs = (_in_blocks(x, len(k), visibility) for x in (d_out, logsumexp.mT, mean_d_probs.mT))
+    grid = _Grid(q, k, v, visibility, cap)
+    d_out, logsumexp, mean_d_probs = map(grid.in_blocks, (d_out, logsumexp.mT, mean_d_probs.mT))
     # The gradients of keys and values are summed transposed, so that no tile has to be.
     q_turned, d_out_turned = grid.q.mT, d_out.mT
 
@@ -93,18 +93,13 @@ def backward(
         )
 
     zeros = jnp.zeros(grid.k.mT.shape)
-    dq, dk, dv = (x.astype(q.dtype) for x in lax.fori_loop(0, count, visit, (jnp.zeros(grid.q.shape), zeros, zeros)))
+    start = jnp.zeros(grid.q.shape), zeros, zeros
+    dq, dk, dv = (x.astype(q.dtype) for x in lax.fori_loop(0, grid.count, visit, start))
     return _by_head(dq, len(q)), _by_head(dk.mT, len(k)), _by_head(dv.mT, len(v))
 
 
-def _in_blocks(x: HeadsFirst, kv_heads: int, visibility: Visibility) -> Blocks:
-    rows, blocks, size = visibility.until.shape
-    by_block = jnp.moveaxis(x.reshape(len(x), rows * blocks, size, -1), 1, 0)
-    return by_block.reshape(rows * blocks, kv_heads, -1, x.shape[-1])
-
-
 def _by_head(x: Blocks, heads: int) -> HeadsFirst:
-    return jnp.moveaxis(x.reshape(len(x), heads, -1, x.shape[-1]), 0, 1).reshape(heads, -1, x.shape[-1])
+    return x.reshape(len(x), heads, -1, x.shape[-1]).swapaxes(0, 1).reshape(heads, -1, x.shape[-1])
 
 
 def _put(blocks: Blocks, index: Int[Array, ""], block: Array) -> Blocks:
