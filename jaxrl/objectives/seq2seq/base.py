@@ -47,7 +47,8 @@ class EncoderDecoderObjective(Objective[C]):
 
     @property
     def default_microbatch_size(self) -> int:
-        return 8
+        # A microbatch is as wide as its longest row, so smaller ones fit the buckets better.
+        return 4 if self.data.length_buckets else 8
 
     @property
     def fixed_row_length(self) -> int:
