@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run cannot go on, as when the disk is full or the loss diverges. Its checkpoints stay usable."""
 
 
+class TransientError(RunError):
+    """A failure that may pass by itself, such as an outage of the hub or a bucket. The same command is the remedy."""
+
+
 def suggest(name: object, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `name`, or all of them when none is near."""
     choices = list(choices)

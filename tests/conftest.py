@@ -31,6 +31,7 @@ def _own_cache(tmp_path_factory):
     """Tests share compiled programs with each other, and never touch the user's cache."""
     # Under xdist, the workers' folders lie side by side.
     shared = tmp_path_factory.getbasetemp() / (".." if "PYTEST_XDIST_WORKER" in os.environ else ".") / "compiled"
+    shared = Path(os.environ.get("JAXRL_TEST_CACHE", shared))
     jax.config.update("jax_compilation_cache_dir", str(shared.resolve()))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_COMPILATION_CACHE_DIR", str(shared.resolve()))

@@ -1,10 +1,7 @@
 """The `jaxrl` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
 import dataclasses
-import gc
 import json
-import os
-import sys
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -12,9 +9,8 @@ import typer
 from typer import Argument, Option
 
 from jaxrl import __version__
-from jaxrl.cli.terminal import show_messages
-from jaxrl.errors import RunError, UserError
-from jaxrl.storage import reading
+from jaxrl.cli.process import as_a_command
+from jaxrl.errors import UserError
 from jaxrl.training.wording import plain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -193,21 +189,6 @@ def selfcheck(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exits with 2 for a user's mistake, 1 for another failure, and 143 or 130 when stopped by a signal."""
-    # Otherwise transformers says that it has found no torch, which we do not need.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    # Imports and tracing make millions of objects that stay, and by default are searched for garbage again and again.
-    gc.set_threshold(100_000)
-    show_messages()
-    try:
-        with reading():
-            app(arguments, prog_name="jaxrl")
-    except UserError as error:
-        print(f"error: {plain(str(error))}", file=sys.stderr)
-        sys.exit(2)
-    except RunError as error:
-        from jaxrl.training.hosts import exit_at_once
-
-        print(f"error: {plain(str(error))}", file=sys.stderr, flush=True)
-        exit_at_once(1)
-        sys.exit(1)
+    """Runs a command: by default the one that started this process."""
+    with as_a_command():
+        app(arguments, prog_name="jaxrl")
