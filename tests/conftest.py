@@ -19,6 +19,7 @@ import pytest
 import yaml
 
 from jaxrl.cli.main import main
+from jaxrl.objectives.grpo import rewards
 from jaxrl.training.config_file import load_config
 from tests import tiny
 
@@ -53,6 +54,11 @@ def _undo_the_command_line_logging():
     yield
     logger = logging.getLogger("jaxrl")
     logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(autouse=True)
+def _retry_rewards_at_once(monkeypatch):
+    monkeypatch.setattr(rewards, "FIRST_WAIT_SECONDS", 0.001)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["errors", "settings", "storage", "losses", "collate", "models", "data", "objectives", "training", "cli"]
+PLUMBING = ["errors", "settings", "interrupts", "user_files", "storage"]
+LAYERS = [*PLUMBING, "losses", "collate", "models", "data", "objectives", "training", "cli"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

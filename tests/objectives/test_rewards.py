@@ -56,7 +56,7 @@ def test_built_in_rewards():
         {"name": "regex", "pattern": r"^\s*\d"},
         {"name": "length", "target_length": 2},
     ]
-    assert rewards(rewards=chosen)(COLUMNS, PLACES, {}) == [
+    assert rewards(rewards=chosen)(COLUMNS, PLACES, None)[0] == [
         [1, 1, 1, None],
         [0, 1, 1, None],
         [0, 1, 0, 0],
@@ -74,7 +74,7 @@ def test_asynchronous_rewards_overlap_even_inside_a_running_event_loop():
     both = rewards(functools.partial(waits, 1), functools.partial(waits, 2))
 
     async def notebook():
-        return both(COLUMNS, PLACES, {})
+        return both(COLUMNS, PLACES, None)[0]
 
     assert asyncio.run(notebook()) == [[1] * 4, [2] * 4]
     assert list(both.functions) == ["waits", "waits_2"]
@@ -84,13 +84,13 @@ def test_a_reward_cannot_edit_the_data():
     def edits(completion_ids, **kwargs):
         return [ids.pop() for ids in completion_ids]
 
-    assert rewards(edits, edits)(COLUMNS, PLACES, {}) == [[1, 2, 3, 4]] * 2
+    assert rewards(edits, edits)(COLUMNS, PLACES, None)[0] == [[1, 2, 3, 4]] * 2
 
 
 def test_a_reward_file_may_import_its_neighbour(tmp_path):
     (tmp_path / "reward_neighbour.py").write_text("VALUE = 3")
     (file := tmp_path / "r.py").write_text("from reward_neighbour import VALUE\ndef f(prompts): return [VALUE] * 4")
-    assert rewards(rewards=f"{file}:f")(COLUMNS, PLACES, {}) == [[3] * 4]
+    assert rewards(rewards=f"{file}:f")(COLUMNS, PLACES, None)[0] == [[3] * 4]
     with pytest.raises(UserError, match=r"has no function ff\. Did you mean 'f'"):
         rewards(rewards=f"{file}:ff")
     file.write_text("def f(:")
@@ -121,7 +121,7 @@ async def fails_late(answer, **kwargs):
 )
 def test_a_bad_reward_is_named_with_its_row(function, message):
     with pytest.raises(UserError, match=message):
-        rewards(function)(COLUMNS, PLACES, {})
+        rewards(function)(COLUMNS, PLACES, None)[0]
 
 
 @pytest.mark.parametrize(

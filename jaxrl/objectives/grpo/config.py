@@ -52,6 +52,10 @@ class GRPOConfig(ObjectiveConfig):
     """The reward functions. `reward_funcs`, from Python, takes their place."""
     reward_weights: Annotated[tuple[float, ...] | None, BeforeValidator(listed)] = None
     """One weight for each reward; by default all are 1."""
+    reward_retries: int = Field(3, ge=0, le=1000)
+    """How often a reward that raises is called again: after 2, 8 and 32 seconds, and then every two minutes."""
+    reward_timeout: float | None = Field(None, gt=0, le=1e6)
+    """The seconds after which a call of a reward counts as failed; by default there is no limit."""
     num_generations: int = 8
     """Completions for each prompt."""
     max_completion_length: PositiveInt = 256
@@ -91,7 +95,13 @@ class GRPOConfig(ObjectiveConfig):
     num_completions_to_log: int = Field(32, ge=0)
     """How many completions of a logged step go to `completions.jsonl`."""
 
-    free_on_resume = ("pass_threshold", "sampling_microbatch_size", "num_completions_to_log")
+    free_on_resume = (
+        "reward_retries",
+        "reward_timeout",
+        "pass_threshold",
+        "sampling_microbatch_size",
+        "num_completions_to_log",
+    )
 
     @field_validator("num_generations")
     @classmethod

@@ -1,9 +1,6 @@
 """From a reward's name in a config to its function: a built-in, or one in the user's file."""
 
-import hashlib
-import importlib.util
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +10,7 @@ from jaxrl.errors import UserError, suggest
 from jaxrl.objectives.grpo import built_in
 from jaxrl.objectives.grpo.config import GRPOConfig, RewardConfig
 from jaxrl.objectives.on_policy import RewardFunction
+from jaxrl.user_files import import_file
 
 
 def as_text(value: Any) -> str:
@@ -43,16 +41,7 @@ def _run_file(name: str) -> Any:
     path = Path(name).expanduser().resolve()
     if not path.is_file():
         raise UserError(f"objective.rewards: there is no file {name}. A relative path starts at the working directory.")
-    # Rewards from one file share its state, unless it has changed.
-    key = "jaxrl_rewards_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]
-    if key not in sys.modules:
-        spec: Any = importlib.util.spec_from_file_location(key, path)
-        module = sys.modules[key] = importlib.util.module_from_spec(spec)
-        # As when it is run as a script, the file may import its neighbours.
-        sys.path.append(str(path.parent))
-        try:
-            spec.loader.exec_module(module)
-        except Exception as error:
-            del sys.modules[key]
-            raise UserError(f"objective.rewards: loading {name} raised {error!r}. Mend that file.") from error
-    return sys.modules[key]
+    try:
+        return import_file(path)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"objective.rewards: loading {name} raised {error!r}. Mend that file.") from error

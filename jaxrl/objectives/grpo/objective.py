@@ -24,7 +24,7 @@ from jaxrl.models.base import Params
 from jaxrl.models.sampler import Completions, Sampling
 from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, blank_example
 from jaxrl.objectives.grpo.config import GRPOConfig
-from jaxrl.objectives.grpo.rewards import Notes, Rewards
+from jaxrl.objectives.grpo.rewards import Rewards
 from jaxrl.objectives.grpo.rollout import Rollout, summarise
 from jaxrl.objectives.grpo.update import TERM, SampledRows, policy_loss
 from jaxrl.objectives.on_policy import OnPolicy, TrainerState
@@ -126,11 +126,10 @@ class GRPO(OnPolicy[GRPOConfig]):
             [{"role": "assistant", "content": x}] if isinstance(q, list | tuple) else x
             for q, x in zip(asked, texts, strict=True)
         ]
-        notes = Notes()
-        rewards = self.rewards(
+        rewards, notes = self.rewards(
             columns | {"prompts": asked, "completions": answers, "completion_ids": ids},
             [record.place for record in records],
-            {"trainer_state": state, "log_metric": notes.log_metric, "log_extra": notes.log_extra},
+            state,
         )
         samples = [
             {name: values[n] for name, values in notes.extra.items() if n < len(values)}

@@ -1,14 +1,12 @@
 """Reward functions with TRL's signature: calling them, and checking what they return."""
 
-import asyncio
 import copy
 import functools
-import inspect
+import itertools
+import logging
 import math
-import threading
-import traceback
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import Future
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,13 +14,18 @@ import numpy as np
 from jaxrl.data.records import Record
 from jaxrl.errors import UserError
 from jaxrl.objectives.grpo import built_in
+from jaxrl.objectives.grpo.calling import FAILURES, Call, RewardUnavailable, describe, is_mistake
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.loading import as_text, load_reward
-from jaxrl.objectives.on_policy import RewardFunction
+from jaxrl.objectives.on_policy import RewardFunction, TrainerState
+
+logger = logging.getLogger(__name__)
 
 Columns = dict[str, list[Any]]
 """Keyword arguments with one value for each completion."""
 
+FIRST_WAIT_SECONDS = 2.0
+_LONGEST_WAIT_SECONDS = 120.0
 _RUN_METRICS = ("step", "epoch", "loss", "grad_norm", "learning_rate", "step_time", "num_tokens")
 _OWN_METRICS = (*_RUN_METRICS, "reward", "entropy", "kl")
 
@@ -46,6 +49,7 @@ class Notes:
 class Rewards:
     def __init__(self, config: GRPOConfig, functions: Sequence[RewardFunction] | None) -> None:
         self._configs = () if functions else config.rewards
+        self._retries, self._timeout = config.reward_retries, config.reward_timeout
         named = [(_name_of(function), function) for function in functions or ()]
         named += [(reward.name.rpartition(":")[2], load_reward(reward, config)) for reward in self._configs]
         if not named:
@@ -77,66 +81,55 @@ class Rewards:
                     problem = "final_number finds no number in it. Add one, or use exact_match."
                     raise record.error(reward.column, problem)
 
-    def __call__(self, columns: Columns, places: list[str], extras: dict[str, Any]) -> list[list[float | None]]:
-        """Each function's rewards. `places` says where each completion's prompt came from."""
+    def __call__(
+        self, columns: Columns, places: list[str], state: TrainerState
+    ) -> tuple[list[list[float | None]], Notes]:
+        """Each function's rewards, and what the functions logged. `places` says where each prompt came from."""
 
-        def start(function: RewardFunction, rows: slice = slice(None)) -> Callable[[], Any]:
+        def start(name: str, rows: slice = slice(None)) -> tuple[Call, Notes]:
             # A copy, since a function may edit its arguments, and the records serve again next epoch.
-            return _start(function, {key: copy.deepcopy(values[rows]) for key, values in columns.items()} | extras)
+            arguments, own = {key: copy.deepcopy(values[rows]) for key, values in columns.items()}, Notes()
+            extras = {"trainer_state": state, "log_metric": own.log_metric, "log_extra": own.log_extra}
+            return Call(self.functions[name], arguments | extras, self._timeout), own
 
         # All are started before any is awaited, so that asynchronous ones overlap.
-        running, rewards = {name: start(function) for name, function in self.functions.items()}, []
-        for name, result in running.items():
-            try:
-                values = result()
-            except Exception as error:
-                place = _find_failing(functools.partial(start, self.functions[name]), places)
-                frame = traceback.extract_tb(error.__traceback__)[-1]
-                raise UserError(
-                    f"The reward {name} raised {error!r} ({frame.filename} line {frame.lineno}) on {place}. Mend it."
-                ) from error
+        running = {name: start(name) for name in self.functions}
+        rewards, notes = [], Notes()
+        for name, (call, own) in running.items():
+            for retry in itertools.count():
+                try:
+                    values = call.result()
+                    break
+                except FAILURES as error:
+                    if retry == self._retries:
+                        raise _failure(name, error, functools.partial(start, name), places) from error
+                    seconds = min(FIRST_WAIT_SECONDS * 4 ** min(retry, 10), _LONGEST_WAIT_SECONDS)
+                    logger.warning(f"The reward {name} raised {describe(error)}. Trying again in {seconds:g} s.")
+                time.sleep(seconds)
+                call, own = start(name)
             rewards.append(_checked(name, values, places))
-        return rewards
+            notes.metrics += own.metrics
+            notes.extra |= own.extra
+        return rewards, notes
 
 
-def _start(function: RewardFunction, arguments: dict[str, Any]) -> Callable[[], Any]:
-    """Calls `function`, and returns a way to get its result or its exception."""
-    parameters = inspect.signature(function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        arguments = {key: value for key, value in arguments.items() if key in parameters}
-    outcome: Future[Any] = Future()
-    try:
-        result = function(**arguments)
-        result = list(result) if isinstance(result, Iterator) else result
-    except Exception as error:
-        outcome.set_exception(error)
-        return outcome.result
-    if inspect.isawaitable(result):
-        return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result
-    return lambda: result
-
-
-async def _awaited(result: Awaitable[Any]) -> Any:
-    return await result
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the whole run, since clients bind to theirs, and on its own thread, since notebooks have one."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-def _find_failing(start: Callable[[slice], Callable[[], Any]], places: list[str]) -> str:
-    """The first prompt whose group alone makes the function raise."""
+def _failure(
+    name: str, error: BaseException, start: Callable[[slice], tuple[Call, Notes]], places: list[str]
+) -> UserError:
+    """The error for a reward whose last try failed. A mistake is traced to the first group that shows it alone."""
+    problem = f"The reward {name} raised {describe(error)}"
+    if not is_mistake(error):
+        return RewardUnavailable(
+            f"{problem} on {_batch_of(places)}. Check what it depends on, "
+            "or raise objective.reward_retries or objective.reward_timeout."
+        )
     for place in dict.fromkeys(places):
         first = places.index(place)
         try:
-            start(slice(first, first + places.count(place)))()
-        except Exception:
-            return place
-    return _batch_of(places)
+            start(slice(first, first + places.count(place)))[0].result()
+        except FAILURES:
+            return UserError(f"{problem} on {place}. Mend it.")
+    return UserError(f"{problem} on {_batch_of(places)}. Mend it.")
 
 
 def _batch_of(places: list[str]) -> str:
