@@ -5,9 +5,10 @@ from typing import Any
 
 from jaxrl.data.source_config import SourceConfig
 from jaxrl.data.sources.base import Source
+from jaxrl.data.sources.outages import raise_if_outage
 from jaxrl.data.sources.splits import choose_split
-from jaxrl.errors import UserError
-from jaxrl.storage import locate
+from jaxrl.errors import RunError, UserError
+from jaxrl.storage import locate, reading
 
 
 def hub_source(config: SourceConfig, role: str) -> Source:
@@ -21,10 +22,13 @@ def hub_source(config: SourceConfig, role: str) -> Source:
     # Otherwise each load is reported to a download counter.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
-        dataset, split = _load(datasets, config, role)
-    except UserError:
+        with reading(config.path):
+            dataset, split = _load(datasets, config, role)
+    except (UserError, RunError):
         raise
     except Exception as error:
+        if not datasets.config.HF_HUB_OFFLINE:
+            raise_if_outage(error, config.path)
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise UserError(
             f"data.{role}: cannot open {config.path}: {cause}. Check its name, config and split, and your access."

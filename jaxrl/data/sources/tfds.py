@@ -14,9 +14,10 @@ import numpy as np
 from jaxrl.data.source_config import SourceConfig
 from jaxrl.data.sources.base import Broken, Rows, Source
 from jaxrl.data.sources.file import File
+from jaxrl.data.sources.outages import raise_if_outage
 from jaxrl.data.sources.parquet import parquet_rows
 from jaxrl.data.sources.splits import choose_split
-from jaxrl.errors import UserError
+from jaxrl.errors import RunError, UserError
 from jaxrl.storage import is_remote, locate, reading
 
 _RECORDS_AT_ONCE = 64
@@ -33,10 +34,11 @@ def import_tfds() -> Any:
 def tfds_source(config: SourceConfig, role: str) -> Source:
     """A dataset by `tfds:NAME`, which is prepared if need be, or by its prepared folder."""
     try:
-        info = _builder(config).info
+        with reading(config.path):
+            info = _builder(config).info
         split = config.split or choose_split(config.path, role, list(info.splits))
         shards = info.splits[split].file_instructions
-    except UserError:
+    except (UserError, RunError):
         raise
     except ImportError as error:
         raise UserError(
@@ -44,6 +46,7 @@ def tfds_source(config: SourceConfig, role: str) -> Source:
             "Install it, or prepare the dataset elsewhere and name its folder."
         ) from error
     except Exception as error:
+        raise_if_outage(error, config.path)
         # A builder is other people's code, and TFDS reports even a misspelt split as an AssertionError.
         raise UserError(
             f"data.{role}: TFDS cannot open {config.path}: {_first_line(error)} "
