@@ -79,7 +79,9 @@ def _folder_sources(folder: File, role: str, split: str | None, names: Collectio
 def _data_files(folder: File) -> Iterator[File]:
     for path in folder.path.iterdir():
         file = File(path, f"{folder.name.rstrip('/')}/{path.name}")
-        if _NOT_DATA.match(path.name) or path == folder.path:
+        # A bucket's console marks a folder with an empty object, which is listed in it under the folder's own name.
+        is_marker = path.name == folder.path.name and not path.exists()
+        if _NOT_DATA.match(path.name) or path == folder.path or is_marker:
             continue
         if file.suffix in SUFFIXES or _ALIGNED.search(path.name):
             yield from _data_files(file) if path.is_dir() else [file]
