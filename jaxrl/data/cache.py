@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from jaxrl.data.store import Store, StoreWriter
+from jaxrl.data.store import Store, StoreWriter, is_intact
 from jaxrl.storage import writing
 
 logger = logging.getLogger(__name__)
@@ -26,13 +26,15 @@ def uncached(write: Callable[[StoreWriter], Store]) -> Store:
 
 
 def cached(folder: Path, key: str, write: Callable[[StoreWriter], Store]) -> Store:
-    """The store of that key, which `write` makes if there is none."""
+    """The store of that key, which `write` makes if there is none or it is damaged."""
     path = folder / f"{key}.examples"
-    with suppress(OSError, ValueError), path.open("rb") as stored:
-        # Not every disk records reads, and a shared cache may be read-only.
-        with suppress(OSError):
-            os.utime(path)
-        return Store(stored)
+    with suppress(OSError), path.open("rb") as stored:
+        if is_intact(stored):
+            # Not every disk records reads, and a shared cache may be read-only.
+            with suppress(OSError):
+                os.utime(path)
+            return Store(stored)
+        logger.warning(f"The cached tokens in {path} are damaged, so the data is tokenised again.")
     partial = folder / f"{uuid.uuid4().hex}.partial"
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -47,6 +47,13 @@ class Dataset:
     columns: list[str]
     """The name of every field that any record has."""
     report: Report
+    source_digest: str
+    """Identifies what the user gave: the sources' contents, order, weights and columns, and the examples' images.
+
+    It does not depend on where they lie, nor on how they are tokenised.
+    """
+    records_read: int
+    """All records of those sources, with the dropped and the held-out ones."""
 
     def place(self, index: int) -> str:
         """Such as `train.jsonl line 212`."""
@@ -67,8 +74,8 @@ class Dataset:
 class Pool:
     """The examples of several stores, numbered through, from which datasets are drawn."""
 
-    def __init__(self, stores: Sequence[Store]) -> None:
-        self._stores = stores
+    def __init__(self, stores: Sequence[Store], source_digest: str) -> None:
+        self._stores, self._source_digest = stores, source_digest
         self._starts = np.cumsum([0, *map(len, stores)])
         self.reports = [report for store in stores for report in store.files]
         self.parts = [np.arange(len(store)) + start for store, start in zip(stores, self._starts, strict=False)]
@@ -100,4 +107,6 @@ class Pool:
             tiles=counts("tiles"),
             columns=list(dict.fromkeys(name for store in stores for name in store.columns)),
             report=report,
+            source_digest=self._source_digest,
+            records_read=sum(file.read for file in self.reports),
         )

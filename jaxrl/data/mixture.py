@@ -1,6 +1,8 @@
 """The stores of a split's sources, put together: a part held out, and the rest in its proportions."""
 
-from collections.abc import Sequence
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,7 +20,8 @@ class Part:
 
     name: str
     store: Store
-    weight: float | None = None
+    weight: float | None
+    columns: Mapping[str, str | None]
 
     def __post_init__(self) -> None:
         if not len(self.store):
@@ -31,7 +34,8 @@ def combine(
     parts: Sequence[Part], eval_fraction: float | None = None, seed: int = 0, is_running_text: bool = False
 ) -> tuple[Dataset, Dataset | None]:
     """The dataset, and what is held out of it. That comes first, so no repeat of an example lands on both sides."""
-    pool, name = Pool([part.store for part in parts]), " + ".join(part.name for part in parts)
+    pool = Pool([part.store for part in parts], _source_digest(parts))
+    name = " + ".join(part.name for part in parts)
     report, members, held_out = Report.of(name, pool.reports), pool.parts, None
     if eval_fraction:
         if is_running_text:
@@ -52,3 +56,8 @@ def combine(
     drawn, counts = mix(members, weights, None if is_running_text else seed)
     shares = [(part.name, len(member), count) for part, member, count in zip(parts, members, counts, strict=True)]
     return pool.draw(drawn, replace(report, mixture=shares)), held_out
+
+
+def _source_digest(parts: Sequence[Part]) -> str:
+    given = [[part.store.source_digest, part.weight, dict(part.columns)] for part in parts]
+    return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()

@@ -36,8 +36,10 @@ def _shuffled(examples: int, seed: int, epoch: int) -> Int[np.ndarray, " example
     return np.frombuffer(draws, "<u8").argsort(kind="stable")
 
 
-def in_batches(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
+def in_batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    """Slices of `items`, each taken only when it is asked for, since a dataset decodes the examples of a slice."""
+    for start in range(0, len(items), size):
+        yield items[start : start + size]
 
 
 @contextmanager

@@ -1,10 +1,12 @@
-"""Examples in one memory-mapped file: each in MessagePack, then an index, then a description in JSON."""
+"""Examples in one memory-mapped file: each in MessagePack, then an index, a description in JSON and a checksum."""
 
 import dataclasses
 import hashlib
 import json
 import mmap
+import os
 import struct
+import zlib
 from typing import IO, Any
 
 import msgpack
@@ -31,8 +33,9 @@ INDEX = np.dtype(
 )
 """All that is asked of every example before the first step, so that none has to be decoded."""
 _ENTRY = struct.Struct("<qqiiiiiQ16s")
-_FOOTER = struct.Struct("<qq8s")
-_MARK = b"jaxrl.ex"
+_FOOTER = struct.Struct("<qq")
+_CHECKSUM_BYTES = 4
+_BLOCK_BYTES = 2**20
 
 
 def _digest(example: Example) -> bytes:
@@ -47,17 +50,32 @@ def _digest(example: Example) -> bytes:
     return digest.digest()
 
 
+def _checksum(file: IO[bytes], length: int) -> bytes:
+    """The CRC-32 of the first `length` bytes. They are read, since mapped pages would count as our memory."""
+    file.seek(0)
+    checksum = 0
+    for start in range(0, length, _BLOCK_BYTES):
+        checksum = zlib.crc32(file.read(min(_BLOCK_BYTES, length - start)), checksum)
+    return checksum.to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def is_intact(file: IO[bytes]) -> bool:
+    """Whether a store's file is still as it was written."""
+    length = file.seek(0, os.SEEK_END) - _CHECKSUM_BYTES
+    return length > 0 and _checksum(file, length) == file.read()
+
+
 class Store:
     def __init__(self, file: IO[bytes], held: dict[int, Example] | None = None) -> None:
-        """Raises `ValueError` if the file is not whole. It may be closed, or even removed, afterwards."""
+        """The file may be closed, or even removed, afterwards."""
         self._map, self._held = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), held or {}
-        start, count, mark = _FOOTER.unpack(self._map[-_FOOTER.size :].rjust(_FOOTER.size))
-        if mark != _MARK:
-            raise ValueError("the file is cut short")
+        footer = len(self._map) - _FOOTER.size - _CHECKSUM_BYTES
+        start, count = _FOOTER.unpack_from(self._map, footer)
         self.index = np.frombuffer(self._map, INDEX, count, start)
-        about = json.loads(self._map[start + self.index.nbytes : -_FOOTER.size])
+        about = json.loads(self._map[start + self.index.nbytes : footer])
         self.files = [FileReport(**report) for report in about["files"]]
         self.columns: list[str] = about["columns"]
+        self.source_digest: str = about["source_digest"]
         self._folders = [epath.Path(folder) if folder else None for folder in about["folders"]]
 
     def __len__(self) -> int:
@@ -87,6 +105,10 @@ class StoreWriter:
         self._held: dict[int, Example] = {}
         self.is_reusable = True
         """Whether the file is all that a later run would need."""
+        self.source_digest = hashlib.sha256()
+        """The sources add their contents to it as they are read."""
+        # Apart, since records are read ahead of the examples by an amount that may change.
+        self._image_digest = hashlib.sha256()
 
     def add(self, example: Example, file: int, number: int, size: int, prompt_key: int) -> None:
         try:
@@ -95,14 +117,19 @@ class StoreWriter:
             # A record from Python may hold any object, and nothing is ever pickled.
             self._held[len(self._index) // _ENTRY.size] = example
         self.is_reusable &= not (self._held or example.images)
+        for image in example.images:
+            self._image_digest.update(image.digest.encode())
         extent = len(example), len(example.prompt), example.tiles
         self._index += _ENTRY.pack(self._end, number, file, size, *extent, prompt_key, _digest(example))
 
     def finish(self, files: list[FileReport], folders: list[epath.Path | None], columns: list[str]) -> Store:
         reports, paths = [dataclasses.asdict(report) for report in files], [x and str(x) for x in folders]
         self._file.write(self._index)
-        self._file.write(json.dumps({"files": reports, "folders": paths, "columns": columns}).encode())
-        self._file.write(_FOOTER.pack(self._end, len(self._index) // _ENTRY.size, _MARK))
+        digest = hashlib.sha256(self.source_digest.digest() + self._image_digest.digest()).hexdigest()
+        about = {"files": reports, "folders": paths, "columns": columns, "source_digest": digest}
+        self._file.write(json.dumps(about).encode())
+        self._file.write(_FOOTER.pack(self._end, len(self._index) // _ENTRY.size))
+        self._file.write(_checksum(self._file, self._file.tell()))
         self._file.flush()
         return Store(self._file, self._held)
 

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from importlib import resources
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from jaxrl.data.mixture import Part, combine
 from jaxrl.data.preparation import Preparation
 from jaxrl.data.source_config import SourceConfig
 from jaxrl.data.sources import Source, implied_eval, open_rows, open_sources
+from jaxrl.data.sources.digests import hashed_into
+from jaxrl.data.store import Store, StoreWriter
 from jaxrl.errors import UserError
 from jaxrl.objectives.base import Objective
 from jaxrl.storage import is_remote
@@ -26,6 +29,7 @@ from jaxrl.training.runtime import cache_folder
 Rows = Iterable[Mapping[str, Any]]
 
 _APPLIED_AFTER_ENCODING = {"train", "eval", "eval_fraction", "shuffle"}
+_ENCODING_LIBRARIES = ("transformers", "tokenizers", "jinja2", "pyarrow")
 
 
 def read_datasets(
@@ -64,17 +68,24 @@ class _Reader:
         return [(entry, open_sources(entry, split, self._renaming(entry).names)) for entry in entries]
 
     def read(self, entry: SourceConfig | None, sources: list[Source]) -> Part:
-        write = functools.partial(self._preparation.write, sources, self._renaming(entry))
-        contents = [source.fingerprint() for source in sources]
         name = entry.path if entry and len(sources) > 1 else sources[0].name
+        weight = entry.weight if entry else None
+        return Part(name, self._store(entry, sources), weight, self._config.data.columns_of(entry))
+
+    def _store(self, entry: SourceConfig | None, sources: list[Source]) -> Store:
+        def write(writer: StoreWriter) -> Store:
+            hashed = [hashed_into(writer.source_digest, source) for source in sources]
+            return self._preparation.write(hashed, self._renaming(entry), writer)
+
+        contents = [source.fingerprint() for source in sources]
         if entry is None or None in contents:
-            return Part(name, uncached(write), entry.weight if entry else None)
+            return uncached(write)
         origins = [(source.name, str(source.folder), source.remarks) for source in sources]
         key = _digest([self._settings, entry.columns, origins, contents])
         # Memory can be mapped only from a local disk.
         named = self._config.train.cache_dir
         folder = Path(cache_folder(None if named and is_remote(named) else named), "data")
-        return Part(name, cached(folder, key, write), entry.weight)
+        return cached(folder, key, write)
 
     def _renaming(self, entry: SourceConfig | None) -> Renaming:
         return Renaming(self._config.data.columns_of(entry), keeps_originals=self._objective.record_kind == "prompt")
@@ -93,7 +104,8 @@ class _Reader:
         dates = re.findall(r"strftime_now\(([^)]*)\)", str(tokenizer.chat_template))
         return _digest(
             [
-                _code(),
+                _code_digest(Path(str(resources.files("jaxrl")))),
+                [version(library) for library in _ENCODING_LIBRARIES],
                 [type(objective).__name__, objective.encoding_key, repr(objective.model.spec)],
                 self._config.data.model_dump(mode="json", exclude=_APPLIED_AFTER_ENCODING),
                 [type(tokenizer).__name__, backend.to_str() if backend else sorted(tokenizer.get_vocab().items())],
@@ -104,12 +116,9 @@ class _Reader:
 
 
 @functools.cache
-def _code() -> list[str]:
-    """The code that encodes, and not its version number, so that a changed checkout reads no stale tokens."""
-    package = Path(__file__).parents[1]
-    files = sorted(path for folder in ("data", "objectives") for path in (package / folder).rglob("*.py"))
-    files.append(package / "models" / "tokenizer.py")
-    return [_digest([path.read_text("utf-8") for path in files]), version("transformers"), version("tokenizers")]
+def _code_digest(package: Path) -> str:
+    """Identifies all of the package's code, so that a changed checkout reads no stale tokens, wherever the change."""
+    return _digest([path.read_text("utf-8") for path in sorted(package.rglob("*.py"))])
 
 
 def _digest(value: Any) -> str:

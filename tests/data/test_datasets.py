@@ -1,3 +1,4 @@
+import io
 import itertools
 import json
 import os
@@ -15,12 +16,15 @@ from hypothesis import strategies as st
 
 from jaxrl import UserError
 from jaxrl.data.cache import uncached
+from jaxrl.data.dataset import Examples
 from jaxrl.data.example import Cut, Example, Picture
+from jaxrl.data.order import in_batches
 from jaxrl.data.preparation import Preparation
 from jaxrl.data.report import FileReport
 from jaxrl.data.selection import hold_out, mix
-from jaxrl.data.store import Store
+from jaxrl.data.store import Store, is_intact
 from jaxrl.training.feeds import make_feed
+from jaxrl.training.reading import _code_digest
 from tests import tiny
 from tests.data.test_sources import WRITERS
 from tests.seq2seq import tiny as tiny_seq2seq
@@ -143,6 +147,34 @@ def test_an_interrupted_or_damaged_cache_is_never_read(read, pairs, passes, tmp_
         stored.write_bytes(stored.read_bytes()[:length])
         assert read.texts(read(pairs)) == expected
     assert len(passes) == 5
+
+
+def test_a_flipped_bit_anywhere_in_the_cache_is_noticed_and_the_tokens_are_made_again(
+    read, pairs, passes, tmp_path, caplog
+):
+    expected = read.texts(read(pairs))
+    (stored,) = (tmp_path / "cache" / "jaxrl" / "data").iterdir()
+    whole = stored.read_bytes()
+    for at in range(len(whole)):
+        assert not is_intact(io.BytesIO(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]))
+    stored.write_bytes(whole[:9] + bytes([whole[9] ^ 1]) + whole[10:])
+    assert read.texts(read(pairs)) == read.texts(read(pairs)) == expected
+    assert (len(passes), stored.read_bytes(), caplog.text.count("are damaged")) == (2, whole, 1)
+
+
+def test_the_caches_key_follows_code_in_any_folder_of_the_package(tmp_path):
+    def digest(name, code):
+        (tmp_path / name / "new" / "deep").mkdir(parents=True)
+        (tmp_path / name / "new" / "deep" / "moved.py").write_text(code)
+        return _code_digest(tmp_path / name)
+
+    assert digest("a", "limit = 1") == digest("b", "limit = 1") != digest("c", "limit = 2")
+
+
+def test_examples_are_decoded_one_batch_at_a_time():
+    made = []
+    batches = in_batches(Examples(10**6, lambda index: made.append(index) or index, b""), 4)
+    assert (next(batches), next(batches), made) == ([0, 1, 2, 3], [4, 5, 6, 7], list(range(8)))
 
 
 def test_tokens_unused_for_a_month_are_removed_and_a_run_that_holds_them_goes_on(read, pairs, passes, tmp_path):

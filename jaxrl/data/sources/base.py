@@ -44,6 +44,8 @@ class Source:
     folder: epath.Path | None = None
     remarks: list[str] = field(default_factory=list)
     """What the reader passed over or had to decide. It adds to these as it goes."""
+    file_digests: Callable[[], list[str]] | None = None
+    """The SHA-256 of each file, for a source that is the user's own files and nothing else."""
 
     def place(self, number: int) -> str:
         return f"{self.name} {self.unit} {number}"

@@ -29,6 +29,13 @@ _NOT_TEXT = re.compile(f"[\0{_BAD_BYTE}]")
 codecs.register_error("jaxrl.mark", lambda error: (_BAD_BYTE, error.end))
 
 
+def _sha256(file: Any) -> str:
+    digest = hashlib.sha256()
+    while block := file.read(2**17):
+        digest.update(block)
+    return digest.hexdigest()
+
+
 class File:
     def __init__(self, path: epath.Path, name: str) -> None:
         """`name` is the path as the user wrote it."""
@@ -70,11 +77,17 @@ class File:
             yield stack.enter_context(gzip.GzipFile(fileobj=file)) if is_zipped else file
 
     def fingerprint(self) -> str | None:
-        digest = hashlib.sha256()
+        return None if self._spooled else self._stored_digest
+
+    def digest(self) -> str:
+        """The SHA-256 of the contents, unzipped, since gzip also stores when and how hard it packed them."""
+        with self.open() as file:
+            return _sha256(file) if isinstance(file, gzip.GzipFile) else self._stored_digest
+
+    @cached_property
+    def _stored_digest(self) -> str:
         with self._stored() as file:
-            while block := file.read(2**17):
-                digest.update(block)
-        return None if self._spooled else digest.hexdigest()
+            return _sha256(file)
 
     @cached_property
     def head(self) -> bytes:

@@ -42,7 +42,7 @@ def file_source(file: File, names: Collection[str]) -> Source:
         rows = partial(table_rows, file, names, remarks)
     else:
         rows = partial(text_rows, file)
-    return Source(file.name, unit, rows, file.fingerprint, file.path.parent, remarks)
+    return Source(file.name, unit, rows, file.fingerprint, file.path.parent, remarks, lambda: [file.digest()])
 
 
 def _starts_as_a_table(file: File, names: Collection[str]) -> bool:

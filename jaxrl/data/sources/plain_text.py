@@ -20,7 +20,14 @@ def aligned(source: File, target: File) -> Source:
         first, second = source.fingerprint(), target.fingerprint()
         return first and second and f"{first} {second}"
 
-    return Source(source.name, "line", lambda: _aligned_rows(source, target), fingerprint, source.path.parent)
+    return Source(
+        source.name,
+        "line",
+        lambda: _aligned_rows(source, target),
+        fingerprint,
+        source.path.parent,
+        file_digests=lambda: [source.digest(), target.digest()],
+    )
 
 
 def _aligned_rows(source: File, target: File) -> Rows:
