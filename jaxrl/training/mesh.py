@@ -1,16 +1,22 @@
 """The device mesh."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 from pydantic import model_validator
 
 from jaxrl.errors import UserError
 from jaxrl.models.sharding import MESH_AXES
 from jaxrl.settings import Section
+from jaxrl.training.hosts import leader_logger
+
+logger = leader_logger(__name__)
 
 
 class MeshConfig(Section):
@@ -30,6 +36,7 @@ class MeshConfig(Section):
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
+    """`devices` on the axes `data`, `fsdp` and `tensor`, with the fastest links along the last."""
     sizes = [getattr(config, axis) for axis in MESH_AXES]
     named = math.prod(size for size in sizes if size > 0)
     # On one CPU host the devices are simulated, so a mesh may leave some out. An idle chip is a mistake.
@@ -40,4 +47,39 @@ def make_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
         raise UserError(
             f"mesh: {config} does not fit {len(devices)} devices. Make the sizes multiply to that, or set one to -1."
         )
-    return jax.make_mesh(sizes, MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes), devices=devices)
+    return Mesh(_arrange_slices(sizes, devices), MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def group_by_slice(devices: Sequence[Any]) -> list[list[Any]]:
+    """The chips of each TPU slice. Other devices count as one slice."""
+    if devices[0].platform != "tpu":
+        return [list(devices)]
+    slices = defaultdict(list)
+    for device in devices:
+        slices[getattr(device, "slice_index", 0)].append(device)
+    return [slices[index] for index in sorted(slices)]
+
+
+def _arrange_slices(sizes: Sequence[int], devices: Sequence[Any]) -> np.ndarray:
+    """The network between slices is slow, so `data` crosses it, which moves only gradients."""
+    data, fsdp, tensor = sizes
+    slices = group_by_slice(devices)
+    along_data = math.gcd(data, len(slices))
+    along_fsdp = len(slices) // along_data
+    if len({len(chips) for chips in slices}) > 1:
+        raise UserError(f"The TPU slices have {[len(chips) for chips in slices]} chips. Use slices of one size.")
+    remedy = f"Set mesh.data={len(slices)} mesh.fsdp=-1, and keep mesh.tensor within a slice of {len(slices[0])} chips."
+    if fsdp % along_fsdp:
+        raise UserError(f"mesh: tensor={tensor} would split each layer over several TPU slices. {remedy}")
+    if along_fsdp > 1:
+        logger.warning(f"mesh.fsdp spans {along_fsdp} TPU slices, so weights cross the slow network. {remedy}")
+    blocks = [_arrange_slice((data // along_data, fsdp // along_fsdp, tensor), chips) for chips in slices]
+    return np.concatenate([np.hstack(blocks[n : n + along_fsdp]) for n in range(0, len(blocks), along_fsdp)])
+
+
+def _arrange_slice(sizes: Sequence[int], devices: Sequence[Any]) -> np.ndarray:
+    try:
+        return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    except (TypeError, ValueError):
+        # JAX cannot split every side of a torus, such as the 28 of v5p-896. Host by host, `tensor` stays close.
+        return np.reshape(sorted(devices, key=lambda device: (device.process_index, device.id)), sizes)

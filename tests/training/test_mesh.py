@@ -1,0 +1,105 @@
+import itertools
+import math
+from collections import defaultdict
+
+import jax
+import pytest
+from jax.experimental import topologies
+
+from jaxrl.errors import UserError
+from jaxrl.training.mesh import MeshConfig, make_mesh
+from jaxrl.training.slices import parse_slice
+
+KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite"}
+NAMES = [f"{name}-{2 * chips}" for name in ("v4", "v5p") for chips in (4, 8, 16, 32, 64, 128, 192, 256)]
+NAMES += [f"{name}-{chips}" for name in ("v5e", "v6e") for chips in (1, 4, 8, 16, 32, 64, 128, 256)]
+
+
+class Chip:
+    """What JAX reads of a TPU device to lay out a mesh."""
+
+    platform, core_on_chip, num_cores = "tpu", 0, 1
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+def chips_of(name, slices=1):
+    """A host of a pod has a square of four chips."""
+    tpu = parse_slice(name)
+    shape = [int(side) for side in tpu.topology.split(":")[1].split("x")] + [1]
+    chips, hosts = [], {}
+    for index, z, y, x in itertools.product(range(slices), *map(range, shape[2::-1])):
+        host = hosts.setdefault((index, x // 2, y // 2, z) if tpu.hosts > 1 else index, len(hosts))
+        kind = KINDS[tpu.chip.generation]
+        chips.append(Chip(id=len(chips), coords=(x, y, z), device_kind=kind, process_index=host, slice_index=index))
+    return chips
+
+
+def compiler_chips_of(name):
+    tpu = parse_slice(name)
+    return topologies.get_topology_desc(tpu.topology, platform="tpu", **tpu.topology_kwargs).devices
+
+
+def meshes_of(chips):
+    for data, tensor in itertools.product((1, 2, 4), (1, 2, 4, 8)):
+        if len(chips) % (data * tensor) == 0:
+            yield (data, len(chips) // data // tensor, tensor), make_mesh(MeshConfig(data=data, tensor=tensor), chips)
+
+
+def check_every_mesh(chips):
+    for sizes, mesh in meshes_of(chips):
+        assert mesh.devices.shape == sizes
+        assert sorted(chip.id for chip in mesh.devices.flat) == sorted(chip.id for chip in chips)
+        # JAX builds a batch from the hosts' own rows only if any two hosts hold the same rows, or none in common.
+        rows = defaultdict(set)
+        for place, chip in enumerate(mesh.devices.flat):
+            rows[chip.process_index].add(place // sizes[2])
+        distinct = set(map(frozenset, rows.values()))
+        assert sum(map(len, distinct)) == math.prod(sizes[:2])
+
+
+@pytest.mark.parametrize("name", [*NAMES, "v5p-640", "v5p-896", "v4-1408"])
+def test_every_mesh_builds_on_every_slice(name):
+    check_every_mesh(chips_of(name))
+
+
+@pytest.mark.tpu_compiler
+@pytest.mark.parametrize("name", NAMES)
+def test_every_mesh_builds_on_the_devices_of_the_compiler(name):
+    check_every_mesh(compiler_chips_of(name))
+
+
+@pytest.mark.parametrize("name", ["v4-64", "v5e-16", "v5p-128", "v6e-8", "v6e-16"])
+def test_where_jax_has_an_order_it_is_used(name):
+    chips, compared = chips_of(name), 0
+    for sizes, mesh in meshes_of(chips):
+        try:
+            expected = jax.make_mesh(sizes, mesh.axis_names, devices=chips)
+        except NotImplementedError:
+            continue
+        assert mesh.devices.tolist() == expected.devices.tolist()
+        compared += 1
+    assert compared
+
+
+def slices_of(devices):
+    return {chip.slice_index for chip in devices.flat}
+
+
+def test_only_the_data_axis_crosses_slices(caplog):
+    mesh = make_mesh(MeshConfig(data=4, tensor=2), chips_of("v6e-16", slices=2))
+    assert [slices_of(replica) for replica in mesh.devices] == [{0}, {0}, {1}, {1}]
+    assert len(set(mesh.devices.flat)) == 32
+    assert not caplog.text
+
+
+def test_weights_split_over_slices_get_a_warning_and_layers_a_refusal(caplog):
+    chips = chips_of("v6e-4", slices=4)
+    mesh = make_mesh(MeshConfig(data=2, tensor=4), chips)
+    assert [[slices_of(group) for group in replica] for replica in mesh.devices] == [[{0}, {1}], [{2}, {3}]]
+    assert "Set mesh.data=4" in caplog.text
+    with pytest.raises(UserError, match=r"several TPU slices. Set mesh.data=4"):
+        make_mesh(MeshConfig(tensor=8), chips)
+    with pytest.raises(UserError, match="slices of one size"):
+        make_mesh(MeshConfig(), chips[:-2])
