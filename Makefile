@@ -1,16 +1,20 @@
 # Each target makes the virtual environment that it needs. Only Python 3.11 or newer is assumed.
 PYTHON ?= python3
 VENV ?= .venv
-# The comparisons with torch and the TPU compiler have an environment of their own, so the first stays small.
+# The pinned stack of the TPU workers, with torch beside it for the comparisons.
 FULL ?= .venv-full
+LOCK = constraints-tpu.txt
+LOCK_PYTHON = 3.11
 # Tunix, a peer in the benchmarks, needs Python 3.12 and another jax. Without that Python it is left out.
 TUNIX ?= .venv-tunix
 PYTHON312 ?= python3.12
+TOOLS = .venv-tools
+UV = $(TOOLS)/bin/uv
 PYTEST = -m pytest -q
 # Compiling every module at installation is slow, so only those that are imported are compiled, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint parity tpu-compile plans benchmarks
+.PHONY: demo test lint parity tpu-compile plans rehearsal benchmarks lock
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/jaxrl demo
@@ -27,25 +31,56 @@ lint: $(VENV)/.installed
 parity: $(FULL)/.installed
 	OMP_NUM_THREADS=1 $(FULL)/bin/python $(PYTEST) -m parity -rP -n 2 --dist worksteal tests/parity
 
-tpu-compile: $(FULL)/.installed
+tpu-compile: $(FULL)/.libtpu
 	$(FULL)/bin/python $(PYTEST) -m "tpu_compiler and not large" -n 2 --dist worksteal
 
-plans: $(FULL)/.installed
+plans: $(FULL)/.libtpu
 	$(FULL)/bin/python $(PYTEST) -m large -s
+
+# For example: make rehearsal ARGS="--data DIR"
+rehearsal: $(FULL)/.installed
+	$(FULL)/bin/python -m tests.tpu.rehearsal --python $(abspath $(FULL))/bin/python $(ARGS)
 
 # For example: make benchmarks ARGS="dpo grpo --data DIR"
 benchmarks: $(FULL)/.installed
 	-if $(PYTHON312) -c '' 2>/dev/null; then $(MAKE) $(TUNIX)/.installed; fi
 	$(FULL)/bin/python -m benchmarks $$(test -e $(TUNIX)/.installed && echo --tunix-python $(TUNIX)/bin/python) $(ARGS)
 
-$(TUNIX)/.installed:
-	$(PYTHON312) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet google-tunix==0.1.8 jax==0.11.0 flax==0.12.8
+# Keeps the pins that still hold; ARGS=--upgrade renews them. libtpu's pin is copied from constraints.txt, so that
+# the lock can be made from an index that lacks libtpu.
+lock: $(UV)
+	echo libtpu > $(TOOLS)/excluded.txt
+	echo hatchling | $(UV) pip compile --quiet pyproject.toml - --extra tpu --extra math --extra test --extra parity \
+		--constraint constraints.txt --excludes $(TOOLS)/excluded.txt \
+		--python-version $(LOCK_PYTHON) --python-platform x86_64-manylinux_2_31 \
+		--no-annotate --custom-compile-command "make lock" --output-file $(LOCK) $(ARGS)
+	grep -o '^libtpu==[0-9.]*' constraints.txt >> $(LOCK)
+
+$(UV):
+	$(PYTHON) -m venv $(TOOLS)
+	$(TOOLS)/bin/python -m pip install --quiet --constraint constraints.txt uv
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(UV)
+	$(PYTHON) -m venv $(@D)
+	$(UV) pip install --quiet --python $(@D) --constraint constraints.txt --editable ".[test,lint]"
 	touch $@
 
-$(VENV)/.installed: EXTRAS = test,lint
-$(FULL)/.installed: EXTRAS = test,parity,tpu
-$(VENV)/.installed $(FULL)/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$(EXTRAS)]"
+# A folder of wheels that pip is told of, such as one with torch's CPU build, serves uv too.
+INSTALL_PINNED = $(UV) pip install --quiet --python $(FULL) --constraint $(LOCK) --build-constraint $(LOCK) \
+	$(addprefix --find-links ,$(PIP_FIND_LINKS))
+
+# uv downloads that Python if the machine lacks it.
+$(FULL)/.installed: pyproject.toml $(LOCK) | $(UV)
+	$(UV) venv --quiet --clear --python $(LOCK_PYTHON) $(@D)
+	$(INSTALL_PINNED) --editable ".[test,parity]"
+	touch $@
+
+$(FULL)/.libtpu: $(FULL)/.installed
+	$(INSTALL_PINNED) --editable ".[tpu]" || \
+		{ echo "The TPU compiler could not be installed. It needs x86-64 Linux and an index that has libtpu." >&2; exit 1; }
+	touch $@
+
+$(TUNIX)/.installed: | $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON312) $(@D)
+	$(UV) pip install --quiet --python $(@D) google-tunix==0.1.8 jax==0.11.0 flax==0.12.8
 	touch $@
