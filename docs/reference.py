@@ -46,7 +46,7 @@ SEE_ALSO = {
     "inspect": "[Inspecting](inspect.md)",
     "export": "[Runs](runs.md#the-run-folder) and [LoRA](lora.md#in-and-out)",
     "plan": "[TPU](tpu.md)",
-    "selfcheck": "[TPU](tpu.md)",
+    "selfcheck": "[Checking a machine](selfcheck.md)",
 }
 COMMANDS: dict[str, typing.Any] = typer.main.get_command(app).commands
 

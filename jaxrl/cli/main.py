@@ -178,14 +178,19 @@ def selfcheck(
     output_dir: Annotated[
         str | None, Option(metavar="DIR", help="A folder for scratch files that all hosts share.")
     ] = None,
+    speed: Annotated[bool, Option("--speed", help="Time training and decoding instead, and print a table.")] = False,
 ) -> None:
     """Check this machine: the attention kernel, a few steps, and save and resume."""
     from jaxrl.training import hosts
     from jaxrl.training.selfcheck import selfcheck as run_checks
+    from jaxrl.training.speed.table import speed_table
 
-    for line in run_checks(output_dir):
+    if speed and output_dir is not None:
+        raise UserError("--speed writes no files, so --output-dir has no effect. Leave it out.")
+    lines = speed_table() if speed else (f"ok: {line}" for line in run_checks(output_dir))
+    for line in lines:
         if hosts.is_leader():
-            print(f"ok: {line}", flush=True)
+            print(line, flush=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

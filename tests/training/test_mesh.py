@@ -9,31 +9,10 @@ from jax.experimental import topologies
 from jaxrl.errors import UserError
 from jaxrl.training.mesh import MeshConfig, make_mesh
 from jaxrl.training.slices import parse_slice
+from tests.training.chips import chips_of
 
-KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite"}
 NAMES = [f"{name}-{2 * chips}" for name in ("v4", "v5p") for chips in (4, 8, 16, 32, 64, 128, 192, 256)]
 NAMES += [f"{name}-{chips}" for name in ("v5e", "v6e") for chips in (1, 4, 8, 16, 32, 64, 128, 256)]
-
-
-class Chip:
-    """What JAX reads of a TPU device to lay out a mesh."""
-
-    platform, core_on_chip, num_cores = "tpu", 0, 1
-
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
-
-
-def chips_of(name, slices=1):
-    """A host of a pod has a square of four chips."""
-    tpu = parse_slice(name)
-    shape = [int(side) for side in tpu.topology.split(":")[1].split("x")] + [1]
-    chips, hosts = [], {}
-    for index, z, y, x in itertools.product(range(slices), *map(range, shape[2::-1])):
-        host = hosts.setdefault((index, x // 2, y // 2, z) if tpu.hosts > 1 else index, len(hosts))
-        kind = KINDS[tpu.chip.generation]
-        chips.append(Chip(id=len(chips), coords=(x, y, z), device_kind=kind, process_index=host, slice_index=index))
-    return chips
 
 
 def compiler_chips_of(name):
