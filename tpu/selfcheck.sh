@@ -4,6 +4,9 @@
 # Runs 'jaxrl selfcheck' on all workers at once, and fails if it fails on any.
 
 source "$(dirname "$0")/lib/common.sh"
-parse_arguments NAME output-dir "$@"
+parse_arguments NAME 'output-dir|speed' "$@"
 
-worker selfcheck ${output_dir:+--output-dir "$output_dir"}
+flags=()
+if [[ $output_dir ]]; then flags+=(--output-dir "$output_dir"); fi
+if $speed; then flags+=(--speed); fi
+worker selfcheck "${flags[@]}"

@@ -1,128 +1,23 @@
-"""The scripts in tpu/, against the programs in stand_ins/. Remote commands really run, in temporary homes."""
+"""Each script in tpu/ but watch.sh, against the programs in stand_ins/."""
 
+import os
 import re
 import shlex
 import shutil
+import signal
 import stat
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
-TPU = Path(__file__).parents[2] / "tpu"
-STAND_INS = Path(__file__).parent / "stand_ins"
-TOOLS = (
-    "awk bash cat cp date dirname env flock grep gzip install mkdir mktemp mv rm sed setsid sort tail tar touch true"
-)
-OPERANDS = {"create": ["v5e-16"], "launch": ["dpo.yaml"], "watch": ["v5e-16", "dpo.yaml"]}
+from tests.tpu.cloud import OPERANDS, STAND_INS, TPU, finish, needs_linux, wait_until
+
 SCRIPTS = sorted(path.stem for path in TPU.glob("*.sh"))
 TOKEN = "hf_not_a_real_token"
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the workers' half of the scripts needs Linux")
-
-
-class Cloud:
-    """A user's working directory, and the folder in which the stand-ins keep a TPU named `pod`."""
-
-    def __init__(self, root, tools):
-        self.state, self.cwd = root / "cloud", root / "my project"
-        self.state.mkdir()
-        self.cwd.mkdir()
-        (self.cwd / "dpo.yaml").write_text("output_dir: gs://bucket/run\n")
-        self.env = {
-            "PATH": f"{STAND_INS}:{tools}",
-            "HOME": str(self.cwd),
-            "CLOUD": str(self.state),
-            "CLOUDSDK_COMPUTE_ZONE": "test-zone",
-        }
-        self.write("calls")
-
-    def start(self, script, *arguments):
-        command = [TPU / f"{script}.sh", "pod", *arguments]
-        return subprocess.Popen(
-            command, cwd=self.cwd, env=self.env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        )
-
-    def run(self, script, *arguments, status=0):
-        return finish(self.start(script, *arguments), status)
-
-    def watch(self, *arguments, status=0):
-        return self.run("watch", *OPERANDS["watch"], *arguments, status=status)
-
-    def launch(self, action, *overrides):
-        """Launches, and waits until both stand-ins for jaxrl are at work."""
-        self.write("plan", action, "0")
-        self.run("launch", "dpo.yaml", *overrides)
-        self.wait_for_starts()
-
-    def wait_for_starts(self):
-        wait_until(lambda: self.starts() == [1, 1])
-
-    def write(self, name, *lines):
-        (self.state / name).write_text("".join(f"{line}\n" for line in lines))
-
-    def calls(self, containing=""):
-        return [call for call in (self.state / "calls").read_text().splitlines() if containing in call]
-
-    def starts(self):
-        return [len(path.read_text().split()) for path in sorted(self.state.glob("starts-*"))]
-
-    def arguments(self, worker):
-        """The working directory and the arguments of the worker's latest jaxrl."""
-        return (self.state / f"arguments-{worker}").read_text().split("\0")[:-1]
-
-    def home(self, worker):
-        return self.state / "workers" / str(worker)
-
-
-def finish(process, status=0):
-    try:
-        output, _ = process.communicate(timeout=20)
-    finally:
-        process.kill()
-    assert process.returncode == status, output
-    return output
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-@pytest.fixture(scope="session")
-def tools(tmp_path_factory):
-    """The rest of the PATH: only these programs, so that a real gcloud or installer is out of reach."""
-    folder = tmp_path_factory.mktemp("tools")
-    for tool in TOOLS.split():
-        (folder / tool).symlink_to(shutil.which(tool))
-    return folder
-
-
-@pytest.fixture
-def cloud(tmp_path, tools):
-    cloud = Cloud(tmp_path, tools)
-    yield cloud
-    cloud.write("finish")
-
-
-@pytest.fixture(scope="session")
-def prepared_state(tmp_path_factory, tools):
-    cloud = Cloud(tmp_path_factory.mktemp("prepared"), tools)
-    cloud.run("create", "v5e-16")
-    cloud.run("setup")
-    cloud.write("calls")
-    return cloud.state
-
-
-@pytest.fixture
-def pod(cloud, prepared_state):
-    """A cloud whose TPU is created and set up."""
-    shutil.copytree(prepared_state, cloud.state, dirs_exist_ok=True)
-    return cloud
+pytestmark = needs_linux
 
 
 def test_shellcheck_finds_nothing():
@@ -132,10 +27,12 @@ def test_shellcheck_finds_nothing():
 
 def test_the_users_side_avoids_what_bash_3_lacks():
     newer = re.compile(r"mapfile|readarray|BASHPID|(declare|local) -[Agn]|\[-\d\]|(,,|\^\^|@Q)\}|\|&|&>>|;;&|\[\[ -v ")
-    assert [path.name for path in [*TPU.glob("*.sh"), TPU / "lib/common.sh"] if newer.search(path.read_text())] == []
+    assert [path.name for path in [*TPU.glob("*.sh"), *TPU.glob("lib/*.sh")] if newer.search(path.read_text())] == [
+        "worker.sh"
+    ]
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", [script for script in SCRIPTS if script != "check"])
 def test_help_and_dry_run_call_nothing(cloud, script):
     assert cloud.run(script, "--help").startswith(f"Usage: {script}.sh NAME")
     output = cloud.run(script, *OPERANDS.get(script, []), "--dry-run", "--zone", "here", "--project=mine")
@@ -160,6 +57,11 @@ def test_help_and_dry_run_call_nothing(cloud, script):
         ("setup --copy missing.jsonl", "no such file"),
         ("setup --copy ../cloud", "relative path"),
         ("setup --hf-token", "found no token"),
+        ("setup --requirements missing.txt", "no such file"),
+        ("setup --env MODE", "NAME=VALUE"),
+        ("setup --secret UNSET", "has no value"),
+        ("launch missing.py", "no driver"),
+        ("check missing.yaml", "no config file"),
         ("launch missing.yaml", "no config file"),
         ("launch dpo.yaml train.steps 5", "not an override"),
         ("watch v5e-8 dpo.yaml --copy missing.jsonl", "no such file"),
@@ -215,8 +117,11 @@ def test_setup_installs_the_checkout_and_copies_files_to_every_worker(pod):
     for home in map(pod.home, (0, 1)):
         assert (home / "jaxrl-tpu/work/my data/train.jsonl").read_text() == (pod.cwd / "dpo.yaml").read_text()
         environment, *installs = (home / "uv-calls").read_text().splitlines()
-        assert "--python 3.12" in environment
-        assert [install.split()[-1] for install in installs] == ["./source[tpu]"] * 2
+        assert re.search(r"--python 3\.\d+\.\d+ ", environment)
+        assert len(installs) == 2
+        for install in installs:
+            assert "./source[tpu]" in install
+            assert "\njaxlib==" in (home / "jaxrl-tpu" / re.search(r"--constraint (\S+)", install)[1]).read_text()
 
 
 @pytest.mark.parametrize("source", ["HF_TOKEN", "HF_TOKEN_PATH"])
@@ -233,7 +138,7 @@ def test_the_token_travels_only_when_asked_and_only_in_a_private_file(pod, sourc
 
 def test_a_failed_setup_leaves_nothing_to_launch(pod):
     pod.write("install-fails")
-    pod.run("setup", status=1)
+    pod.run("setup", status=75)
     assert "Run setup.sh first" in pod.run("launch", "dpo.yaml", status=2)
 
 
@@ -241,8 +146,8 @@ def test_overrides_arrive_as_typed(pod):
     overrides = ["a=two  words ", 'b=it\'s "so"', "c=$HOME `id` $(id)", "d=[*, ~] & \\; é", "e=line\nbreak\n", "f="]
     pod.launch("0", *overrides)
     for worker in (0, 1):
-        cwd, command, config, *received = pod.arguments(worker)
-        assert (Path(cwd), command, received) == (pod.home(worker) / "jaxrl-tpu/work", "train", overrides)
+        cwd, config, *received = pod.arguments(worker)
+        assert (Path(cwd), received) == (pod.home(worker) / "jaxrl-tpu/work", overrides)
         assert Path(config).read_text() == (pod.cwd / "dpo.yaml").read_text()
 
     printed = shlex.split(pod.run("launch", "dpo.yaml", *overrides, "--dry-run"))
@@ -293,58 +198,114 @@ def test_selfcheck_passes_only_if_it_passes_on_every_worker(pod, plan, status):
     assert pod.arguments(0)[1:] == pod.arguments(1)[1:] == ["selfcheck", "--output-dir", "gs://bucket/self check"]
 
 
-@pytest.mark.parametrize("options", [["--spot"], ["--spot", "--queued"]])
-def test_watch_recreates_a_preempted_tpu_and_launches_the_same_command(cloud, options):
-    cloud.write("plan", "1 preempt", "0")
-    cloud.watch("a=two words", "--copy", "dpo.yaml", *options)
-    first, second = cloud.calls(" create ")
-    assert first == second
-    assert first.endswith("--spot --zone=test-zone --project=default-project")
-    assert cloud.starts() == [2, 2]
-    assert cloud.arguments(0)[3:] == ["a=two words"]
-    assert (cloud.home(0) / "jaxrl-tpu/work/dpo.yaml").exists()
+def test_selfcheck_can_measure_the_speed(pod):
+    pod.write("plan", "0")
+    pod.run("selfcheck", "--speed")
+    assert pod.arguments(1)[1:] == ["selfcheck", "--speed"]
 
 
-def test_watch_relaunches_in_place_after_a_sigterm_and_deletes_at_the_end(pod):
-    pod.write("plan", "143 train", "0")
-    pod.watch("--delete")
-    assert pod.starts() == [2, 2]
-    assert (len(pod.calls(" create ")), len(pod.calls(" delete "))) == (0, 1)
+@pytest.mark.parametrize("options", [[], ["--queued"]])
+def test_time_to_save_before_maintenance_is_asked_of_the_alpha_track(cloud, options):
+    cloud.run("create", "v4-8", "--autocheckpoint-enabled", *options)
+    (call,) = cloud.calls("alpha compute")
+    assert " create " in call
+    assert " --autocheckpoint-enabled " in call
 
 
-@pytest.mark.parametrize(("plan", "status"), [("1 train", 1), ("2", 2)])
-def test_watch_ends_with_the_log_when_the_run_fails(pod, plan, status):
-    pod.write("plan", plan)
-    assert "worker 1: step 1" in pod.watch("--delete", status=status)
-    assert pod.starts() == [1, 1]
-    assert "running" not in pod.run("status")
+def test_no_connection_waits_for_a_dead_worker_for_ever(cloud):
+    output = cloud.run("watch", *OPERANDS["watch"], "--dry-run")
+    for program in ("ssh", "scp"):
+        commands = [line for line in output.splitlines() if f"tpu-vm {program} " in line]
+        assert commands
+        for option in ("ConnectTimeout", "ServerAliveInterval"):
+            assert all(f"--{program}-flag=-o{option}=" in command for command in commands)
 
 
-def test_watch_gives_up_after_its_retries(cloud):
-    cloud.write("no-capacity")
-    assert "giving up" in cloud.watch("--retries", "2", status=1)
-    assert len(cloud.calls(" create ")) == 3
+@pytest.mark.skipif(not shutil.which("ssh-agent"), reason="needs OpenSSH")
+def test_an_ssh_key_that_gcloud_could_not_use_is_refused_first(cloud, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ssh")
+    for tool in ("ssh-add", "ssh-keygen"):
+        (folder / tool).symlink_to(shutil.which(tool))
+    cloud.env |= {"PATH": f"{cloud.env['PATH']}:{folder}", "SSH_AUTH_SOCK": str(folder / "agent")}
+    key = cloud.cwd / ".ssh/google_compute_engine"
+    key.parent.mkdir()
+
+    def openssh(*command):
+        subprocess.run(command, env=cloud.env, check=True, capture_output=True)
+
+    openssh("ssh-keygen", "-t", "ed25519", "-N", "a passphrase", "-f", key)
+    assert "needs a passphrase" in cloud.watch(status=2)
+    openssh("ssh-keygen", "-p", "-P", "a passphrase", "-N", "", "-f", key)
+
+    with subprocess.Popen(["ssh-agent", "-D", "-a", folder / "agent"], stdout=subprocess.PIPE) as agent:
+        try:
+            agent.stdout.readline()
+            openssh("ssh-keygen", "-t", "ed25519", "-N", "", "-f", folder / "other")
+            openssh("ssh-add", folder / "other")
+            assert f"Run: ssh-add '{key}'" in cloud.watch(status=2)
+            assert cloud.calls() == []
+            # gcloud does not look at the agent for one worker.
+            cloud.run("create", "v5e-8", "--dry-run")
+            openssh("ssh-add", key)
+            cloud.run("create", "v5e-16")
+        finally:
+            agent.terminate()
 
 
-def test_watch_ends_when_the_user_stops_the_run(pod):
-    pod.write("plan", "train")
-    watch = pod.start("watch", *OPERANDS["watch"])
-    pod.wait_for_starts()
-    pod.run("stop")
-    finish(watch, status=143)
+def test_variables_and_secrets_reach_the_run_in_a_private_file(pod):
+    pod.env["KEY"] = secret = 'it\'s "$(secret)"\nof two lines'
+    options = ["--secret", "KEY", "--env", "root=a=b c", "--env", "EMPTY="]
+    shown = pod.run("setup", *options, "--dry-run") + pod.run("setup", *options)
+    pod.launch("0")
+    assert pod.environment(1).items() >= {"KEY": secret, "root": "a=b c", "EMPTY": ""}.items()
+    assert "two lines" not in shown + pod.run("logs") + "".join(pod.calls())
+    (copy,) = [path for path in pod.home(1).rglob("*") if path.is_file() and b"two lines" in path.read_bytes()]
+    assert stat.S_IMODE(copy.stat().st_mode) == 0o600
 
 
-def test_watch_takes_neither_an_outage_nor_a_deletion_for_a_preemption(pod):
+@pytest.mark.parametrize("argument", ["sk-Typed", "KEY=sk-Typed", "TYPED123"])
+def test_a_secret_that_is_typed_by_mistake_is_not_repeated(cloud, argument):
+    assert "typed" not in cloud.run("setup", "--secret", argument, status=2).lower()
+
+
+def test_extra_packages_are_held_to_the_pinned_stack(pod):
+    assert "cannot install --pip" in pod.run("setup", "--pip", "jax==0.4.1", status=2)
+    stack, extras = [call for call in (pod.home(0) / "uv-calls").read_text().splitlines() if "--constraint" in call][
+        -2:
+    ]
+    assert "--constraint ../" + re.search(r"--constraint (\S+)", stack)[1] in extras
+
+
+def test_escape_codes_are_spelt_out(pod):
+    override = "name=é\x1b]0;title\x07\x9b2J\u202e"
+    pod.launch("0", override)
+    assert pod.arguments(0)[2:] == [override]
+    assert r"name=é\x1b]0;title\x07\xc2\x9b2J\xe2\x80\xae" in pod.run("logs")
+    assert "\x1b" not in pod.run("launch", "dpo.yaml", override, "--dry-run") + pod.run("launch", "\x1b[2J", status=2)
+
+
+def test_the_status_is_recorded_when_a_shutdown_signals_every_process(pod):
     pod.launch("train")
-    pod.write("vm", "READY", "READY", "OFFLINE", "OFFLINE", "READY", "READY", "DELETING", "ABSENT")
-    assert "pod is ABSENT" in pod.watch(status=1)
-    assert pod.calls(" create ") == pod.calls(" delete ") == []
+    wait_until(lambda: "step 1" in (pod.home(1) / "jaxrl-tpu/run/log").read_text())
+    group = os.getpgid(int((pod.home(1) / "jaxrl-tpu/run/pid").read_text()))
+    os.killpg(group, signal.SIGTERM)
+    os.killpg(group, signal.SIGHUP)
+    wait_until(lambda: "worker 1: running" not in pod.run("status"))
+    assert "worker 1: exited with status 143" in pod.run("status")
 
 
-def test_watch_waits_for_a_run_that_it_finds_and_then_launches_its_own(pod):
-    pod.launch("train", "run=other")
-    watch = pod.start("watch", *OPERANDS["watch"], "run=mine")
-    assert any("already running" in line for line in watch.stdout)
-    pod.write("finish")
-    finish(watch)
-    assert pod.arguments(0)[3:] == ["run=mine"]
+def test_a_machine_without_jaxrl_checks_with_uv_or_says_that_it_cannot(cloud, tmp_path):
+    # A checkout with no virtual environment of its own.
+    checkout = tmp_path / "checkout"
+    shutil.copytree(TPU, checkout / "tpu")
+    cloud.write("no-jaxrl")
+
+    def check():
+        command = [checkout / "tpu/check.sh", "dpo.yaml"]
+        return subprocess.run(command, cwd=cloud.cwd, env=cloud.env, capture_output=True, text=True)
+
+    assert "found no mistake" in check().stderr
+    assert "pip install" in (cloud.cwd / "uv-calls").read_text()
+    cloud.write("install-fails")
+    unchecked = check()
+    assert (unchecked.returncode, "nothing was checked" in unchecked.stderr) == (69, True)

@@ -8,8 +8,13 @@ set -eo pipefail
 scripts=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 remote_root=jaxrl-tpu # In each worker's home folder.
 poll_seconds=60
+status_unchecked=69 # From check.sh, on a machine that cannot run jaxrl.
 
-say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
+say() {
+  local text=$*
+  [[ $text != *[[:cntrl:]]* ]] || text=$(quote "$text")
+  printf '%s: %s\n' "${0##*/}" "$text" >&2
+}
 refuse() { say "$@" && exit 2; }
 fail() { say "$@" && exit 1; }
 
@@ -20,22 +25,30 @@ all_options="\
   --queued            wait in Google's queue when there is no capacity
   --runtime VERSION   the VM image (default: the one Google names for the generation)
   --create-flag FLAG  one more flag for gcloud's create command; repeatable
+  --autocheckpoint-enabled  have Google send SIGTERM, and wait five minutes, before maintenance
   --copy PATH         copy this file or folder to the same relative path on every worker; repeatable
   --hf-token          send your Hugging Face token (\$HF_TOKEN, or the one that 'hf auth login' saved)
-  --retries N         how many times to start again (default: 20)
+  --pip PACKAGE       install this too, such as 'math-verify>=0.7'; repeatable
+  --requirements FILE  install what this file lists too; repeatable
+  --env NAME=VALUE    set a variable for the installation and the run; repeatable
+  --secret NAME[=FILE]  the same, with the value that NAME has here, or that FILE holds; repeatable
+  --no-check          do not run check.sh first
+  --retries N         how many times to start again with no new checkpoint in between (default: 20)
   --delete            delete the TPU when the run has finished
   --lines N           how many earlier lines to show from each worker (default: 20)
   --timeout N         how many seconds to wait for the run to save and exit (default: 600)
   --force             kill the run if it is still going after that
   --output-dir DIR    where to write; a gs:// folder on a TPU with several workers
+  --speed             measure the TPU's speed
   --zone ZONE         the TPU's zone (default: \$CLOUDSDK_COMPUTE_ZONE)
   --project PROJECT   the TPU's project (default: gcloud's)
   --dry-run           print the commands and run none
   --help              show this text"
 
 zone=$CLOUDSDK_COMPUTE_ZONE project='' dry_run=false
-spot=false queued=false runtime='' create_flags=() copies=() hf_token=false
-retries=20 delete=false lines=20 timeout=600 force=false output_dir=''
+spot=false queued=false runtime='' create_flags=() autocheckpoint=false
+copies=() hf_token=false packages=() requirements=() variables=() secrets=()
+check=true retries=20 delete=false lines=20 timeout=600 force=false output_dir='' speed=false
 
 # A script's opening comment is its help.
 show_help() {
@@ -50,14 +63,21 @@ set_option() {
     --queued) queued=true ;;
     --runtime) runtime=$value ;;
     --create-flag) create_flags+=("$value") ;;
+    --autocheckpoint-enabled) autocheckpoint=true ;;
     --copy) copies+=("$value") ;;
     --hf-token) hf_token=true ;;
+    --pip) packages+=("$value") ;;
+    --requirements) requirements+=("$value") ;;
+    --env) variables+=("$value") ;;
+    --secret) secrets+=("$value") ;;
+    --no-check) check=false ;;
     --retries) retries=$value ;;
     --delete) delete=true ;;
     --lines) lines=$value ;;
     --timeout) timeout=$value ;;
     --force) force=true ;;
     --output-dir) output_dir=$value ;;
+    --speed) speed=true ;;
     --zone) zone=$value ;;
     --project) project=$value ;;
     --dry-run) dry_run=true ;;
@@ -65,7 +85,7 @@ set_option() {
 }
 
 # parse_arguments 'OPERAND... [...]' 'option|option' "$@"
-# Sets the options' variables, `given` (the options as --option[=value]), `name`, and `operands` (those after NAME).
+# Sets the options' variables, `given` (the options as --option[=value]), `name`, and `operands` (all but NAME).
 parse_arguments() {
   local expected accepted argument option value
   read -ra expected <<<"$1"
@@ -78,6 +98,7 @@ parse_arguments() {
     shift
     case $argument in
       -h | --help) show_help "$accepted" && exit 0 ;;
+      --) operands+=("$@") && break ;;
       -*) ;;
       *) operands+=("$argument") && continue ;;
     esac
@@ -105,9 +126,11 @@ parse_arguments() {
   if [[ $last != ... ]] && ((${#operands[@]} > ${#expected[@]})); then
     refuse "did not expect '${operands[${#expected[@]}]}'. See --help."
   fi
-  name=${operands[0]} operands=("${operands[@]:1}")
-  [[ $name =~ ^[[:lower:]][[:lower:][:digit:]-]*$ ]] ||
-    refuse "'$name' cannot name a TPU. Use lower-case letters, digits and hyphens."
+  if [[ ${expected[0]} == NAME ]]; then
+    name=${operands[0]} operands=("${operands[@]:1}")
+    [[ $name =~ ^[[:lower:]][[:lower:][:digit:]-]*$ ]] ||
+      refuse "'$name' cannot name a TPU. Use lower-case letters, digits and hyphens."
+  fi
   [[ $zone ]] || refuse "give the TPU's zone with --zone, or set CLOUDSDK_COMPUTE_ZONE."
 
   if $dry_run; then
@@ -123,7 +146,8 @@ parse_arguments() {
 quote() {
   local word line='' mark="'" escaped_mark="'\"'\"'"
   for word; do
-    case $word in
+    case ${word//$'\n'/ } in
+      *[[:cntrl:]]*) word=$(printf %q "$word") ;; # A terminal would obey them.
       '' | *[![:alnum:]_./:=,@+-]*) word=$mark${word//$mark/$escaped_mark}$mark ;;
     esac
     line+=${line:+ }$word
@@ -137,12 +161,18 @@ run() {
 
 report() { $dry_run || say "$@"; }
 
-tpus() { run gcloud compute tpus "$@" --zone="$zone" ${project:+"--project=$project"}; }
+track='' # gcloud's release track, such as alpha.
+tpus() { run gcloud ${track:+"$track"} compute tpus "$@" --zone="$zone" ${project:+"--project=$project"}; }
 
-on_workers() { tpus tpu-vm ssh "$name" --worker=all --command="$1"; }
+# gcloud sets none of these, and so would wait for a dead worker for hours.
+ssh_options=(-oConnectTimeout=20 -oServerAliveInterval=15 -oServerAliveCountMax=4)
+
+on_workers() { tpus tpu-vm ssh "$name" --worker=all "${ssh_options[@]/#/--ssh-flag=}" --command="$1"; }
+
+transfer() { tpus tpu-vm scp "$@" "${ssh_options[@]/#/--scp-flag=}"; }
 
 # copy_to_workers DESTINATION FILE...
-copy_to_workers() { tpus tpu-vm scp "${@:2}" "$name:$remote_root/$1" --worker=all; }
+copy_to_workers() { transfer "${@:2}" "$name:$remote_root/$1" --worker=all; }
 
 # Runs a function of worker.sh on every worker at once.
 worker() {
@@ -157,13 +187,16 @@ worker() {
 
 # State
 
-# Prints a line for each worker, such as "worker 0: running". gcloud's chatter is shown only on failure.
-run_states() {
+# ask_workers FUNCTION: prints the workers' answers in order. gcloud's chatter is shown only on failure.
+ask_workers() {
   local output status=0
-  output=$(worker state 2>&1) || status=$?
+  output=$(worker "$1" 2>&1) || status=$?
   ((status == 0)) || { printf '%s\n' "$output" >&2 && return $status; }
   sed -n '/^worker [^ ]*: /p' <<<"$output" | sort -k2n
 }
+
+# Prints a line for each worker, such as "worker 0: running".
+run_states() { ask_workers state; }
 
 # `list`, not `describe`: a failed `describe` could mean no TPU or no network.
 listed_state() {

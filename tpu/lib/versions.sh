@@ -1,0 +1,7 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2034  # The scripts that source this file read its variables.
+# The stack that every worker gets.
+
+uv_version=0.13.15
+python_version=3.11.17
+lock_file=constraints-tpu.txt # In the checkout.
