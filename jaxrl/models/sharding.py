@@ -43,14 +43,25 @@ def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:
 
 
 def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Sequence[str | None]) -> PartitionSpec:
-    """Splits each axis over as many of its mesh axes as divide it, so that any model runs on any mesh."""
+    """Splits each axis over as many of its mesh axes as divide it, so that any model runs on any mesh.
+
+    A layer's matrix whose width `fsdp` does not divide is split along its other side, if `fsdp` divides that.
+    """
 
     def dividing(size: int, names: tuple[str, ...]) -> tuple[str, ...] | None:
         while size % math.prod(mesh.shape[name] for name in names):
             names = names[:-1]
         return names or None
 
-    return PartitionSpec(*(dividing(size, RULES[axis]) for size, axis in zip(shape, axes, strict=True)))
+    spec = [dividing(size, RULES[axis]) for size, axis in zip(shape, axes, strict=True)]
+    if "embed" in axes and spec[axes.index("embed")] is None:
+        for index, axis in enumerate(axes):
+            # `tensor` comes first, so that gathering along `fsdp` leaves each device its own heads.
+            both = (*(spec[index] or ()), *RULES["embed"])
+            if axis in ("heads", "mlp") and dividing(shape[index], both) == both:
+                spec[index] = both
+                break
+    return PartitionSpec(*spec)
 
 
 def described(mesh: Mesh, shape: Sequence[int], dtype: DTypeLike, axes: Sequence[str | None]) -> jax.ShapeDtypeStruct:
@@ -75,6 +86,10 @@ def moved(x: Array, before: Sequence[str | None], after: Sequence[str | None]) -
 
 def columns_to_rows(x: Array) -> Array:
     """From `[rows, length, columns]` split by its columns to whole rows. In one move, every device would gather all."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.empty and x.shape[-1] % mesh.shape["fsdp"]:
+        # The columns are not split, so each device should compute its own rows, and not everyone's.
+        return constrain(x, "batch", None, None)
     return constrain(moved(x, ("replica", None, "table"), ("batch", None, "heads")), "batch", None, None)
 
 

@@ -1,16 +1,26 @@
 import itertools
 import math
 from collections import defaultdict
+from functools import partial
+from pathlib import Path
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.experimental import topologies
 
+from jaxrl.collate.rows import Packed, decoder_rows
 from jaxrl.errors import UserError
-from jaxrl.training.mesh import MeshConfig, make_mesh
+from jaxrl.models.config import ModelConfig
+from jaxrl.models.pretrained import Pretrained
+from jaxrl.models.sampler import Sampling, sample
+from jaxrl.training.mesh import MeshConfig, make_mesh, sharding_warnings
 from jaxrl.training.slices import parse_slice
+from tests.models.loading import TOKENS, load
 from tests.training.chips import chips_of
 
+SHAPES = Path(__file__).parents[2] / "configs/tpu/shapes"
 NAMES = [f"{name}-{2 * chips}" for name in ("v4", "v5p") for chips in (4, 8, 16, 32, 64, 128, 192, 256)]
 NAMES += [f"{name}-{chips}" for name in ("v5e", "v6e") for chips in (1, 4, 8, 16, 32, 64, 128, 256)]
 
@@ -82,3 +92,32 @@ def test_weights_split_over_slices_get_a_warning_and_layers_a_refusal(caplog):
         make_mesh(MeshConfig(tensor=8), chips)
     with pytest.raises(UserError, match="slices of one size"):
         make_mesh(MeshConfig(), chips[:-2])
+
+
+def test_a_width_that_the_mesh_does_not_divide_is_split_another_way_or_warned_of():
+    model, chips = Pretrained(ModelConfig(name=str(SHAPES / "gemma-3-1b-it"))).model("tpu"), chips_of("v6e-256")
+    mesh = make_mesh(MeshConfig(), chips)
+    for weight in jax.tree.leaves(model.abstract_params(mesh)["layers"]):
+        if weight.ndim == 3:
+            assert 256 * math.prod(weight.sharding.shard_shape(weight.shape)) == weight.size
+    (warning,) = sharding_warnings(model, mesh)
+    assert "embed_tokens.weight [262144, 1152] over 256 devices" in warning
+    assert "mesh.data=-1 mesh.fsdp=128 mesh.tensor=1" in warning
+    assert not sharding_warnings(model, make_mesh(MeshConfig(data=-1, fsdp=128), chips))
+
+
+def test_weights_that_are_split_along_their_other_side_give_the_same_gradient_and_samples(model_dir):
+    def results(mesh_config):
+        model, params, mesh = load(model_dir, mesh_config)
+
+        def run(params, ids):
+            rows = decoder_rows(Packed(ids, jnp.zeros_like(ids), jnp.full_like(ids, -1), ids >= 0))
+            keys = jax.random.split(jax.random.key(0), (3, 2))
+            drawn = sample(model, Sampling(3), (2,), params, ids, jnp.full(3, 8), keys)
+            return jax.grad(lambda params: model.score(params, rows).logps.sum())(params), drawn.tokens
+
+        return params, jax.device_get(model.jit(run, mesh)(params, np.reshape(TOKENS, (3, 8))))
+
+    params, split = results(MeshConfig(fsdp=3, tensor=2))
+    assert params["layers"]["mlp"]["up_proj"]["weight"].addressable_shards[0].data.shape == (2, 48 // 6, 32)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), split, results(MeshConfig(fsdp=1))[1])
