@@ -88,7 +88,7 @@ class ImageFiles:
                     f"{name} is {image.width} x {image.height} pixels, but data.max_image_pixels is "
                     f"{self._max_pixels}. Scale it down, or raise that limit."
                 )
-            return _as_rgb(ImageOps.exif_transpose(image))
+            return _as_rgb(ImageOps.exif_transpose(image), image.format)
         except Image.DecompressionBombError as error:
             problem = "has more pixels than Pillow opens, far past data.max_image_pixels"
             raise BadImage(f"{name} {problem}. Scale it down.") from error
@@ -105,11 +105,29 @@ def path_of(value: Any) -> str | None:
     return os.fspath(value) if isinstance(value, str | os.PathLike) else None
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        # A plain conversion would clip 16 bits to white.
-        image = Image.fromarray(np.round(np.clip(np.asarray(image), 0, 65535) / 257).astype(np.uint8))
+def _as_rgb(image: Image.Image, file_format: str | None) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # A plain conversion would clip 16 bits to white, and round floats to black.
+        values = np.asarray(image, np.float64)
+        has_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and file_format == "PPM")
+        black, white = (0, 65535) if has_16_bits else _black_and_white(values, is_float=image.mode == "F")
+        shades = np.clip((np.nan_to_num(values, nan=black, posinf=white, neginf=black) - black) / (white - black), 0, 1)
+        image = Image.fromarray(np.round(255 * shades).astype(np.uint8))
     if image.has_transparency_data:
         # Dropping the alpha channel would bare whatever colour the transparent pixels happen to have.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _black_and_white(values: np.ndarray, is_float: bool) -> tuple[float, float]:
+    """32-bit pixels state no range. It is 0 to 1, or that of 8 or 16 bits, where they suit one, and else their own."""
+    finite = values[np.isfinite(values)]
+    low, high = finite.min(initial=0), finite.max(initial=0)
+    # Resampling leaves floats a little outside their range.
+    if is_float and low > -0.1 and high < 1.1:
+        return 0, 1
+    if low >= 0 and high <= 255:
+        return 0, 255
+    if low >= 0 and 4096 <= high <= 65535:
+        return 0, 65535
+    return low, high
