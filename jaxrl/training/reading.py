@@ -17,7 +17,7 @@ from jaxrl.data.dataset import Dataset
 from jaxrl.data.mixture import Part, combine
 from jaxrl.data.preparation import Preparation
 from jaxrl.data.source_config import SourceConfig
-from jaxrl.data.sources import Source, implied_eval, open_rows, open_sources
+from jaxrl.data.sources import Sides, Source, implied_eval, open_rows, open_sources
 from jaxrl.data.sources.digests import hashed_into
 from jaxrl.data.store import Store, StoreWriter
 from jaxrl.errors import UserError
@@ -42,7 +42,7 @@ def read_datasets(
         raise UserError("eval_data and data.eval_fraction are both set. Leave one of them out.")
     entries = {"train": data.train or (), "eval": data.eval or ()}
     if "eval" in splits and not (data.eval or fraction) and given.get("train") is None:
-        entries["eval"] = tuple(implied_eval(entries["train"]))
+        entries["eval"] = tuple(implied_eval(entries["train"], reader.languages))
     needed = ["train"] if fraction and given.get("eval") is None else splits
 
     # All are opened first, so that a wrong path is found before a long file is read.
@@ -59,13 +59,22 @@ def read_datasets(
 class _Reader:
     def __init__(self, config: Config, objective: Objective[Any], now: datetime) -> None:
         self._config, self._objective, self._now = config, objective, now
+        self.languages = Sides.of_languages(config.data.src_lang, config.data.tgt_lang)
 
     def open(
         self, split: str, entries: Sequence[SourceConfig], rows: Rows | None
     ) -> list[tuple[SourceConfig | None, list[Source]]]:
         if rows is not None:
             return [(None, [open_rows(rows, split)])]
-        return [(entry, open_sources(entry, split, self._renaming(entry).names)) for entry in entries]
+        opened: list[tuple[SourceConfig | None, list[Source]]] = []
+        first_paths: dict[str, str] = {}
+        for entry in entries:
+            sources = open_sources(entry, split, self._renaming(entry).names, self.languages)
+            first = first_paths.setdefault(sources[0].name, entry.path)
+            if first == sources[0].name != entry.path and len(sources) == 1:
+                raise UserError(f"data.{split}: {first} and {entry.path} give the same records. Name only one of them.")
+            opened.append((entry, sources))
+        return opened
 
     def read(self, entry: SourceConfig | None, sources: list[Source]) -> Part:
         name = entry.path if entry and len(sources) > 1 else sources[0].name

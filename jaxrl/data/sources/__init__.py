@@ -7,16 +7,19 @@ from typing import Any
 from jaxrl.data.columns import FIELDS
 from jaxrl.data.source_config import SourceConfig
 from jaxrl.data.sources.base import BadRow, Source
-from jaxrl.data.sources.hub import hub_source
-from jaxrl.data.sources.paths import file_sources, has_aligned_validation
+from jaxrl.data.sources.hub import dataset_rows, hub_source
+from jaxrl.data.sources.paths import aligned_validation, file_sources
+from jaxrl.data.sources.sides import Sides
 from jaxrl.data.sources.tfds import tfds_source
 from jaxrl.errors import UserError
 from jaxrl.storage import locate, reading
 
-__all__ = ["BadRow", "Source", "implied_eval", "open_rows", "open_sources"]
+__all__ = ["BadRow", "Sides", "Source", "implied_eval", "open_rows", "open_sources"]
 
 
-def open_sources(config: SourceConfig, role: str = "train", names: Collection[str] = FIELDS) -> list[Source]:
+def open_sources(
+    config: SourceConfig, role: str = "train", names: Collection[str] = FIELDS, languages: Sides | None = None
+) -> list[Source]:
     """A source for each file of one entry of `data.train` or `data.eval`. `names` identify a table's header."""
     if config.path.startswith("tfds:"):
         return [tfds_source(config, role)]
@@ -29,24 +32,24 @@ def open_sources(config: SourceConfig, role: str = "train", names: Collection[st
             return [tfds_source(config, role)]
         if "dataset_dict.json" in held or {"dataset_info.json", "state.json"} <= held:
             return [hub_source(config, role)]
-        return file_sources(config.path, role, config.split, names)
+        return file_sources(config.path, role, config.split, names, languages)
 
 
 def open_rows(rows: Iterable[Mapping[str, Any]], role: str = "train") -> Source:
     """Rows given from Python."""
     if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
         raise UserError(f"{role}_data must be a sequence of dicts. To read a file, set data.{role}.")
-    return Source(f"{role}_data", "row", lambda: enumerate(rows))
+    return Source(f"{role}_data", "row", lambda: dataset_rows(rows))
 
 
-def implied_eval(train: Iterable[SourceConfig]) -> list[SourceConfig]:
-    """The folders of line-aligned files that bring their own `val.source`."""
+def implied_eval(train: Iterable[SourceConfig], languages: Sides | None) -> list[SourceConfig]:
+    """The folders of line-aligned files that bring their own validation data, such as `val.source`."""
     found = []
     for source in train:
         if not source.split and not source.path.startswith(("tfds:", "hf:")):
             with _listing(source.path, "train"):
-                if has_aligned_validation(source.path):
-                    found.append(source.model_copy(update={"split": "val", "weight": None}))
+                if split := aligned_validation(source.path, languages):
+                    found.append(source.model_copy(update={"split": split, "weight": None}))
     return found
 
 

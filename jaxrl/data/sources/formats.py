@@ -1,11 +1,12 @@
 """Which reader a file needs, by its contents where they tell, and else by its name."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 
-from jaxrl.data.sources.base import Source
+from jaxrl.data.sources.base import Rows, Source
 from jaxrl.data.sources.file import File
+from jaxrl.data.sources.json_tables import json_table
 from jaxrl.data.sources.json_text import json_rows, json_unit
 from jaxrl.data.sources.parquet import parquet_rows
 from jaxrl.data.sources.plain_text import text_rows
@@ -33,11 +34,13 @@ def file_source(file: File, names: Collection[str]) -> Source:
     for signature, what in _NOT_READ.items():
         if re.match(signature, file.head):
             raise UserError(f"{file.name} is {what}.")
+    rows: Callable[[], Rows]
     unit, remarks = "line", list[str]()
     if file.head.startswith(b"PAR1") or file.suffix == ".parquet":
         unit, rows = "row", partial(parquet_rows, file)
     elif file.suffix in _JSON or _STARTS_AS_JSON.match(file.opening):
-        unit, rows = json_unit(file), partial(json_rows, file)
+        table = json_table(file, names, remarks)
+        unit, rows = ("row", table) if table else (json_unit(file), partial(json_rows, file))
     elif file.suffix in _TABLES or _starts_as_a_table(file, names):
         rows = partial(table_rows, file, names, remarks)
     else:

@@ -1,10 +1,12 @@
 """Hugging Face datasets, by name or from `save_to_disk`, when the `datasets` package is installed."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from jaxrl.data.source_config import SourceConfig
-from jaxrl.data.sources.base import Source
+from jaxrl.data.sources.base import Rows, Source
+from jaxrl.data.sources.floats import with_short_floats
 from jaxrl.data.sources.outages import raise_if_outage
 from jaxrl.data.sources.splits import choose_split
 from jaxrl.errors import RunError, UserError
@@ -41,7 +43,13 @@ def hub_source(config: SourceConfig, role: str) -> Source:
         elif isinstance(getattr(feature, "feature", None), datasets.Image):
             dataset = dataset.cast_column(name, datasets.List(datasets.Image(decode=False)))
     name = " ".join(filter(None, [config.path, config.config, split]))
-    return Source(name, "row", lambda: enumerate(dataset), lambda: dataset._fingerprint)
+    return Source(name, "row", lambda: dataset_rows(dataset), lambda: dataset._fingerprint)
+
+
+def dataset_rows(rows: Iterable[Any]) -> Rows:
+    """The rows of a `datasets.Dataset`, or of any other iterable."""
+    schema = getattr(getattr(rows, "features", None), "arrow_schema", ())
+    return enumerate(with_short_floats(rows, schema))
 
 
 def _load(datasets: Any, config: SourceConfig, role: str) -> tuple[Any, str | None]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import IO, Any, Self
 
 from jaxrl.data.sources.base import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, Broken, Rows
@@ -10,6 +11,10 @@ from jaxrl.errors import UserError
 
 _BLOCK = 2**16
 _SPACE = re.compile(r"[\s\ufeff]*")
+
+
+class RowTooLong(UserError):
+    pass
 
 
 class Written(float):
@@ -68,18 +73,15 @@ def _lines(file: File) -> Rows:
 def _values(file: File) -> Rows:
     """The items of an array, or objects that follow each other."""
     with file.text() as text:
-        window = _Window(file, text)
+        window = Window(file, text)
         while window.peek():
-            if not window.take("["):
+            if window.peek() == "[":
+                yield from window.items()
+            else:
                 yield window.value()
-                continue
-            while not window.take("]"):
-                yield window.value()
-                if not window.take(",") and window.peek() != "]":
-                    raise window.invalid("a comma or the closing ] is missing")
 
 
-class _Window:
+class Window:
     """The unread text, of which little more than one value is held."""
 
     def __init__(self, file: File, text: IO[str]) -> None:
@@ -99,6 +101,32 @@ class _Window:
         self._at += found
         return found
 
+    def is_at(self, pattern: str) -> bool:
+        """Whether the next value starts like this."""
+        self.peek()
+        if len(self._held) - self._at < _BLOCK:
+            self._widen()
+        return bool(re.compile(pattern).match(self._held, self._at))
+
+    def items(self) -> Rows:
+        """The items of the array that is next."""
+        self.take("[")
+        while not self.take("]"):
+            yield self.value()
+            if not self.take(",") and self.peek() != "]":
+                raise self.invalid("a comma or the closing ] is missing")
+
+    def keys(self) -> Iterator[str]:
+        """The keys of the object that is next. The caller reads each one's value."""
+        self.take("{")
+        while not self.take("}"):
+            _, key = self.value()
+            if not isinstance(key, str) or not self.take(":"):
+                raise self.invalid("a key and its colon are missing")
+            yield key
+            if not self.take(",") and self.peek() != "}":
+                raise self.invalid("a comma or the closing } is missing")
+
     def value(self) -> tuple[int, Any]:
         """The next value, with its row or the line on which it starts."""
         self.peek()
@@ -110,7 +138,7 @@ class _Window:
                 # The value may only be cut short by the window: inside a string, or within a word such as `false`.
                 is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._held) - 16
                 if is_cut and len(self._held) - self._at > MAX_CHARACTERS:
-                    raise UserError(f"{self._place}: {TOO_LONG}") from error
+                    raise RowTooLong(f"{self._place}: {TOO_LONG}") from error
                 if is_cut and self._widen():
                     continue
                 self._advance(error.pos)

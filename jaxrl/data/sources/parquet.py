@@ -2,6 +2,7 @@
 
 from jaxrl.data.sources.base import Rows
 from jaxrl.data.sources.file import File
+from jaxrl.data.sources.floats import with_short_floats
 from jaxrl.errors import UserError
 
 _ROWS_AT_ONCE = 64
@@ -19,6 +20,7 @@ def parquet_rows(file: File) -> Rows:
             if repeated := next((name for name in names if names.count(name) > 1), None):
                 raise UserError(f"{file.name}: the column {repeated!r} appears twice. Rename one.")
             batches = table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
-            yield from enumerate(row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            yield from enumerate(with_short_floats(rows, table.schema_arrow))
         except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
             raise UserError(f"{file.name}: not a whole Parquet file ({error}). Copy or write it again.") from error

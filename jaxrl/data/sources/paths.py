@@ -9,19 +9,26 @@ from jaxrl.data.sources.base import Source
 from jaxrl.data.sources.file import File
 from jaxrl.data.sources.formats import SUFFIXES, file_source
 from jaxrl.data.sources.plain_text import aligned
+from jaxrl.data.sources.sides import SOURCE_AND_TARGET, Sides
 from jaxrl.data.sources.splits import SPLIT_NAMES, choose_split
 from jaxrl.errors import UserError
 from jaxrl.storage import is_remote, locate
 
-_ALIGNED = re.compile(r"\.(source|target)(?=(\.gz)?$)", re.IGNORECASE)
-_NOT_DATA = re.compile(r"[._]|(readme|licen[cs]e|notice|dataset_infos?)\b", re.IGNORECASE)
+_PAPERS = "readme|licen[cs]e|notice"
+_NOT_DATA = re.compile(rf"\..*|({_PAPERS})\.txt|dataset_infos?\.json", re.IGNORECASE)
+# Such as `_metadata.json` or `LICENSE-MIT.txt`.
+_HARDLY_DATA = re.compile(rf"_.*|({_PAPERS})\b.*\.txt", re.IGNORECASE)
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".zst", ".bz2", ".xz", ".arrow", ".feather", ".pkl")
+_NAMES_SHOWN = 8
 
 
-def file_sources(name: str, role: str, split: str | None, names: Collection[str]) -> list[Source]:
+def file_sources(
+    name: str, role: str, split: str | None, names: Collection[str], languages: Sides | None
+) -> list[Source]:
     """`role` is `train` or `eval`. `names` are those by which a table's header is recognised."""
     path = locate(name)
     if path.is_dir():
-        return _folder_sources(File(path, name), role, split, names)
+        return _folder_sources(File(path, name), role, split, names, languages)
     if split:
         raise UserError(f"data.{role}: split has no effect on {name}, which is not a folder. Leave it out.")
     files = [File(path, name)] if path.exists() else _matches(name)
@@ -30,14 +37,18 @@ def file_sources(name: str, role: str, split: str | None, names: Collection[str]
             f"data.{role}: cannot read {name} (not found). Name a file, a glob, a folder, tfds:NAME or hf:NAME; "
             "a relative path starts at the working directory."
         )
-    return _sources(files, names)
+    return _sources(files, names, languages)
 
 
-def has_aligned_validation(name: str) -> bool:
-    """Whether this is a folder in which `val.source` lies beside `train.source`."""
+def aligned_validation(name: str, languages: Sides | None) -> str | None:
+    """The split of validation data, if this is a folder in which it lies beside line-aligned training data."""
     if not (path := locate(name)).is_dir():
-        return False
-    return {"train.source", "val.source"} <= {file.name.removesuffix(".gz") for file in path.iterdir()}
+        return None
+    held = [file.name for file in path.iterdir()]
+    for sides, splits in ((SOURCE_AND_TARGET, ["val"]), (languages, ["val", "validation", "valid", "dev"])):
+        if sides and "train" in (stems := set(map(sides.stem, held))):
+            return next((split for split in splits if split in stems), None)
+    return None
 
 
 def _matches(pattern: str) -> list[File]:
@@ -53,10 +64,41 @@ def _matches(pattern: str) -> list[File]:
     return [file for name in found if not (file := File(locate(name), name)).path.is_dir()]
 
 
-def _folder_sources(folder: File, role: str, split: str | None, names: Collection[str]) -> list[Source]:
-    files = list(_data_files(folder))
-    if not files:
-        raise UserError(f"data.{role}: cannot read {folder.name}: it holds no {', '.join(SUFFIXES)} or .source file.")
+def _folder_sources(
+    folder: File, role: str, split: str | None, names: Collection[str], languages: Sides | None
+) -> list[Source]:
+    def is_in_a_language(file: File) -> bool:
+        return bool(languages and languages.stem(file.name))
+
+    found = [file for file in _files_in(folder) if _has_a_format(file) or is_in_a_language(file)]
+    unread = [file for file in found if file.suffix in _OTHER_FORMATS or _HARDLY_DATA.fullmatch(file.path.name)]
+    if not (files := [file for file in found if file not in unread]):
+        raise UserError(
+            f"data.{role}: cannot read {folder.name}: it holds no {', '.join(SUFFIXES)} or .source file. "
+            "For files such as train.en and train.de, set data.src_lang and data.tgt_lang."
+        )
+    chosen, of_no_split = _of_split(folder, files, role, split)
+    # Beside data in another form, such files are what it was made from.
+    if not all(map(is_in_a_language, chosen)):
+        unread += filter(is_in_a_language, chosen)
+        chosen = [file for file in chosen if not is_in_a_language(file)]
+    sources = _sources(chosen, names, languages)
+    if of_no_split:
+        sources[0].remarks.append(
+            f"these files beside it are named for no split, and are not read: {_list(of_no_split)}"
+        )
+    if unread:
+        sources[0].remarks.append(f"these files beside it may hold data, but are not read: {_list(unread)}")
+    return sources
+
+
+def _list(files: list[File]) -> str:
+    names = sorted(file.path.name for file in files)
+    return ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
+
+
+def _of_split(folder: File, files: list[File], role: str, split: str | None) -> tuple[list[File], list[File]]:
+    """The files to read, and those that are left out though they belong to no other split."""
     words = {file: re.findall(r"[^\W_\d]+", file.name.removeprefix(folder.name).lower()) for file in files}
     present = sorted({word for found in words.values() for word in found if word in SPLIT_NAMES})
     if split:
@@ -69,39 +111,43 @@ def _folder_sources(folder: File, role: str, split: str | None, names: Collectio
         chosen = [file for file in files if split in words[file]]
     else:
         chosen = files
-    sources = _sources(chosen, names)
-    if others := sorted(file.path.name for file in files if file not in chosen and not {*words[file]} & SPLIT_NAMES):
-        remark = f"these files beside it are named for no split, and are not read: {', '.join(others)}"
-        sources[0].remarks.append(remark)
-    return sources
+    return chosen, [file for file in files if file not in chosen and not {*words[file]} & SPLIT_NAMES]
 
 
-def _data_files(folder: File) -> Iterator[File]:
+def _files_in(folder: File) -> Iterator[File]:
     for path in folder.path.iterdir():
         file = File(path, f"{folder.name.rstrip('/')}/{path.name}")
         # A bucket's console marks a folder with an empty object, which is listed in it under the folder's own name.
         is_marker = path.name == folder.path.name and not path.exists()
-        if _NOT_DATA.match(path.name) or path == folder.path or is_marker:
+        if _NOT_DATA.fullmatch(path.name) or path == folder.path or is_marker:
             continue
-        if file.suffix in SUFFIXES or _ALIGNED.search(path.name):
-            yield from _data_files(file) if path.is_dir() else [file]
-        elif path.is_dir():
-            yield from _data_files(file)
+        if not path.is_dir():
+            yield file
+        # Spark, Delta Lake and macOS keep their own files in such folders.
+        elif not path.name.startswith("_"):
+            yield from _files_in(file)
 
 
-def _sources(files: list[File], names: Collection[str]) -> list[Source]:
+def _has_a_format(file: File) -> bool:
+    return file.suffix in SUFFIXES + _OTHER_FORMATS or bool(SOURCE_AND_TARGET.stem(file.name))
+
+
+def _sources(files: list[File], names: Collection[str], languages: Sides | None) -> list[Source]:
     """In the order of their names, with `part-2` before `part-10`."""
-    by_name = {_ALIGNED.sub(".source", file.name): file for file in files}
+    by_name: dict[str, Source] = {}
+    for file in files:
+        source = _aligned_with_other_side(file, languages) or file_source(file, names)
+        by_name[source.name] = source
     ordered = sorted(by_name, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))
-    return [_pair(by_name[x]) if _ALIGNED.search(x) else file_source(by_name[x], names) for x in ordered]
+    return [by_name[name] for name in ordered]
 
 
-def _pair(either: File) -> Source:
-    def side(suffix: str) -> File:
-        name = _ALIGNED.sub(lambda found: suffix.upper() if found[0].isupper() else suffix, either.name)
-        file = File(either.path.with_name(os.path.basename(name)), name)
-        if not file.path.exists():
-            raise UserError(f"{either.name} has no {file.path.name} beside it. Add it, with the same number of lines.")
-        return file
-
-    return aligned(side(".source"), side(".target"))
+def _aligned_with_other_side(file: File, languages: Sides | None) -> Source | None:
+    for sides in (SOURCE_AND_TARGET, languages):
+        if sides and sides.stem(file.name):
+            source, target = sides.files(file)
+            if not (missing := [side.path.name for side in (source, target) if not side.path.exists()]):
+                return aligned(source, target, sides)
+            if sides is SOURCE_AND_TARGET or not file.opening.lstrip().startswith(("{", "[")):
+                raise UserError(f"{file.name} has no {missing[0]} beside it. Add it, with the same number of lines.")
+    return None

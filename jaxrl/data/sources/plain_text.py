@@ -1,9 +1,10 @@
-"""Text with one record to a line: a single file, or a `.source` file beside its `.target`."""
+"""Text with one record to a line: a single file, or a file of sources beside one of targets."""
 
 import itertools
 
 from jaxrl.data.sources.base import Broken, Rows, Source
 from jaxrl.data.sources.file import File
+from jaxrl.data.sources.sides import Sides
 from jaxrl.errors import UserError
 
 
@@ -15,7 +16,7 @@ def text_rows(file: File) -> Rows:
             yield number, {"text": line}
 
 
-def aligned(source: File, target: File) -> Source:
+def aligned(source: File, target: File, sides: Sides) -> Source:
     def fingerprint() -> str | None:
         first, second = source.fingerprint(), target.fingerprint()
         return first and second and f"{first} {second}"
@@ -23,14 +24,14 @@ def aligned(source: File, target: File) -> Source:
     return Source(
         source.name,
         "line",
-        lambda: _aligned_rows(source, target),
+        lambda: _aligned_rows(source, target, sides),
         fingerprint,
         source.path.parent,
         file_digests=lambda: [source.digest(), target.digest()],
     )
 
 
-def _aligned_rows(source: File, target: File) -> Rows:
+def _aligned_rows(source: File, target: File, sides: Sides) -> Rows:
     # Counted first, since after a lost line every pair is wrong, and any other message would mislead.
     (sources, full_sources), (targets, full_targets) = _count(source), _count(target)
     length = max(full_sources, full_targets)
@@ -40,7 +41,7 @@ def _aligned_rows(source: File, target: File) -> Rows:
             "Each line of one must be paired with the same line of the other."
         )
     for (number, first), (_, second) in itertools.islice(zip(source.lines(), target.lines(), strict=False), length):
-        yield number, _fault(source, first) or _fault(target, second) or {"source": first, "target": second}
+        yield number, _fault(source, first) or _fault(target, second) or sides.record(first, second)
 
 
 def _count(file: File) -> tuple[int, int]:

@@ -1,25 +1,23 @@
 """CSV and TSV, as spreadsheets and scripts save them. Every cell stays text."""
 
-import ast
 import csv
 import io
 import itertools
-import json
 import re
-from collections.abc import Collection, Iterator
-from contextlib import suppress
-from typing import IO, Any, NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
-from jaxrl.data.columns import plain_name
+from jaxrl.data.columns import parse_cell, plain_name
 from jaxrl.data.records import IMAGE_FIELDS
-from jaxrl.data.sources.base import MAX_CHARACTERS, TOO_LONG, Broken, Rows
+from jaxrl.data.sources.base import Broken, Rows
+from jaxrl.data.sources.cells import split_cells
 from jaxrl.data.sources.file import File
 from jaxrl.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
-_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _QUOTED_FOR_NOTHING = re.compile(r'"[^",;]+"')
 
 
@@ -49,7 +47,6 @@ def find_header(file: File, names: Collection[str]) -> Header | None:
 
 
 def table_rows(file: File, names: Collection[str], remarks: list[str]) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     if not file.opening.strip():
         return
     if (header := find_header(file, names)) is None:
@@ -58,20 +55,22 @@ def table_rows(file: File, names: Collection[str], remarks: list[str]) -> Rows:
             f"{file.opening.strip().splitlines()[0]!r:.80}. Add a header, or map its names in data.columns."
         )
     columns = _columns(file, header)
-    quoted = header.delimiter != "\t" or _quotes_its_cells(file, header)
+    quoted = header.delimiter != "\t" or _quotes_its_cells(file, header, remarks)
+    titles = [cell.strip("\ufeff ") for cell in header.cells]
+    named = max(number for number, title in enumerate(header.cells, 1) if title.strip())
     with file.text() as text:
         above = [text.readline() for _ in range(header.line)]
         if any(line.strip(_DELIMITERS + ' \n"') and not line.lower().startswith("sep=") for line in above[:-1]):
             remarks.append(f"the header is on line {header.line}, and what stands above it is not read")
         if is_padded := _is_padded(file, header):
             remarks.append("every separator has a space after it, so spaces at the start of a cell are not read")
-        for number, cells in _cells(text, header, quoted, is_padded):
+        for number, cells in split_cells(text, header.line, header.delimiter, quoted=quoted, padded=is_padded):
             if isinstance(cells, Broken):
                 yield number, cells
-            elif [cell.strip("\ufeff ") for cell in cells] == [cell.strip("\ufeff ") for cell in header.cells]:
+            elif len(cells) == len(titles) and [cell.strip("\ufeff ") for cell in cells] == titles:
                 remarks.append(f"line {number} repeats the header, and is not read")
             elif (joined := "".join(cells)).strip():
-                yield number, file.check(joined) or _row(columns, cells, header)
+                yield number, file.check(joined) or _row(columns[:named], cells, header)
 
 
 def _columns(file: File, header: Header) -> list[str]:
@@ -91,9 +90,9 @@ def _is_padded(file: File, header: Header) -> bool:
     return header.width > 1 and not re.search(rf"{re.escape(header.delimiter)}[^\s{header.delimiter}]", bare)
 
 
-def _quotes_its_cells(file: File, header: Header) -> bool:
+def _quotes_its_cells(file: File, header: Header, remarks: list[str]) -> bool:
     """Spreadsheets quote a TSV's cells as in CSV, and scripts write them bare, with any quotes as part of the text."""
-    votes = 0
+    votes, first_doubt = 0, None
     for number, line in file.lines():
         if number < header.line or isinstance(line, Broken) or '"' not in line:
             continue
@@ -104,53 +103,34 @@ def _quotes_its_cells(file: File, header: Header) -> bool:
             votes += 2
         elif all(_QUOTED.fullmatch(cell) and not _QUOTED_FOR_NOTHING.fullmatch(cell) for cell in cells):
             votes += any('""' in cell for cell in cells)
+            first_doubt = first_doubt or number
         else:
             votes -= 1
+    if first_doubt and votes <= 0:
+        reading = "are kept as text" if votes else "are taken for a spreadsheet's, and removed"
+        remarks.append(
+            f"the quotes round a cell, as on line {first_doubt}, may or may not be part of its text. "
+            f"They {reading}; as CSV or JSON Lines the file would leave no doubt"
+        )
     return votes >= 0
 
 
-def _cells(text: IO[str], header: Header, quoted: bool, is_padded: bool) -> Iterator[tuple[int, list[str] | Broken]]:
-    """Each row after the header, with the line on which it starts."""
-    lines = iter(lambda: text.readline(MAX_CHARACTERS + 1), "")
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=is_padded, strict=True)
-    while True:
-        number = header.line + reader.line_num + 1
-        try:
-            cells: list[str] | Broken = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            last = header.line + reader.line_num
-            quote = f"a quote that opens here is not closed properly by line {last}. Double any quote inside a cell."
-            cells = Broken(TOO_LONG if "field limit" in str(error) else quote)
-        yield number, cells
-
-
 def _row(columns: list[str], cells: list[str], header: Header) -> dict[str, Any] | Broken:
-    named = max(number for number, cell in enumerate(header.cells, 1) if cell.strip())
-    if len(cells) < named or any(cell.strip() for cell in cells[named:]):
+    named = len(columns)
+    if len(cells) < named or "".join(cells[named:]).strip():
         remedy = "Fill in the rest" if len(cells) < named else "Name every column"
         return Broken(
             f"the row has {len(cells)} cells, but the header names {named}. "
             f"{remedy}, and put quotes round any text that holds {header.delimiter!r} or a line break."
         )
-    row: dict[str, Any] = dict(zip(columns[:named], cells, strict=False))
+    row: dict[str, Any] = dict(zip(columns, cells, strict=False))
     for column, cell in row.items():
         name = plain_name(column)
         if name in IMAGE_FIELDS and not cell.strip():
             row[column] = None
         elif _MESSAGES.match(cell) or (name in ("images", "history", "translation") and cell.startswith(("[", "{"))):
-            if (parsed := _structure(cell)) is None:
+            if (parsed := parse_cell(cell)) is None:
                 problem = "starts like a list or an object, but is not one. Write it as JSON."
                 return Broken(f"the column {column!r} {problem}")
             row[column] = parsed
     return row
-
-
-def _structure(cell: str) -> Any:
-    """A list in a cell is written as JSON, or by pandas as Python. `literal_eval` runs no code."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(cell.strip())
-    return None

@@ -139,6 +139,9 @@ def _items(sequence: Any) -> list[Any]:
 
 def _native(value: Any, is_text: bool) -> Any:
     if isinstance(value, np.ndarray | np.generic):
+        if value.ndim == 0 and value.dtype.kind == "f":
+            # float32's 0.1 is not 0.10000000149011612.
+            return float(str(value))
         value = value.tolist()
     if isinstance(value, list):
         return [_native(item, is_text) for item in value]
