@@ -7,7 +7,7 @@ import pytest
 
 from jaxrl import UserError
 from jaxrl.data.records import Record
-from jaxrl.objectives.grpo.built_in import final_number
+from jaxrl.objectives.grpo.answers import final_number
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.rewards import Rewards
 from jaxrl.objectives.grpo.rollout import pass_at

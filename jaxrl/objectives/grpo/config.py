@@ -12,7 +12,13 @@ from jaxrl.objectives.base import ObjectiveConfig
 from jaxrl.settings import Section, listed
 
 # Each built-in reward, and the one option that it reads.
-BUILT_IN = {"final_number": "column", "exact_match": "column", "regex": "pattern", "length": "target_length"}
+BUILT_IN = {
+    "final_number": "column",
+    "math": "column",
+    "exact_match": "column",
+    "regex": "pattern",
+    "length": "target_length",
+}
 _DEFAULT_PROMPT_LENGTH = 512
 
 
@@ -20,7 +26,7 @@ class RewardConfig(Section):
     name: str
     """A built-in reward, or `file.py:function`."""
     column: str = "answer"
-    """The field that holds the right answer, for `final_number` and `exact_match`."""
+    """The field that holds the right answer, for `final_number`, `math` and `exact_match`. It may be nested: `a.b`."""
     pattern: str | None = None
     """What `regex` searches for."""
     target_length: int = Field(0, ge=0)

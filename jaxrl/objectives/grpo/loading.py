@@ -4,19 +4,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxrl.errors import UserError, suggest
 from jaxrl.objectives.grpo import built_in
+from jaxrl.objectives.grpo.built_in import as_text
 from jaxrl.objectives.grpo.config import GRPOConfig, RewardConfig
 from jaxrl.objectives.on_policy import RewardFunction
 from jaxrl.user_files import import_file
-
-
-def as_text(value: Any) -> str:
-    if isinstance(value, list):
-        return value[-1]["content"]
-    return np.format_float_positional(value, trim="-") if isinstance(value, float) else str(value)
 
 
 def load_reward(reward: RewardConfig, config: GRPOConfig) -> RewardFunction:
@@ -26,10 +19,7 @@ def load_reward(reward: RewardConfig, config: GRPOConfig) -> RewardFunction:
         target, limit = reward.target_length, config.max_completion_length
         return lambda completion_ids: [built_in.closeness_of_length(len(x), target, limit) for x in completion_ids]
     if match := built_in.MATCHES.get(reward.name):
-        return lambda completions, **columns: [
-            None if answer is None else match(as_text(completion), as_text(answer))
-            for completion, answer in zip(completions, columns[reward.column], strict=True)
-        ]
+        return match(reward.column)
     path, _, name = reward.name.rpartition(":")
     functions = {key: value for key, value in vars(_run_file(path)).items() if callable(value)}
     if name not in functions:

@@ -16,7 +16,7 @@ from jaxrl.errors import UserError
 from jaxrl.objectives.grpo import built_in
 from jaxrl.objectives.grpo.calling import FAILURES, Call, RewardUnavailable, describe, is_mistake
 from jaxrl.objectives.grpo.config import GRPOConfig
-from jaxrl.objectives.grpo.loading import as_text, load_reward
+from jaxrl.objectives.grpo.loading import load_reward
 from jaxrl.objectives.on_policy import RewardFunction, TrainerState
 
 logger = logging.getLogger(__name__)
@@ -48,10 +48,10 @@ class Notes:
 
 class Rewards:
     def __init__(self, config: GRPOConfig, functions: Sequence[RewardFunction] | None) -> None:
-        self._configs = () if functions else config.rewards
+        configs = () if functions else config.rewards
         self._retries, self._timeout = config.reward_retries, config.reward_timeout
         named = [(_name_of(function), function) for function in functions or ()]
-        named += [(reward.name.rpartition(":")[2], load_reward(reward, config)) for reward in self._configs]
+        named += [(reward.name.rpartition(":")[2], load_reward(reward, config)) for reward in configs]
         if not named:
             raise UserError(
                 "objective.rewards is required. Name a built-in, such as final_number, or file.py:function."
@@ -68,18 +68,10 @@ class Rewards:
             raise UserError(f"objective.reward_weights needs one weight for each of {list(self.functions)}.")
 
     def check(self, record: Record) -> None:
-        """Refuses a record that a built-in reward could not score."""
-        for reward in self._configs:
-            if reward.name in built_in.MATCHES:
-                if reward.column not in record.fields:
-                    raise record.error(reward.column, f"{reward.name} needs it. Add it, or set that reward's column.")
-                if not isinstance(answer := record.fields[reward.column], str | int | float | None):
-                    raise record.error(reward.column, f"{reward.name} needs text or a number, not {answer!r:.60}.")
-                if answer is None:
-                    record.notes.add(f"{reward.column} is null, so {reward.name} does not apply")
-                elif reward.name == "final_number" and built_in.final_number(as_text(answer)) is None:
-                    problem = "final_number finds no number in it. Add one, or use exact_match."
-                    raise record.error(reward.column, problem)
+        """Refuses or drops a record that a built-in reward could not score."""
+        for function in self.functions.values():
+            if isinstance(function, built_in.Match):
+                function.check(record)
 
     def __call__(
         self, columns: Columns, places: list[str], state: TrainerState
