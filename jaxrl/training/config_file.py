@@ -19,6 +19,7 @@ from jaxrl.objectives import OBJECTIVES
 from jaxrl.settings import Section
 from jaxrl.storage import locate
 from jaxrl.training.config import Config
+from jaxrl.training.limits import refuse_absurd_sizes
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -59,9 +60,11 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     # A section whose keys are all commented out reads as null.
     settings = {key: value for key, value in settings.items() if value is not None or key not in Config.model_fields}
     try:
-        return Config.model_validate(settings)
+        config = Config.model_validate(settings)
     except ValidationError as error:
         raise UserError("\n".join(_explain(problem, settings) for problem in error.errors())) from None
+    refuse_absurd_sizes(config.model_dump())
+    return config
 
 
 def dump_config(config: Config) -> str:
@@ -147,6 +150,8 @@ def _explain(problem: ErrorDetails, settings: dict[str, Any]) -> str:
             return f"{key}: {value!r} is unknown. {suggest(value, choices)}"
         case "value_error":
             return f"{key}: {context['error']}"
+        case "int_parsing" if re.fullmatch(r"[\d.]+e\+?\d+", str(value), re.IGNORECASE):
+            return f"{key} is {value}, but must be a whole number. Write it out in digits."
         case "model_type":
             return f"{key} is a section, but is set to {value!r}. Give it keys, as in {key}: {{key: value}}."
         case _:

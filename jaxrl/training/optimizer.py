@@ -8,8 +8,10 @@ import optax
 from jaxtyping import Array
 from pydantic import Field, model_validator
 
+from jaxrl.errors import UserError
 from jaxrl.models.base import Params
 from jaxrl.settings import Section
+from jaxrl.training.limits import MOST_STEPS
 
 
 class OptimizerConfig(Section):
@@ -40,6 +42,8 @@ class OptimizerConfig(Section):
 
 def make_schedule(config: OptimizerConfig, peak: float, steps: int) -> optax.Schedule:
     """The rate as a function of the number of finished steps."""
+    if steps > MOST_STEPS:
+        raise UserError(f"train.epochs makes {steps:,} steps, but a run can have {MOST_STEPS:,} at most. Lower it.")
     remaining = max(steps - config.warmup_steps, 1)
     after = {
         "constant": optax.constant_schedule(peak),

@@ -41,7 +41,7 @@ def _aligned_rows(source: File, target: File, sides: Sides) -> Rows:
             "Each line of one must be paired with the same line of the other."
         )
     for (number, first), (_, second) in itertools.islice(zip(source.lines(), target.lines(), strict=False), length):
-        yield number, _fault(source, first) or _fault(target, second) or sides.record(first, second)
+        yield number, _fault(source, first) or _fault(target, second) or sides.record(str(first), str(second))
 
 
 def _count(file: File) -> tuple[int, int]:
