@@ -144,6 +144,10 @@ def test_plain_text_gives_each_line_that_is_not_blank_with_its_number(save):
     ("name", "contents", "message"),
     [
         ("a.jsonl", b'{"text": \n', "line 2: not valid JSON"),
+        ("a.jsonl", b"```json\n", "a Markdown code fence"),
+        ("a.jsonl", b"// a\n", "a comment"),
+        ("a.jsonl", b"{'text': 'a'}\n", "a single quote"),
+        ("a.jsonl", b'{"text": "a", }\n', "comma"),
         ("a.jsonl", b'{"text": "caf\xe9"}\n', "line 2: this is not UTF-8"),
         ("a.jsonl", b'["text"]\n', "line 2: expected one object"),
         ("a.jsonl", b'{"text": "a", "text": "b"}\n', "'text' appears twice"),

@@ -65,9 +65,23 @@ def _lines(file: File) -> Rows:
             except RecursionError:
                 row = Broken(TOO_DEEP)
             except ValueError as error:
-                cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+                cause = f"{_cause(error)} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
                 row = Broken(f"not valid JSON ({cause}). Each line must hold one whole JSON object.")
             yield number, row
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    """In plain words, for what people often leave in JSON."""
+    before, at = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 3]
+    if at == "```":
+        return "a Markdown code fence"
+    if at.startswith(("//", "/*", "#")):
+        return "a comment"
+    if at.startswith("'"):
+        return "a single quote in place of a double one"
+    if before.endswith(",") and at.startswith(("}", "]")):
+        return "a comma after the last item"
+    return error.msg.removesuffix(" at")
 
 
 def _values(file: File) -> Rows:
@@ -142,7 +156,7 @@ class Window:
                 if is_cut and self._widen():
                     continue
                 self._advance(error.pos)
-                raise self.invalid(error.msg.removesuffix(" at")) from error
+                raise self.invalid(_cause(error)) from error
             except RecursionError as error:
                 raise UserError(f"{self._place}: {TOO_DEEP}") from error
             except ValueError as error:
