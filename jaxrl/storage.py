@@ -8,14 +8,21 @@ import os
 import re
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from etils import epath
 
-from jaxrl.errors import RunError, UserError
+from jaxrl.errors import RunError, TransientError, UserError
+
+PARTIAL = r"\..+\.\d+\.partial"
+"""The name of a local file that `publish` has not finished."""
+
+
+class Outage(OSError):
+    """Cloud Storage was busy, down or out of reach for as long as gcsfs tried again."""
 
 
 def locate(name: str | os.PathLike[str]) -> epath.Path:
@@ -62,8 +69,20 @@ def _as_os_errors() -> Iterator[None]:
 
 def _os_error(error: Exception) -> OSError:
     text = re.sub(r", \d{3}$", "", str(error).strip()) or type(error).__name__
-    denied = getattr(error, "code", None) == 401 or text.startswith("Forbidden")
-    return OSError(errno.EACCES if denied else errno.EIO, text.splitlines()[-1].rstrip("."))
+    cause = text.splitlines()[-1].rstrip(".")
+    if getattr(error, "code", None) == 401 or text.startswith("Forbidden"):
+        return OSError(errno.EACCES, cause)
+    return Outage(errno.EIO, cause) if _may_pass(error) else OSError(errno.EIO, cause)
+
+
+def _may_pass(error: Exception) -> bool:
+    from gcsfs.retry import is_retriable
+    from google.auth.exceptions import RefreshError, TransportError
+
+    # gcsfs also tries again with credentials that have been revoked.
+    if isinstance(error, RefreshError):
+        return error.retryable
+    return is_retriable(error) or isinstance(error, TimeoutError | ConnectionError | TransportError)
 
 
 def _explained(address: object, error: OSError) -> UserError | RunError:
@@ -72,7 +91,8 @@ def _explained(address: object, error: OSError) -> UserError | RunError:
             f"Cannot open {address}: {error.strerror}. Give this account the Storage Object User role on the bucket; "
             "outside Google Cloud, first sign in with `gcloud auth application-default login`."
         )
-    return RunError(f"Cannot open {address}: {error.strerror}. Check the address and the network, then try again.")
+    kind = TransientError if isinstance(error, Outage) else RunError
+    return kind(f"Cannot open {address}: {error.strerror}. Check the address and the network, then try again.")
 
 
 @contextmanager
@@ -113,9 +133,34 @@ def read_object(path: epath.Path) -> bytes | None:
     return None
 
 
-def write_object(path: epath.Path, contents: bytes) -> None:
+def read_range(path: epath.Path, generation: str, start: int, stop: int) -> bytes:
+    """Part of one version of an object. It is not found once the object has been replaced."""
+    with reading(path):
+        return _cloud().cat_file(os.fspath(path), start, stop, generation=generation)
+
+
+def list_objects(folder: epath.Path) -> dict[str, dict[str, Any]]:
+    """What Cloud Storage says about each object and folder directly in `folder`, by name."""
+    try:
+        with reading(folder):
+            entries = _cloud().ls(os.fspath(folder), detail=True)
+    except FileNotFoundError:
+        return {}
+    prefix = os.fspath(folder).removeprefix("gs://").rstrip("/") + "/"
+    # The console's "Create folder" leaves an empty object, which gcsfs lists as a folder inside itself.
+    return {entry["name"].removeprefix(prefix): entry for entry in entries if entry["name"].startswith(prefix)}
+
+
+def list_folder(folder: epath.Path) -> list[str]:
+    """The names of the files and folders directly in `folder`. A folder that does not exist has none."""
+    if is_remote(folder):
+        return sorted(list_objects(folder))
+    return sorted(os.listdir(folder)) if folder.is_dir() else []
+
+
+def write_object(path: epath.Path, contents: bytes | memoryview, metadata: Mapping[str, str] | None = None) -> None:
     with _as_os_errors():
-        _cloud().pipe_file(os.fspath(path), contents)
+        _cloud().pipe_file(os.fspath(path), contents, metadata=metadata)
 
 
 def remove_object(path: epath.Path) -> None:
@@ -144,7 +189,8 @@ def writing(path: os.PathLike[str]) -> Iterator[None]:
         cause = error.strerror or error
         remote, local = "Check the permissions and the network", "Free some space or mend the permissions"
         remedy = remote if is_remote(path) else local
-        raise RunError(f"Cannot write {path}: {cause}. {remedy}, then run the same command again.") from error
+        kind = TransientError if isinstance(error, Outage) else RunError
+        raise kind(f"Cannot write {path}: {cause}. {remedy}, then run the same command again.") from error
 
 
 def publish(path: epath.Path, write: Callable[[Path], object]) -> None:
@@ -168,8 +214,26 @@ def publish(path: epath.Path, write: Callable[[Path], object]) -> None:
             partial.unlink(missing_ok=True)
 
 
+def publish_bytes(path: epath.Path, contents: bytes | memoryview, metadata: Mapping[str, str] | None = None) -> None:
+    """Writes a file whole or not at all. An upload needs no local disk, and the object gets `metadata`."""
+    if is_remote(path):
+        with writing(path):
+            write_object(path, contents, metadata)
+    else:
+        publish(path, lambda local: local.write_bytes(contents))
+
+
 def publish_text(path: epath.Path, text: str) -> None:
     publish(path, lambda local: local.write_text(text, encoding="utf-8"))
+
+
+def remove_file(path: epath.Path) -> None:
+    """Removes a local file or an object, if it is there."""
+    with writing(path), suppress(FileNotFoundError):
+        if is_remote(path):
+            remove_object(path)
+        else:
+            path.unlink()
 
 
 def copy_files(source: epath.Path, target: epath.Path) -> None:
@@ -180,8 +244,8 @@ def copy_files(source: epath.Path, target: epath.Path) -> None:
             path.copy(local, overwrite=True)
 
     with reading(source):
-        for path in source.iterdir():
-            if path.is_dir():
-                copy_files(path, target / path.name)
+        for name in list_folder(source):
+            if (source / name).is_dir():
+                copy_files(source / name, target / name)
             else:
-                publish(target / path.name, functools.partial(fetch, path))
+                publish(target / name, functools.partial(fetch, source / name))

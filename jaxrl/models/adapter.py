@@ -3,17 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 from jaxrl.errors import UserError
 from jaxrl.models.files import Files
+from jaxrl.models.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from jaxrl.models.lora import Lora
 from jaxrl.models.naming import Naming
 from jaxrl.models.stored import Stored
+from jaxrl.models.tensor_format import read_header
+from jaxrl.models.weight_file import WeightFile
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
 
 # PEFT's settings that change what an adapter computes. Each must be unset.
@@ -47,33 +48,39 @@ class Adapter:
         return settings
 
     @cached_property
-    def weight_file(self) -> Path:
-        if (path := self.files.find(ADAPTER_WEIGHTS)) is None:
+    def weight_file(self) -> WeightFile:
+        if ADAPTER_WEIGHTS not in self.files.names:
             raise UserError(
                 f"{self.files.key}: {self.files.name} has no {ADAPTER_WEIGHTS}. Pickled weights are never read: "
                 "load the adapter in PEFT and write it again with save_pretrained."
             )
-        return path
+        return self.files.open([ADAPTER_WEIGHTS])[0]
 
-    def open(self, naming: Naming) -> Stored:
-        return Stored([self.weight_file], lambda name: naming.current(name.removeprefix(PREFIX)))
+    def open_weights(self, naming: Naming) -> Stored:
+        return Stored(self.files.cache_if_small([self.weight_file]), partial(_own_name, naming))
+
+    def _tensor_names(self, naming: Naming) -> list[str]:
+        return [_own_name(naming, name) for name in read_header(self.weight_file)]
 
     def warnings(self, naming: Naming) -> Iterator[str]:
         """Where training on from this adapter differs from what PEFT would do."""
         if self.settings.get("lora_dropout"):
             yield "The adapter asks for lora_dropout. jaxrl trains it without."
-        with self.open(naming) as stored:
-            if unused := [name for name in stored.names if re.search(naming.unused, name)]:
-                yield f"{len(unused)} of the adapter's tensors are left out, as their layers are not run: {unused[0]}."
+        if unused := [name for name in self._tensor_names(naming) if re.search(naming.unused, name)]:
+            yield f"{len(unused)} of the adapter's tensors are left out, as their layers are not run: {unused[0]}."
 
     def lora(self, naming: Naming) -> Lora:
         """The adapted layers are those that have tensors, whatever patterns chose them."""
         settings = self.settings
-        with self.open(naming) as stored:
-            layers = {name.partition(".lora_")[0] for name in stored.names if not re.search(naming.unused, name)}
+        names = [name for name in self._tensor_names(naming) if not re.search(naming.unused, name)]
+        layers = {name.partition(".lora_")[0] for name in names}
         # Stacked layers are adapted alike, so the first stands for all.
         targets = tuple(sorted({re.sub(r"\.\d+\.", ".0.", name, count=1) for name in layers}))
         return Lora(settings.get("r", 8), settings.get("lora_alpha", 8), bool(settings.get("use_rslora")), targets)
+
+
+def _own_name(naming: Naming, stored_name: str) -> str:
+    return naming.current(stored_name.removeprefix(PREFIX))
 
 
 def adapter_settings(

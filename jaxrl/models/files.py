@@ -1,76 +1,91 @@
-"""The files of a Hugging Face repository, on the hub or in a folder. Each is fetched when it is first needed."""
+"""The files of a Hugging Face model: in a folder, in Cloud Storage or on the hub.
 
-import hashlib
+The small ones that describe the model are always on the local disk. Weights stay where they are.
+"""
+
 import json
-import re
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import huggingface_hub
 from etils import epath
-from huggingface_hub import errors as hub_errors
 
 from jaxrl.errors import UserError
-from jaxrl.storage import copy_files, is_remote, locate
+from jaxrl.models.folder import TEMPLATES, is_description, names_in
+from jaxrl.models.hub import Repository
+from jaxrl.models.weight_file import BucketFile, LocalFile, WeightFile
+from jaxrl.storage import is_remote, list_objects, locate, publish_bytes
 
 
 class Files:
     def __init__(self, name: str, key: str, revision: str | None = None) -> None:
         """`key` is the setting that gave the name, for messages."""
         self.name, self.key, self.revision = name, key, revision
-        folder = self._download() if is_remote(name) else Path(name).expanduser()
-        self.folder = folder if folder.is_dir() else None
-        if self.folder and revision:
+        self.folder = Path(name).expanduser()
+        """A local folder that holds the description."""
+        self.repository = None if is_remote(name) or self.folder.is_dir() else Repository(name, key, revision)
+        self._objects: dict[str, BucketFile] = {}
+        if self.repository:
+            self.folder, self.names = self.repository.folder, self.repository.names
+        elif revision:
             raise UserError(f"model.revision applies to the hub, but {name} is a folder. Leave it out.")
+        elif is_remote(name):
+            self.names = self._fetch_description(locate(name))
+        else:
+            self.names = [name for name in names_in(epath.Path(self.folder)) if (self.folder / name).exists()]
+
+    def _fetch_description(self, source: epath.Path) -> list[str]:
+        """Copies the small files from Cloud Storage to a folder that lasts as long as `self`. Returns all names."""
+        self._copy = TemporaryDirectory()
+        self.folder = Path(self._copy.name)
+        entries = list_objects(source)
+        if TEMPLATES in entries:
+            entries |= {f"{TEMPLATES}/{name}": about for name, about in list_objects(source / TEMPLATES).items()}
+        for name, about in entries.items():
+            self._objects[name] = file = BucketFile(source / name, about)
+            if is_description(name):
+                publish_bytes(epath.Path(self.folder, name), file.read(0, file.size))
+        return list(entries)
+
+    @property
+    def is_local(self) -> bool:
+        return not self.repository and not is_remote(self.name)
+
+    @property
+    def for_transformers(self) -> dict[str, Any]:
+        """Arguments with which `from_pretrained` reads the description. It would take an outage for a missing file."""
+        # By its id, since transformers chooses some models' tokenizers by that.
+        source = self.name if self.repository else self.folder
+        return {
+            "pretrained_model_name_or_path": source,
+            "revision": self.repository.commit if self.repository else None,
+            "local_files_only": True,
+            "trust_remote_code": False,
+        }
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        if (path := self.find(name)) is None:
+        if name not in self.names:
             return None
+        place = f"{self.name.rstrip('/')}/{name}"
         try:
-            contents = json.loads(path.read_bytes())
+            contents = json.loads((self.folder / name).read_bytes())
         except ValueError as error:
-            raise UserError(f"{path} is not valid JSON ({error}). Copy or download the model again.") from error
+            raise UserError(f"{place} is not valid JSON ({error}). Copy or download the model again.") from error
         if not isinstance(contents, dict):
-            raise UserError(f"{path} should hold a JSON object. Copy or download the model again.")
+            raise UserError(f"{place} should hold a JSON object. Copy or download the model again.")
         return contents
 
-    def find(self, name: str) -> Path | None:
-        if self.folder:
-            return self.folder / name if (self.folder / name).is_file() else None
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
-        except hub_errors.HFValidationError as error:
-            raise UserError(f"{self.key}: there is no folder {self.name}. Give a folder or a hub id.") from error
-        except hub_errors.RemoteEntryNotFoundError:
-            return None
-        except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
-            # Offline, a cached model's optional file cannot be told from one that was never fetched.
-            if isinstance(error, hub_errors.LocalEntryNotFoundError) and self._is_cached():
-                return None
-            raise UserError(
-                f"{self.key}: {self.name} is not a folder, and the hub did not supply its {name}. Check the "
-                f"spelling, model.revision and the network; for a gated or private model, set HF_TOKEN.\n{error}"
-            ) from error
+    def has(self, name: str) -> bool:
+        """Unlike `names`, this also looks into the folders of a local model."""
+        return name in self.names or (self.is_local and (self.folder / name).is_file())
 
-    def _is_cached(self) -> bool:
-        return any(
-            isinstance(huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.revision), str)
-            for name in ("config.json", "adapter_config.json")
-        )
+    def open(self, names: Sequence[str]) -> list[WeightFile]:
+        """These files of weights. None of their contents is fetched yet."""
+        if self.repository:
+            return self.repository.open(names)
+        return [LocalFile(self.folder / name) if self.is_local else self._objects[name] for name in names]
 
-    def _download(self) -> Path:
-        """A local copy of a folder in Cloud Storage, such as an earlier run's model. It lasts as long as `self`."""
-        source, self._copy = locate(self.name), TemporaryDirectory()
-        if source.exists():
-            copy_files(source, epath.Path(self._copy.name))
-        return Path(self._copy.name)
-
-
-def sha256(path: Path) -> str:
-    # The hub's cache already names each large file by its SHA-256.
-    target = path.resolve()
-    if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
-        return target.name
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    def cache_if_small(self, files: Sequence[WeightFile]) -> list[WeightFile]:
+        """The same files, for reading all that they hold. A small model on the hub goes to the hub's cache first."""
+        return self.repository.cache_if_small(files) if self.repository else list(files)

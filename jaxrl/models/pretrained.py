@@ -6,16 +6,16 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
 from jaxrl.errors import UserError
-from jaxrl.models.adapter import ADAPTER_CONFIG, Adapter
+from jaxrl.models.adapter import Adapter
 from jaxrl.models.base import Model
 from jaxrl.models.config import ModelConfig
-from jaxrl.models.files import Files, sha256
+from jaxrl.models.files import Files
+from jaxrl.models.folder import ADAPTER_CONFIG, CONFIG, WEIGHTS, WEIGHTS_INDEX
 from jaxrl.models.lora import Lora
 from jaxrl.models.naming import Naming
 from jaxrl.models.registry import MODELS
@@ -24,12 +24,12 @@ from jaxrl.models.stored import Stored
 from jaxrl.models.tokenizer import end_of_turn, load_tokenizer, save_tokenizer
 from jaxrl.models.vision.model import VisionLanguageModel
 from jaxrl.models.vision.processor import processor_files
-from jaxrl.storage import is_remote, publish_text
+from jaxrl.models.weight_file import WeightFile
+from jaxrl.storage import publish_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
 
 
@@ -38,7 +38,7 @@ class Pretrained:
         self.config = config
         self.files = Files(config.name, "model.name", config.revision)
         self.adapter = Adapter(Files(config.adapter, "model.adapter")) if config.adapter else None
-        if not self.adapter and not self.files.find("config.json") and self.files.find(ADAPTER_CONFIG):
+        if not self.adapter and CONFIG not in self.files.names and ADAPTER_CONFIG in self.files.names:
             self.adapter = Adapter(self.files)
             if not (base := self.adapter.settings.get("base_model_name_or_path")):
                 raise UserError(f"model.name: {config.name} is an adapter. Set model.adapter to it, and name its base.")
@@ -50,15 +50,14 @@ class Pretrained:
     @property
     def address(self) -> str:
         """The name, in a form that holds in any working directory."""
-        return os.path.abspath(self.files.folder) if self.files.folder and not is_remote(self.name) else self.name
+        return os.path.abspath(self.files.folder) if self.files.is_local else self.name
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The contents of `config.json`."""
-        settings, folder = self.files.read_json("config.json"), self.files.folder
-        if settings is None:
-            exported = folder and (folder / "model" / "config.json").is_file()
-            remedy = f"Name {folder}/model." if exported else "Name a model in the Hugging Face format."
+        if (settings := self.files.read_json(CONFIG)) is None:
+            is_a_run = "model" in self.files.names
+            remedy = f"Name {self.name.rstrip('/')}/model." if is_a_run else "Name a model in the Hugging Face format."
             raise UserError(f"model.name: {self.name} has no config.json. {remedy}")
         return settings
 
@@ -110,7 +109,8 @@ class Pretrained:
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         """An adapter's own, if it was saved with one."""
-        files = self.adapter.files if self.adapter and self.adapter.files.find("tokenizer_config.json") else self.files
+        has_its_own = self.adapter and "tokenizer_config.json" in self.adapter.files.names
+        files = self.adapter.files if self.adapter and has_its_own else self.files
         return load_tokenizer(files, self.config.chat_template_path, self.has_vision)
 
     @property
@@ -129,27 +129,33 @@ class Pretrained:
         return tuple(sorted(id for id in ids if id is not None))
 
     @cached_property
-    def weight_files(self) -> list[Path]:
-        if single := self.files.find(WEIGHTS):
-            return [single]
+    def weight_files(self) -> list[WeightFile]:
+        if WEIGHTS in self.files.names:
+            return self.files.open([WEIGHTS])
         index = self.files.read_json(WEIGHTS_INDEX)
         if not index or not index.get("weight_map"):
             raise UserError(
                 f"model.name: {self.name} has no {WEIGHTS}. Pickled weights are never read: "
                 "load the model in transformers and write it again with save_pretrained."
             )
-        files = {name: self.files.find(name) for name in sorted(set(index["weight_map"].values()))}
-        if missing := [name for name, path in files.items() if path is None]:
+        names = sorted(set(index["weight_map"].values()))
+        if missing := [name for name in names if not self.files.has(name)]:
             raise UserError(f"model.name: {self.name} lacks {', '.join(missing)}. Copy or download the model again.")
-        return [path for path in files.values() if path]
+        return self.files.open(names)
 
-    def open_weights(self, naming: Naming) -> Stored:
-        return Stored(self.weight_files, naming.current)
+    def open_weights(self, model: Model[Any]) -> Stored:
+        return Stored(self.files.cache_if_small(self.weight_files), model.naming.current)
+
+    @property
+    def digested_files(self) -> list[WeightFile]:
+        """The files whose SHA-256 goes into `digest`."""
+        files = [] if self.config.from_scratch else self.weight_files
+        return [*files, self.adapter.weight_file] if self.adapter else files
 
     @cached_property
     def base_digest(self) -> str:
         """Identifies the weights and the architecture, wherever their files lie."""
-        files = [] if self.config.from_scratch else [sha256(path) for path in self.weight_files]
+        files = [] if self.config.from_scratch else [file.sha256 for file in self.weight_files]
         # Not from the spec, whose fields may change from one release to the next.
         settings = {key: value for key, value in self.settings.items() if key not in _INCIDENTAL}
         return hashlib.sha256(json.dumps([settings, files], sort_keys=True).encode()).hexdigest()
@@ -160,7 +166,7 @@ class Pretrained:
         if self.adapter is None:
             return self.base_digest
         scale = self.adapter.lora(self.model_class(self.spec).naming).scale
-        return hashlib.sha256(f"{self.base_digest} {sha256(self.adapter.weight_file)} {scale}".encode()).hexdigest()
+        return hashlib.sha256(f"{self.base_digest} {self.adapter.weight_file.sha256} {scale}".encode()).hexdigest()
 
     def save_description(self, folder: epath.Path, dtype: str) -> None:
         """Writes everything but the weights: the config, the generation config and the tokenizer."""

@@ -1,34 +1,43 @@
-"""Weights as the files of a folder that transformers or PEFT loads.
+"""Weights as the files of a folder that transformers or PEFT loads, one file at a time.
 
-Every host must exhaust these iterators, since the devices gather each tensor together.
+Every host must exhaust these iterators, since the devices gather each tensor together. Only a host that writes
+holds any of the data.
 """
 
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import safetensors.numpy
+from etils import epath
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import DTypeLike
 
-from jaxrl.models.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, adapter_settings
+from jaxrl.models.adapter import PREFIX
 from jaxrl.models.base import Model, Params
+from jaxrl.models.folder import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX
 from jaxrl.models.lora import FACTORS
 from jaxrl.models.naming import Naming
-from jaxrl.models.pretrained import WEIGHTS, WEIGHTS_INDEX, Pretrained
+from jaxrl.models.pretrained import Pretrained
+from jaxrl.models.stored import Stored
+from jaxrl.models.tensor_format import FLOATS, blank_file
+from jaxrl.models.weight_file import publish_weights
 from jaxrl.models.weights import Tensor, factors_and_rest, require_tensors, tensors_of
+from jaxrl.storage import publish_text
 
 FILE_BYTES = 4 * 10**9
+CONCURRENT_UPLOADS = 3
+"""Files that are on their way to a bucket while the next is gathered."""
 
-File = tuple[str, Callable[[Path], object]]
-"""A file's name, and a function that writes it to a path."""
+File = tuple[str, Callable[[os.PathLike[str]], object]]
+"""A file's name, and a function that writes it to a path, local or `gs://`. That function uses no device."""
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 def needs_starting_weights(model: Model[Any]) -> bool:
@@ -36,77 +45,109 @@ def needs_starting_weights(model: Model[Any]) -> bool:
     return bool(model.split(model.shapes)[1]) or model.naming.unused != Naming.unused
 
 
-def weight_files(model: Model[Any], params: Params, dtype: DTypeLike, start: Pretrained | None) -> Iterator[File]:
-    """The whole model, with LoRA merged in. What `params` lacks comes from the files of `start`, unrounded."""
-    held, own = tensors_of(model, params), factors_and_rest(model.shapes)[1]
-    shapes = {name: tensor.shape for name, tensor in tensors_of(model, own).items()}
-    with ExitStack() as stack:
-        if start and not start.config.from_scratch and needs_starting_weights(model):
-            stored = stack.enter_context(start.open_weights(model.naming))
-            require_tensors(stored, model, own)
-            shapes |= {name: stored.shape(name) for name in stored.names if re.search(model.naming.unused, name)}
-
-        def value(name: str) -> np.ndarray:
-            weight = _fetch(held[name]) if name in held else stored.read(name)
-            down, up = (held.get(re.sub(r"weight$", f"{factor}.weight", name)) for factor in FACTORS)
-            if model.lora and down and up and name.endswith("weight"):
-                return weight.astype(np.float32) + model.lora.scale * np.matmul(
-                    _fetch(up), _fetch(down), dtype=np.float32
-                )
-            return weight
-
-        names = {model.naming.for_export(name): name for name in shapes}
-        yield from _sharded_files({key: shapes[name] for key, name in names.items()}, lambda x: value(names[x]), dtype)
+def starting_tensors(model: Model[Any], start: Pretrained | None) -> Stored | None:
+    """The tensors of `start`, if an export needs them."""
+    if start is None or start.config.from_scratch or not needs_starting_weights(model):
+        return None
+    stored = start.open_weights(model)
+    require_tensors(stored, model, factors_and_rest(model.shapes)[1])
+    return stored
 
 
-def adapter_files(
-    model: Model[Any], params: Params, dtype: DTypeLike, base: str, revision: str | None
+def weight_files(
+    model: Model[Any], params: Params, dtype: DTypeLike, stored: Stored | None, *, writes: bool = True
 ) -> Iterator[File]:
-    """The LoRA adapter alone. Its config comes last, so that half a folder never loads."""
-    assert model.lora
-    tensors = tensors_of(model, factors_and_rest(params)[0])
-    yield ADAPTER_WEIGHTS, _writer({PREFIX + name: _fetch(tensor) for name, tensor in tensors.items()}, dtype)
-    settings = adapter_settings(
-        model.lora, [name.partition(".lora_")[0] for name in tensors], base, revision, model.peft_task
-    )
-    yield ADAPTER_CONFIG, lambda path: path.write_text(json.dumps(settings, indent=2) + "\n")
+    """The whole model, with LoRA merged in. What `params` lacks comes from `stored`, unrounded."""
+    held = tensors_of(model, params)
+    shapes = {name: tensor.shape for name, tensor in tensors_of(model, factors_and_rest(model.shapes)[1]).items()}
+    if stored:
+        unused = {name: x for name, x in stored.tensors.items() if re.search(model.naming.unused, name)}
+        shapes |= {name: tensor.shape for name, tensor in unused.items() if tensor.kind in FLOATS}
 
-
-def _sharded_files(
-    shapes: Mapping[str, tuple[int, ...]], value: Callable[[str], np.ndarray], dtype: DTypeLike
-) -> Iterator[File]:
-    groups: list[list[str]] = [[]]
-    sizes = [0]
-    for name, shape in shapes.items():
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if sizes[-1] and sizes[-1] + size > FILE_BYTES:
-            groups.append([])
-            sizes.append(0)
-        groups[-1].append(name)
-        sizes[-1] += size
+    groups = group_into_files(shapes, dtype)
     count = len(groups)
     files = [WEIGHTS] if count == 1 else [f"model-{n:05d}-of-{count:05d}.safetensors" for n in range(1, count + 1)]
-
     for file, group in zip(files, groups, strict=True):
-        yield file, _writer({name: np.asarray(value(name), dtype) for name in group}, dtype)
+        yield file, _gather_file(model, held, stored, group, dtype, writes)
     if count > 1:
-        places = {name: file for file, group in zip(files, groups, strict=True) for name in group}
-        index = json.dumps({"metadata": {"total_size": sum(sizes)}, "weight_map": places}, indent=2)
-        yield WEIGHTS_INDEX, lambda path: path.write_text(index)
+        places = {model.naming.for_export(x): file for file, group in zip(files, groups, strict=True) for x in group}
+        total = sum(map(math.prod, shapes.values())) * np.dtype(dtype).itemsize
+        index = json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
+        yield WEIGHTS_INDEX, lambda path: publish_text(epath.Path(path), index)
 
 
-def _writer(arrays: Mapping[str, np.ndarray], dtype: DTypeLike) -> Callable[[Path], object]:
-    # The writer scrambles an array that is not contiguous.
-    contiguous = {name: np.ascontiguousarray(array, dtype) for name, array in arrays.items()}
-    return partial(safetensors.numpy.save_file, contiguous, metadata={"format": "pt"})
+def adapter_file(model: Model[Any], params: Params, dtype: DTypeLike, *, writes: bool = True) -> File:
+    """The LoRA adapter alone."""
+    tensors = {PREFIX + name: tensor for name, tensor in tensors_of(model, factors_and_rest(params)[0]).items()}
+    contents, views = blank_file({name: x.shape for name, x in tensors.items()} if writes else {}, dtype)
+    for name, tensor in tensors.items():
+        gathered = _gather(tensor)
+        if writes:
+            views[name][...] = gathered
+    return ADAPTER_WEIGHTS, lambda path: publish_weights(epath.Path(path), contents)
 
 
-def _fetch(tensor: Tensor) -> np.ndarray:
+def group_into_files(shapes: Shapes, dtype: DTypeLike) -> list[Shapes]:
+    """The tensors in order, in groups of at most `FILE_BYTES`. A larger tensor is alone in its group."""
+    groups: list[dict[str, tuple[int, ...]]] = [{}]
+    filled = 0
+    for name, shape in shapes.items():
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if filled and filled + size > FILE_BYTES:
+            groups.append({})
+            filled = 0
+        groups[-1][name] = shape
+        filled += size
+    return list(groups)
+
+
+def _gather_file(
+    model: Model[Any], held: Mapping[str, Tensor], stored: Stored | None, shapes: Shapes, dtype: DTypeLike, writes: bool
+) -> Callable[[os.PathLike[str]], None]:
+    """Fetches what the devices hold of one file. Reading `stored` may fail, so it waits until the file is written."""
+    exported = model.naming.for_export
+    contents, views = blank_file({exported(name): shape for name, shape in shapes.items()} if writes else {}, dtype)
+    later = {}
+    for name in shapes:
+        parts = {"weight": name} | {factor: f"{name.removesuffix('.weight')}.{factor}.weight" for factor in FACTORS}
+        gathered = {part: _gather(held[source]) for part, source in parts.items() if source in held}
+        if not writes:
+            continue
+        arrays = {part: np.asarray(array) for part, array in gathered.items()}
+        if name in held:
+            views[exported(name)][...] = _merged(model, **arrays)
+        else:
+            later[name] = partial(_merged, model, **arrays)
+
+    def write(path: os.PathLike[str]) -> None:
+        for name, merge_into in later.items():
+            assert stored
+            views[exported(name)][...] = merge_into(weight=stored.read(name))
+        publish_weights(epath.Path(path), contents)
+
+    return write
+
+
+def _merged(
+    model: Model[Any], weight: np.ndarray, lora_A: np.ndarray | None = None, lora_B: np.ndarray | None = None
+) -> np.ndarray:
+    if model.lora is None or lora_A is None or lora_B is None:
+        return weight
+    merged = np.matmul(lora_B, lora_A, dtype=np.float32)
+    merged *= model.lora.scale
+    merged += weight.astype(np.float32, copy=False)
+    return merged
+
+
+def _gather(tensor: Tensor) -> jax.Array:
+    """The whole tensor, on one of this host's devices."""
     sharding = getattr(tensor.leaf, "sharding", None)
     if not isinstance(sharding, NamedSharding):
-        return np.asarray(_select(tensor.leaf, tensor.layer))
+        return _select(tensor.leaf, tensor.layer)
     everywhere = NamedSharding(sharding.mesh, PartitionSpec())
-    return np.asarray(jax.jit(_select, out_shardings=everywhere)(tensor.leaf, tensor.layer).addressable_data(0))
+    whole = jax.jit(_select, out_shardings=everywhere)(tensor.leaf, tensor.layer)
+    # A host that copies nothing would run ahead, and fill its devices with tensors.
+    return whole.block_until_ready().addressable_data(0)
 
 
 def _select(weight: jax.Array, layer: int | None) -> jax.Array:

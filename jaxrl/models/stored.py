@@ -1,70 +1,82 @@
-"""Tensors in safetensors files, read by slice."""
+"""The tensors in a model's files, read in blocks of rows."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-import ml_dtypes  # noqa: F401 (teaches safetensors to read bfloat16)
 import numpy as np
-import safetensors
 
 from jaxrl.errors import UserError
+from jaxrl.models import weight_file
 from jaxrl.models.naming import Naming
+from jaxrl.models.tensor_format import FLOATS, StoredTensor, read_header
+from jaxrl.models.weight_file import WeightFile, read_ahead
 
 
 class Stored:
-    def __init__(self, files: Sequence[Path], rename: Callable[[str], str]) -> None:
-        self._files, self._rename, self._stack = files, rename, ExitStack()
-        self._slices: dict[str, Any] = {}
+    def __init__(self, files: Sequence[WeightFile], rename: Callable[[str], str]) -> None:
+        """Reads the headers alone."""
+        self._place = files[0].address.rpartition("/")[0]
+        self.tensors: dict[str, StoredTensor] = {}
+        for header in read_ahead(read_header, files):
+            self.tensors |= {rename(name): tensor for name, tensor in header.items()}
 
-    def __enter__(self) -> Self:
-        for path in self._files:
-            try:
-                file = self._stack.enter_context(safetensors.safe_open(path, "numpy"))
-            except (safetensors.SafetensorError, OSError) as error:
-                self._stack.close()
-                raise UserError(f"{path} is damaged ({error}). Copy or download the model again.") from error
-            self._slices |= {self._rename(name): file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._slices)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._slices[name].get_shape())
-
-    def read(self, name: str, index: Any = slice(None)) -> np.ndarray:
-        return self._slices[name][index]
+    def read(self, name: str) -> np.ndarray:
+        """A whole tensor."""
+        tensor = self.tensors[name]
+        return np.concatenate(list(read_blocks(tensor))).reshape(tensor.shape)
 
     def require(self, shapes: Mapping[str, tuple[int, ...]], naming: Naming) -> None:
         """Checks that the files hold these tensors and no others, and lets a tied copy stand in for its original."""
+        tensors = self.tensors
 
         def refuse(problem: str) -> UserError:
-            return UserError(f"The weights in {self._files[0].parent} do not match its config.json: {problem}.")
+            return UserError(f"The weights in {self._place} do not match its config.json: {problem}.")
 
+        for name in shapes.keys() & tensors.keys():
+            if tensors[name].kind not in FLOATS:
+                raise refuse(f"{name} is quantised ({tensors[name].kind}). Use the unquantised model")
         for copy, original in naming.copies.items():
-            if copy not in self._slices or original not in self._slices:
-                if (either := self._slices.get(copy, self._slices.get(original))) is not None:
-                    self._slices[copy] = self._slices[original] = either
-            elif copy not in shapes and not self._are_equal(copy, original):
+            if copy not in tensors or original not in tensors:
+                if (either := tensors.get(copy, tensors.get(original))) is not None:
+                    tensors[copy] = tensors[original] = either
+            elif copy not in shapes and not _are_equal(tensors[copy], tensors[original]):
                 raise refuse(f"{copy} differs from the embedding. Set tie_word_embeddings to false")
         for name, shape in shapes.items():
-            if name not in self._slices:
+            if name not in tensors:
                 raise refuse(f"{name} is missing")
-            if self.shape(name) != shape:
-                raise refuse(f"{name} has shape {self.shape(name)}, not {shape}")
-            if (dtype := self._slices[name].get_dtype()) not in ("F64", "F32", "F16", "BF16"):
-                raise refuse(f"{name} is quantised ({dtype}). Use the unquantised model")
-        for name in sorted(self._slices.keys() - shapes.keys() - naming.copies.keys()):
+            if tensors[name].shape != shape:
+                raise refuse(f"{name} has shape {tensors[name].shape}, not {shape}")
+        for name in sorted(tensors.keys() - shapes.keys() - naming.copies.keys()):
             is_blank = re.search(naming.zeros, name) and not self.read(name).any()
             if not is_blank and not re.search(f"{naming.ignored}|{naming.unused}", name):
                 raise refuse(f"the model has no place for {name}")
 
-    def _are_equal(self, first: str, second: str) -> bool:
-        return self._slices[first] is self._slices[second] or np.array_equal(self.read(first), self.read(second))
+
+def blocks_of(tensor: StoredTensor, wanted: Iterable[range]) -> Iterator[range]:
+    """The `wanted` rows as requests: ranges that touch are joined, and long ones are cut to `BLOCK_BYTES`."""
+    runs: list[range] = []
+    for rows in sorted(wanted, key=lambda rows: rows.start):
+        if runs and rows.start <= runs[-1].stop:
+            runs[-1] = range(runs[-1].start, max(runs[-1].stop, rows.stop))
+        else:
+            runs.append(rows)
+    length = max(weight_file.BLOCK_BYTES // tensor.row_bytes, 1)
+    for run in runs:
+        for start in run[::length]:
+            yield range(start, min(start + length, run.stop))
+
+
+def read_blocks(tensor: StoredTensor) -> Iterator[np.ndarray]:
+    """All the rows of a tensor, in order. A scalar is one row."""
+    rows = range(tensor.shape[0] if tensor.shape else 1)
+    return read_ahead(tensor.read_rows, blocks_of(tensor, [rows]))
+
+
+def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    if first is second or first.shape != second.shape:
+        return first is second
+
+    def block_is_equal(rows: range) -> bool:
+        return np.array_equal(first.read_rows(rows), second.read_rows(rows))
+
+    return all(read_ahead(block_is_equal, blocks_of(first, [range(first.shape[0])])))

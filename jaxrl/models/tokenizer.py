@@ -21,8 +21,7 @@ def load_tokenizer(files: Files, template_path: str | None, has_processor: bool)
     from transformers import AutoTokenizer
 
     try:
-        source = files.folder or files.name
-        tokenizer = AutoTokenizer.from_pretrained(source, revision=files.revision, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(**files.for_transformers)
     except Exception as error:
         raise UserError(f"{files.key}: cannot load the tokenizer of {files.name}. Check its files.\n{error}") from error
     # Without its files, transformers makes a tokenizer that holds the special tokens and nothing else.

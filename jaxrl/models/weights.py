@@ -3,13 +3,13 @@
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxrl.errors import UserError
 from jaxrl.models.base import Model, Params, at_layer, dotted, merge, select
 from jaxrl.models.lora import is_factor
 from jaxrl.models.pretrained import Pretrained
+from jaxrl.models.shards import read_sharded
 from jaxrl.models.spec import parse_config
 from jaxrl.models.stored import Stored
 
@@ -49,20 +49,21 @@ def factors_and_rest(params: Params) -> tuple[Params, Params]:
 
 
 def load_weights(pretrained: Pretrained, model: Model[Any], abstract: Params, seed: int = 0) -> Params:
-    """The starting values of the weights that `abstract` describes. `seed` draws those that no file holds."""
+    """The starting values of the weights that `abstract` describes. `seed` draws those that no file holds.
+
+    Every host of the mesh calls this.
+    """
+    factors, rest = factors_and_rest(abstract)
+    all_factors, all_the_rest = factors_and_rest(model.shapes)
     parts = []
-    stores = (
-        pretrained.adapter.open(model.naming) if pretrained.adapter else None,
-        None if pretrained.config.from_scratch else pretrained.open_weights(model.naming),
-    )
-    for store, wanted, whole in zip(stores, factors_and_rest(abstract), factors_and_rest(model.shapes), strict=True):
-        if wanted and store:
-            with store as stored:
-                require_tensors(stored, model, whole)
-                parts.append(_read(stored, model, wanted))
-        elif wanted:
-            deviation = _starting_deviation(pretrained) if pretrained.config.from_scratch else 0.0
-            parts.append(model.random_params(jax.random.key(seed), wanted, deviation))
+    if factors and pretrained.adapter:
+        parts.append(_read(pretrained.adapter.open_weights(model.naming), model, factors, all_factors))
+    elif factors:
+        parts.append(model.random_params(jax.random.key(seed), factors, 0.0))
+    if rest and pretrained.config.from_scratch:
+        parts.append(model.random_params(jax.random.key(seed), rest, _starting_deviation(pretrained)))
+    elif rest:
+        parts.append(_read(pretrained.open_weights(model), model, rest, all_the_rest))
     return merge(*parts)
 
 
@@ -70,21 +71,13 @@ def require_tensors(stored: Stored, model: Model[Any], params: Params) -> None:
     stored.require({name: tensor.shape for name, tensor in tensors_of(model, params).items()}, model.naming)
 
 
-def _read(stored: Stored, model: Model[Any], abstract: Params) -> Params:
-    """Each device's shard is sliced straight from the files."""
-
-    def load(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.Array:
-        tensors = _layers_of(model, path, leaf)
-
-        def read_shard(index: Any) -> np.ndarray:
-            if tensors[0].layer is None:
-                return stored.read(tensors[0].name, index).astype(leaf.dtype)
-            layers = [stored.read(tensor.name, index[1:]) for tensor in tensors[index[0]]]
-            return np.stack(layers, dtype=leaf.dtype, casting="unsafe")
-
-        return jax.make_array_from_callback(leaf.shape, leaf.sharding, read_shard)
-
-    return unflatten_dict({path: load(path, leaf) for path, leaf in flatten_dict(abstract).items()})
+def _read(stored: Stored, model: Model[Any], wanted: Params, whole: Params) -> Params:
+    """The `wanted` weights, from files that must hold the `whole`."""
+    require_tensors(stored, model, whole)
+    params = {}
+    for path, leaf in flatten_dict(wanted).items():
+        params[path] = read_sharded([stored.tensors[tensor.name] for tensor in _layers_of(model, path, leaf)], leaf)
+    return unflatten_dict(params)
 
 
 def _starting_deviation(pretrained: Pretrained) -> float:

@@ -1,7 +1,10 @@
 """A run's weights as a folder that transformers loads."""
 
+import json
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -13,15 +16,26 @@ from etils import epath
 from jax.sharding import Mesh
 
 from jaxrl.errors import UserError
+from jaxrl.models.adapter import adapter_settings
 from jaxrl.models.base import Model, Params
 from jaxrl.models.config import ModelConfig
+from jaxrl.models.folder import ADAPTER_CONFIG, CONFIG, begin_export, finish_export, is_free
 from jaxrl.models.lora import Lora
 from jaxrl.models.pretrained import Pretrained
-from jaxrl.models.saving import File, adapter_files, needs_starting_weights, weight_files
+from jaxrl.models.saving import (
+    CONCURRENT_UPLOADS,
+    File,
+    adapter_file,
+    needs_starting_weights,
+    starting_tensors,
+    weight_files,
+)
 from jaxrl.models.tokenizer import save_tokenizer
-from jaxrl.storage import copy_files, locate, publish
+from jaxrl.models.weights import factors_and_rest, tensors_of
+from jaxrl.storage import copy_files, is_remote, list_folder, locate, publish_text
 from jaxrl.training.checkpoints import Restored, restore, restore_newest
-from jaxrl.training.hosts import from_leader
+from jaxrl.training.digests import identify_weights
+from jaxrl.training.hosts import from_leader, is_leader, together
 from jaxrl.training.mesh import MeshConfig, make_mesh
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.runtime import start_runtime
@@ -40,8 +54,11 @@ def write_model(
 
     `start` supplies the weights that were frozen.
     """
-    _write_files(folder, weight_files(model, params, jnp.dtype(dtype), start))
+    stored = together(lambda: starting_tensors(model, start))
+    from_leader(partial(begin_export, folder))
+    _write_files(folder, weight_files(model, params, jnp.dtype(dtype), stored, writes=is_leader()))
     from_leader(partial(description.save_description, folder, dtype))
+    from_leader(partial(finish_export, folder))
 
 
 def write_adapter(
@@ -54,25 +71,54 @@ def write_adapter(
     dtype: str = "float32",
 ) -> None:
     """With the tokenizer, whose chat template may not be that of the `base`."""
+    assert model.lora
+    layers = [name.partition(".lora_")[0] for name in tensors_of(model, factors_and_rest(params)[0])]
+    settings = adapter_settings(model.lora, layers, base, revision, model.peft_task)
+    from_leader(partial(begin_export, folder))
     from_leader(lambda: save_tokenizer(description.tokenizer, folder))
-    _write_files(folder, adapter_files(model, params, jnp.dtype(dtype), base, revision))
+    _write_files(folder, [adapter_file(model, params, jnp.dtype(dtype), writes=is_leader())])
+    from_leader(partial(publish_text, folder / ADAPTER_CONFIG, json.dumps(settings, indent=2) + "\n"))
+    from_leader(partial(finish_export, folder))
 
 
 def require_empty(folder: epath.Path, remedy: str) -> None:
-    if from_leader(lambda: folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
+    """What an export left when it was cut short does not count."""
+    if not from_leader(partial(is_free, folder)):
         raise UserError(f"{folder} already exists. Remove it, or choose {remedy}.")
 
 
 def _write_files(folder: epath.Path, files: Iterable[File]) -> None:
-    for name, write in files:
-        from_leader(partial(publish, folder / name, write))
+    """A bucket takes several files at once, since one connection is far slower than the host's network."""
+    pool = ThreadPoolExecutor(CONCURRENT_UPLOADS)
+    uploads: deque[Future[object]] = deque()
+
+    def wait_until_at_most(count: int) -> None:
+        while len(uploads) > count:
+            uploads.popleft().result()
+
+    def start(file: File) -> None:
+        name, write = file
+        if is_remote(folder):
+            wait_until_at_most(CONCURRENT_UPLOADS - 1)
+            uploads.append(pool.submit(write, folder / name))
+        else:
+            write(folder / name)
+
+    try:
+        for file in files:
+            from_leader(partial(start, file))
+            # Or it would be held while the next is gathered.
+            del file
+        from_leader(partial(wait_until_at_most, 0))
+    finally:
+        pool.shutdown(wait=False)
 
 
 @contextmanager
 def description_of(run: RunFolder) -> Iterator[Pretrained]:
     """The config and tokenizer that `run` started from."""
     run.manifest()
-    if not (run.base / "config.json").exists():
+    if CONFIG not in list_folder(run.base):
         raise UserError(f"{run.base} is missing. Copy the starting model's config and tokenizer files there.")
     with TemporaryDirectory() as local:
         copy_files(run.base, epath.Path(local))
@@ -111,7 +157,8 @@ def export(
         raise UserError(f"{run_dir} did not use LoRA, so it has no adapter. Leave --adapter-only out.")
     if base and not needs_starting_weights(model):
         raise UserError(f"{run_dir} holds all of its weights, so --base has no effect. Leave it out.")
-    step, trees, _ = restore_weights(run, model, make_mesh(MeshConfig(), jax.devices()), step)
+    restored = restore_weights(run, model, make_mesh(MeshConfig(), jax.devices()), step)
+    step, trees = restored.step, restored.trees
     name = f"{'adapter' if adapter else 'model'}-{step}" + ("" if dtype == "float32" else f"-{dtype}")
     folder = locate(output) if output else run.path / name
     require_empty(folder, "another folder with --output-dir")
@@ -137,6 +184,7 @@ def _starting_model(run: RunFolder, base: str | None) -> Pretrained:
     )
     try:
         start = Pretrained(ModelConfig(name=name, revision=revision, from_scratch=settings["from_scratch"]))
+        identify_weights(start, manifest["config"]["train"]["cache_dir"])
         digest = start.base_digest
     except UserError as error:
         raise UserError(f"{run.path} needs the frozen weights of {name}. {remedy}\n{error}") from error

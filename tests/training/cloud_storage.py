@@ -4,6 +4,7 @@ It is written out because these tests need generation preconditions, moves and r
 gcp-storage-emulator package lacks. As in a real flat bucket, a folder is only a prefix of its objects' names.
 """
 
+import base64
 import itertools
 import json
 import re
@@ -12,12 +13,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+import google_crc32c
+
 BUCKET = "bucket"
 
 
 class Stored(NamedTuple):
     data: bytes
     generation: int
+    metadata: dict
 
 
 class Reply(NamedTuple):
@@ -48,9 +52,12 @@ class CloudStorage(ThreadingHTTPServer):
         self.intercept = lambda action, name: None
         """Called before each `list`, `stat`, `read`, `write` and `delete`. A reply from it takes their place."""
 
-    def put(self, name, data):
+    def put(self, name, data, metadata=None):
         with self.lock:
-            self._objects[name] = Stored(data, next(self._numbers))
+            self._objects[name] = Stored(data, next(self._numbers), metadata or {})
+
+    def metadata(self, name):
+        return self._objects[name].metadata
 
     def remove(self, name):
         with self.lock:
@@ -117,9 +124,11 @@ class CloudStorage(ThreadingHTTPServer):
         return Reply(304) if query.get("ifGenerationNotMatch") == generation else None
 
     def _describe(self, name):
-        data, generation = self._objects[name]
+        data, generation, metadata = self._objects[name]
         times = dict.fromkeys(("timeCreated", "updated"), "2026-01-01T00:00:00.000Z")
-        return {"bucket": BUCKET, "name": name, "size": str(len(data)), "generation": str(generation)} | times
+        about = {"bucket": BUCKET, "name": name, "size": str(len(data)), "generation": str(generation)}
+        about["crc32c"] = base64.b64encode(google_crc32c.value(data).to_bytes(4, "big")).decode()
+        return about | times | ({"metadata": metadata} if metadata else {})
 
     def _list(self, query):
         prefix, start, end = query.get("prefix", ""), query.get("startOffset", ""), query.get("endOffset", "\uffff")
@@ -130,7 +139,7 @@ class CloudStorage(ThreadingHTTPServer):
         return Reply(200, {"kind": "storage#objects", "items": items, "prefixes": folders})
 
     def _read(self, name, wanted):
-        data, generation = self._objects[name]
+        data, generation, _ = self._objects[name]
         headers = {"x-goog-generation": generation}
         if not wanted:
             return Reply(200, data, headers)
@@ -144,7 +153,10 @@ class CloudStorage(ThreadingHTTPServer):
         return Reply(206, data[span.start : span.stop], headers)
 
     def _write(self, name, data, query):
-        return self._refusal("write", name, query) or self.put(name, data) or Reply(200, self._describe(name))
+        if reply := self._refusal("write", name, query):
+            return reply
+        self.put(name, data, query.get("metadata"))
+        return Reply(200, self._describe(name))
 
     def _start_upload(self, query, headers, body):
         if query["uploadType"] == "media":
@@ -152,10 +164,10 @@ class CloudStorage(ThreadingHTTPServer):
         if query["uploadType"] == "multipart":
             parts = (b"\n" + body).split(b"\n--" + headers.get_boundary().encode())[1:3]
             about, data = (part.split(b"\n\n", 1)[1] for part in parts)
-            return self._write(json.loads(about)["name"], data, query)
+            return self._write(json.loads(about)["name"], data, query | json.loads(about))
         if reply := self._refusal("write", query["name"], query):
             return reply
-        self._uploads[number := str(next(self._numbers))] = query, bytearray()
+        self._uploads[number := str(next(self._numbers))] = query | json.loads(body or b"{}"), bytearray()
         return Reply(200, headers={"Location": f"http://{self.address}/uploads/{number}"})
 
     def _continue_upload(self, number, content_range, body):

@@ -1,5 +1,6 @@
 """Runs in `gs://` folders, with the real clients and a stand-in for the service."""
 
+import functools
 import gzip
 import json
 import logging
@@ -29,13 +30,17 @@ from tests.training.runs import assert_same_run, interrupted
 RUN = "gs://bucket/run"
 
 
-@pytest.fixture(scope="session")
+@functools.cache
+def _started_server():
+    """One for the process, since TensorStore and gcsfs read their address only once."""
+    server = CloudStorage()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server
+
+
+@pytest.fixture
 def server():
-    """One for the process, since TensorStore reads its address only once."""
-    with CloudStorage() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
+    return _started_server()
 
 
 @pytest.fixture(autouse=True)
@@ -116,7 +121,7 @@ def test_a_denied_save_is_explained_and_a_damaged_checkpoint_is_set_aside(bucket
     config = configure(f"output_dir={RUN}", "train.save_every=1")
     bucket.put("notes.txt", b"")
     # Only TensorStore writes these.
-    bucket.deny_writes("checkpoints/3/.*ocdbt")
+    bucket.deny_writes("checkpoints/[3-9]/.*ocdbt")
     with pytest.raises(RunError, match=r"Cannot save .* storage\.objects\.create access.* resume from step 2"):
         jaxrl.train(config)
     bucket.deny_writes("nothing")
@@ -241,7 +246,7 @@ def test_a_caller_who_may_not_read_is_told_so(bucket, config_path, command, stat
     ],
 )
 def test_an_outage_during_a_read_is_a_message(bucket, configure, override, failing, named):
-    bucket.put("d/train.jsonl", b"{}"), bucket.put("d/run.json", b"{}")
+    bucket.put("d/train.jsonl", b"{}"), bucket.put("d/run.json", b"{}"), bucket.put("d/config.json", b"{}")
     # A status that gcsfs gives up on at once. After a 503 it raises the same error, half a minute later.
     outage = failure(410, "Not now.")
     bucket.intercept = lambda action, name: outage if action == failing and name.startswith("d/") else None

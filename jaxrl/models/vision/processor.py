@@ -12,9 +12,7 @@ def load_image_processor(files: Files, changes: Mapping[str, Any]) -> Any:
     from transformers import AutoImageProcessor
 
     def load(**changes: Any) -> Any:
-        return AutoImageProcessor.from_pretrained(
-            files.folder or files.name, revision=files.revision, trust_remote_code=False, backend="pil", **changes
-        )
+        return AutoImageProcessor.from_pretrained(**files.for_transformers, backend="pil", **changes)
 
     try:
         processor = load()
