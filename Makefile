@@ -5,6 +5,8 @@ VENV ?= .venv
 FULL ?= .venv-full
 LOCK = constraints-tpu.txt
 LOCK_PYTHON = 3.11
+# The oldest versions that pyproject.toml allows.
+LOWEST ?= .venv-lowest
 # Tunix, a peer in the benchmarks, needs Python 3.12 and another jax. Without that Python it is left out.
 TUNIX ?= .venv-tunix
 PYTHON312 ?= python3.12
@@ -14,7 +16,7 @@ PYTEST = -m pytest -q
 # Compiling every module at installation is slow, so only those that are imported are compiled, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint parity tpu-compile plans rehearsal benchmarks lock
+.PHONY: demo test lint parity tpu-compile plans rehearsal benchmarks lower-bounds lock
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/jaxrl demo
@@ -45,6 +47,10 @@ rehearsal: $(FULL)/.installed
 benchmarks: $(FULL)/.installed
 	-if $(PYTHON312) -c '' 2>/dev/null; then $(MAKE) $(TUNIX)/.installed; fi
 	$(FULL)/bin/python -m benchmarks $$(test -e $(TUNIX)/.installed && echo --tunix-python $(TUNIX)/bin/python) $(ARGS)
+
+# For example: make lower-bounds ARGS=tests/data
+lower-bounds: $(LOWEST)/.installed
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(LOWEST)/bin/python $(PYTEST) -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # Keeps the pins that still hold; ARGS=--upgrade renews them. libtpu's pin is copied from constraints.txt, so that
 # the lock can be made from an index that lacks libtpu.
@@ -78,6 +84,13 @@ $(FULL)/.installed: pyproject.toml $(LOCK) | $(UV)
 $(FULL)/.libtpu: $(FULL)/.installed
 	$(INSTALL_PINNED) --editable ".[tpu]" || \
 		{ echo "The TPU compiler could not be installed. It needs x86-64 Linux and an index that has libtpu." >&2; exit 1; }
+	touch $@
+
+# The bounds are installed as pins, so one that another package rules out is an error, and is not passed over.
+$(LOWEST)/.installed: pyproject.toml | $(VENV)/.installed
+	$(UV) venv --quiet --clear --python $(LOCK_PYTHON) $(@D)
+	$(VENV)/bin/python -m tests.requirements > $(@D)/bounds.txt
+	$(UV) pip install --quiet --python $(@D) --constraint $(@D)/bounds.txt --editable ".[test]"
 	touch $@
 
 $(TUNIX)/.installed: | $(UV)

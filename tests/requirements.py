@@ -38,3 +38,16 @@ def pins(file, python=LOCK_PYTHON):
 def allows(requirement, versions):
     name = canonicalize_name(requirement.name)
     return name in versions and versions[name] in requirement.specifier
+
+
+def lower_bounds(*extras):
+    """Each requirement's lower bound, as a pin."""
+    bounds = set()
+    for requirement in declared(*extras):
+        (version,) = [bound.version for bound in requirement.specifier if bound.operator == ">="]
+        bounds.add(f"{requirement.name}=={version}")
+    return sorted(bounds)
+
+
+if __name__ == "__main__":
+    print("\n".join(lower_bounds("math", "test")))
