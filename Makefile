@@ -41,7 +41,7 @@ plans: $(FULL)/.libtpu
 
 # For example: make rehearsal ARGS="--data DIR"
 rehearsal: $(FULL)/.installed
-	$(FULL)/bin/python -m tests.tpu.rehearsal --python $(abspath $(FULL))/bin/python $(ARGS)
+	$(FULL)/bin/python -m tests.tpu.rehearsal $(ARGS)
 
 # For example: make benchmarks ARGS="dpo grpo --data DIR"
 benchmarks: $(FULL)/.installed
