@@ -74,6 +74,16 @@ def test_jit_on_eight_devices_gives_the_eager_result(name, axis_type):
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5), sharded, eager)
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_under_shard_map_each_device_gets_the_result_of_its_rows(name):
+    function, *inputs = CALLS[name]
+    mesh = jax.make_mesh((2,), ("batch",), axis_types=(AxisType.Auto,))
+    halves = jax.tree.map(lambda x: x.reshape(2, 4, *x.shape[1:]), inputs)
+    each = jax.vmap(function)
+    sharded = jax.shard_map(each, mesh=mesh, in_specs=P("batch"), out_specs=P("batch"))
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), jax.jit(sharded)(*halves), jax.jit(each)(*halves))
+
+
 def test_the_pure_functions_load_nothing_that_jax_does_not():
     script = """
 import sys, jax

@@ -30,7 +30,10 @@ def group_advantages(
     if scale_rewards != "none":
         axis = -1 if scale_rewards == "group" else None
         deviations, total = _centred(rewards, axis)
-        advantages /= jnp.sqrt(jnp.square(deviations).sum(axis, keepdims=True) / jnp.maximum(total - 1, 1)) + 1e-4
+        variance = jnp.square(deviations).sum(axis, keepdims=True) / jnp.maximum(total - 1, 1)
+        # The square root has an infinite slope at 0, which would put NaN into the gradient.
+        is_zero = variance == 0
+        advantages /= jnp.where(is_zero, 0.0, jnp.sqrt(jnp.where(is_zero, 1.0, variance))) + 1e-4
     return advantages * count / jnp.maximum(count - 1, 1) if leave_one_out else advantages
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.errors import suggest
 from jaxrl.losses.explicit import accepts_explicit_sharding
+from jaxrl.losses.overflow import LARGEST_EXPONENT, capped_exponent
 from jaxrl.losses.weighted import widen
 
 Pairs = Float[Array, "2 batch"]
@@ -201,14 +202,13 @@ VARIANTS = {
 def _alpha_divergence(log_ratio: Pairs, alpha: float) -> Pairs:
     near_one = abs(alpha - 1) < 1e-6
     power = jnp.where(near_one, 1.0, alpha - 1)
-    # exp(80) is still finite in float32.
-    return jnp.where(near_one, log_ratio, jnp.expm1(jnp.minimum(power * log_ratio, 80.0)) / power)
+    return jnp.where(near_one, log_ratio, jnp.expm1(jnp.minimum(power * log_ratio, LARGEST_EXPONENT)) / power)
 
 
 # f'(policy / reference) of each f-divergence (Wang et al. 2023), as a function of the log-ratio.
 DIVERGENCES: dict[str, Callable[[Pairs, float], Pairs]] = {
     "reverse_kl": lambda log_ratio, _: log_ratio,
-    "forward_kl": lambda log_ratio, _: -jnp.expm1(-log_ratio),
+    "forward_kl": lambda log_ratio, _: -jnp.expm1(capped_exponent(-log_ratio)),
     "js_divergence": lambda log_ratio, _: math.log(2) + log_sigmoid(log_ratio),
     "alpha_divergence": _alpha_divergence,
 }

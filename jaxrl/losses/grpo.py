@@ -12,10 +12,12 @@ from jax.nn import sigmoid
 from jaxtyping import Array, Bool, Float
 
 from jaxrl.errors import suggest
+from jaxrl.losses.overflow import capped_exponent
 from jaxrl.losses.weighted import WeightedSum, widen
 
 Tokens = Float[Array, "*batch time"]
 LEVELS = ("token", "sequence")
+_WIDE_GAP = 10.0
 
 
 def grpo_loss(
@@ -39,7 +41,7 @@ def grpo_loss(
     averaged over all tokens (Yu et al. 2025), plus `beta` times the KL to `ref_logps`. For `cispo`,
     `epsilon_high` is the cap on `r` itself; `sapo` and `vespo` do not clip. `dr_grpo` divides by
     `max_completion_length`, by default the arrays' width. A row with no tokens still counts as a completion,
-    unless `example_mask` is false there.
+    unless `example_mask` is false there. `r` stops growing at `exp(80)`, short of float32's limit.
 
     >>> logps = jnp.zeros((2, 3))
     >>> float(grpo_loss(logps, logps, jnp.array([1.0, -1.0]), jnp.array([[1, 0, 0], [1, 1, 1]])).mean())
@@ -58,7 +60,8 @@ def grpo_loss(
     terms = policy_terms(logps, old_logps, advantages, mask, importance_sampling_level, epsilon, epsilon_high)
     losses = variant.formula(terms)
     if ref_logps is not None:
-        losses += beta * kl_to_reference(terms, ref_logps)
+        # A KL that has no weight is made 0, since it may be infinite.
+        losses += beta * kl_to_reference(terms, jnp.where(beta == 0, terms.logps, ref_logps))
 
     sums, lengths = jnp.where(mask, losses, 0.0).sum(-1), mask.sum(-1)
     total = (sums / jnp.maximum(lengths, 1) if variant.averages_each else sums).sum()
@@ -93,7 +96,7 @@ def policy_terms(
     log_ratio = logps - jnp.where(mask, stop_gradient(widen(old_logps)), 0.0)
     mean = log_ratio.sum(-1, keepdims=True) / jnp.maximum(mask.sum(-1, keepdims=True), 1)
     advantages = jnp.where(mask.any(-1), stop_gradient(widen(advantages)), 0.0)[..., None]
-    ratio = jnp.exp(log_ratio if level == "token" else mean)
+    ratio = jnp.exp(capped_exponent(log_ratio if level == "token" else mean))
     return PolicyTerms(
         logps, log_ratio, ratio, advantages, mask, epsilon, epsilon if epsilon_high is None else epsilon_high
     )
@@ -102,7 +105,12 @@ def policy_terms(
 def kl_to_reference(t: PolicyTerms, ref_logps: Tokens) -> Tokens:
     """Schulman's k3 estimate, times the token's ratio, which makes its gradient unbiased too."""
     gap = jnp.where(t.mask, stop_gradient(widen(ref_logps)), 0.0) - t.logps
-    return (jnp.expm1(gap) - gap) * jnp.exp(t.log_ratio)
+    ratio = jnp.exp(capped_exponent(t.log_ratio))
+    is_wide = gap > _WIDE_GAP
+    narrow_gap = jnp.where(is_wide, 0.0, gap)
+    # `exp(gap) * ratio` does not depend on `logps`. As a product it overflows, and its gradient is all rounding.
+    constant = jnp.exp(capped_exponent(stop_gradient(gap + t.log_ratio)))
+    return jnp.where(is_wide, constant - (1 + gap) * ratio, (jnp.expm1(narrow_gap) - narrow_gap) * ratio)
 
 
 def _clipped(t: PolicyTerms) -> Tokens:

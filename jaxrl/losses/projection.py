@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, DTypeLike, Float, Int
 from jaxrl.losses.explicit import accepts_explicit_sharding
 from jaxrl.losses.likelihood import IGNORE, out_of_vocabulary
 from jaxrl.losses.soft_cap import soft_cap_slope, soft_capped
+from jaxrl.losses.varying import varying_alike
 
 _MAX_BLOCK = 8192
 _MIN_CHUNK, _MAX_CHUNK = 128, 1024
@@ -44,6 +45,9 @@ def token_logps(
 
     Neither this nor its gradient builds the `[*batch, vocab]` logits, and a frozen `unembedding` costs no gradient.
     With `final_logit_softcapping=c`, as in Gemma 2, the logits are `c * tanh(logits / c)`.
+
+    The products take their operands in `hidden`'s dtype. float32 is multiplied in full precision, on a TPU too,
+    unless `jax.default_matmul_precision` says otherwise; bfloat16 is faster there.
 
     >>> round(float(token_logps(jnp.ones((1, 3)), jnp.ones((4, 3)), jnp.array([2]))[0]), 4)
     -1.3863
@@ -74,12 +78,12 @@ def token_scores(
     order = jnp.argsort(~scored, axis=1, stable=True)
     hidden = jnp.take_along_axis(jnp.where(scored[..., None], hidden, 0), order[..., None], axis=1)
     spare = -length % _chunk_size(length)
-    scores = _score_tiles(
+    arrays = varying_alike(
         jnp.pad(hidden, ((0, 0), (0, spare), (0, 0))),
         jnp.asarray(unembedding),
         jnp.pad(jnp.take_along_axis(targets, order, axis=1), ((0, 0), (0, spare)), constant_values=IGNORE),
-        soft_cap,
     )
+    scores = _score_tiles(*arrays, soft_cap)
     back, unknown = jnp.argsort(order, axis=1), out_of_vocabulary(targets, unembedding.shape[0])
 
     def restore(values: Float[Array, "rows padded"]) -> Float[Array, "*batch"]:
@@ -237,4 +241,9 @@ _score_tiles.defvjp(_forward, _backward, symbolic_zeros=True)
 
 def _dot(subscripts: str, *operands: Array) -> Array:
     """A product of matrices, with the rows of the batch laid end to end. With more axes, a CPU is slower."""
-    return jnp.einsum(subscripts, *(x.reshape(-1, x.shape[-1]) for x in operands), preferred_element_type=jnp.float32)
+    precision = jax.default_matmul_precision.value
+    if precision is None and operands[0].dtype == jnp.float32:
+        # An accelerator would round the operands, a TPU to bfloat16.
+        precision = "highest"
+    matrices = [operand.reshape(-1, operand.shape[-1]) for operand in operands]
+    return jnp.einsum(subscripts, *matrices, precision=precision, preferred_element_type=jnp.float32)

@@ -7,7 +7,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 
 class WeightedSum(NamedTuple):
-    """The numerator and denominator of a mean. Adding two gives the mean over both.
+    """The numerator and denominator of a mean. Adding them, with `+` or `sum`, gives the mean over all.
 
     >>> float((WeightedSum(4.0, 1.0) + WeightedSum(8.0, 7.0)).mean())
     1.5
@@ -22,6 +22,10 @@ class WeightedSum(NamedTuple):
 
     def __add__(self, other: "WeightedSum") -> "WeightedSum":  # type: ignore[override]
         return WeightedSum(self.total + other.total, self.weight + other.weight)
+
+    def __radd__(self, other: int) -> "WeightedSum":
+        """`sum` starts from 0."""
+        return self if isinstance(other, int) and other == 0 else NotImplemented
 
 
 class Smallest(NamedTuple):

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxrl import cross_entropy, sequence_logps
+from jaxrl import WeightedSum, cross_entropy, sequence_logps
 
 
 def test_sequence_logps_shifts_by_one_and_skips_ignored_labels():
@@ -57,3 +57,11 @@ def test_a_label_outside_the_vocabulary_is_nan_and_never_another_token(label):
 def test_mismatched_shapes_are_refused():
     with pytest.raises(ValueError, match="plus a vocabulary axis"):
         sequence_logps(jnp.ones((2, 4, 3)), jnp.ones((2, 3), int))
+
+
+def test_the_built_in_sum_joins_weighted_sums():
+    parts = [WeightedSum(4.0, 1.0), WeightedSum(8.0, 7.0), WeightedSum(0.0, 2.0)]
+    assert sum(parts) == WeightedSum(12.0, 10.0)
+    assert jax.jit(sum)(parts).mean() == pytest.approx(1.2)
+    with pytest.raises(TypeError):
+        sum(parts, start=1)

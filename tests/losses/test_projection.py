@@ -2,6 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 from jaxrl import token_logps
 from jaxrl.losses.projection import token_scores
@@ -104,3 +106,56 @@ def test_vmap_of_the_gradient():
 
 def test_a_target_outside_the_vocabulary_is_nan():
     assert jnp.isnan(token_logps(jnp.ones((2, 3)), jnp.ones((4, 3)), jnp.array([4, -1]))).all()
+
+
+@pytest.mark.parametrize(
+    ("axes", "check_vma"),
+    [
+        (("a", None, "a"), True),
+        (("a", None, "a"), False),
+        (("a", None, None), True),
+        ((None, None, "a"), True),
+        (("a", "b", "a"), True),
+    ],
+)
+def test_gradients_through_shard_map_whichever_inputs_are_replicated(axes, check_vma):
+    """An input with an axis differs between the devices along it; one without is the same on all."""
+    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Auto,) * 2)
+    arrays = draw((2, 5), 11)
+    arrays = [jnp.stack([x, x[::-1]]) if axis else x[None] for x, axis in zip(arrays, axes, strict=True)]
+
+    def run(function):
+        @jax.shard_map(mesh=mesh, in_specs=tuple(map(P, axes)), out_specs=P(("a", "b")), check_vma=check_vma)
+        def logps(hidden, unembedding, targets):
+            return function(hidden[0], unembedding[0], targets[0])
+
+        return jax.value_and_grad(lambda *x: jnp.square(logps(*x)).mean(), (0, 1))(*arrays)
+
+    ours, dense = jax.tree.map(np.asarray, jax.jit(lambda: (run(token_logps), run(dense_logps)))())
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), ours, dense)
+
+
+def test_a_replicated_unembeddings_gradient_inside_shard_map_is_that_of_the_whole_batch():
+    mesh = jax.make_mesh((8,), ("batch",))
+    hidden, unembedding, targets = draw((8, 5), 11)
+    gradient = jax.grad(lambda *x: token_logps(*x).sum(), 1)
+    specs = P("batch"), P(), P("batch")
+    with jax.set_mesh(mesh):
+        arrays = jax.device_put((hidden, unembedding, targets), specs)
+        ours = jax.jit(jax.shard_map(gradient, in_specs=specs, out_specs=P()))(*arrays)
+    dense = jax.grad(lambda *x: dense_logps(*x).sum(), 1)(hidden, unembedding, targets)
+    np.testing.assert_allclose(ours, dense, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "setting", "expected"),
+    [("float32", None, "HIGHEST"), ("float32", "high", "HIGH"), ("bfloat16", None, "DEFAULT")],
+)
+def test_the_precision_that_a_tpu_is_asked_for(dtype, setting, expected):
+    hidden, unembedding, targets = draw((2, 5), 11)
+    gradient = jax.jit(jax.grad(lambda *x: token_logps(*x).sum(), (0, 1)))
+    with jax.default_matmul_precision(setting):
+        program = gradient.trace(hidden.astype(dtype), unembedding, targets).lower(lowering_platforms=("tpu",))
+    products = [line for line in program.as_text().splitlines() if "dot_general" in line]
+    assert len(products) == 4
+    assert all(f"precision = [{expected}, {expected}]" in line for line in products)
