@@ -45,7 +45,7 @@ SEE_ALSO = {
     "train": "[Runs](runs.md)",
     "inspect": "[Inspecting](inspect.md)",
     "export": "[Runs](runs.md#the-run-folder) and [LoRA](lora.md#in-and-out)",
-    "plan": "[TPU](tpu.md)",
+    "plan": "[Planning a run](plan.md)",
     "selfcheck": "[Checking a machine](selfcheck.md)",
 }
 COMMANDS: dict[str, typing.Any] = typer.main.get_command(app).commands

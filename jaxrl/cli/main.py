@@ -161,11 +161,14 @@ def plan(
     fit: Annotated[bool, Option("--fit", help="If it does not fit, search for overrides that do.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Compile a run for a TPU slice, with no TPU, weights or data, and report its memory."""
+    """Compile a run for a TPU slice, with no TPU, weights or data, and report its memory and disk."""
     from jaxrl.cli.reports import print_plan
     from jaxrl.training.config_file import load_config
     from jaxrl.training.plan import plan as make_plan
+    from jaxrl.training.tpu_compiler import leave_the_chips_alone
 
+    # First: even a warning about the config would start JAX, to ask which host this is.
+    leave_the_chips_alone()
     result = make_plan(load_config(config, overrides or ()), tpu, fit=fit)
     if as_json:
         print(json.dumps(dataclasses.asdict(result)))

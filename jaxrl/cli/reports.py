@@ -1,7 +1,9 @@
 """Results as text for people."""
 
+from jaxrl.training.blueprint import GENERATING
 from jaxrl.training.demo import Demo
-from jaxrl.training.plan import Plan, gib
+from jaxrl.training.plan import Plan
+from jaxrl.training.slices import gib
 from jaxrl.training.wording import plain
 
 
@@ -19,12 +21,13 @@ def print_plan(plan: Plan) -> None:
     mesh = " x ".join(f"{axis} {size}" for axis, size in plan.mesh.items())
     print(f"{plan.parameters / 1e9:.2f}B parameters on {plan.tpu} ({plan.chips} chips: {mesh})")
     print(f"A microbatch is {plan.microbatch_rows} rows of {plan.row_length} tokens, with remat {plan.remat}.")
-    print("\nHBM on each chip, by the TPU compiler:")
-    for part, count in (plan.hbm_bytes | {"peak": plan.peak_hbm_bytes, "limit": plan.hbm_limit_bytes}).items():
-        print(f"  {part:12}{gib(count):>12}")
+    _print_bytes("HBM on each chip, by the TPU compiler", plan.hbm_bytes, plan.peak_hbm_bytes, plan.hbm_limit_bytes)
     if plan.kv_cache_bytes:
-        peak = max(plan.program_peak_bytes.get(name, 0) for name in ("sample", "generate"))
+        peak = max(plan.program_peak_bytes.get(name, 0) for name in GENERATING)
         print(f"Generating peaks at {gib(peak)}, with a KV cache of {gib(plan.kv_cache_bytes)}.")
+    host = plan.host
+    _print_bytes("A host's disk, estimated", host.disk_bytes, host.peak_disk_bytes, host.disk_limit_bytes)
+    _print_bytes("A host's memory, estimated", host.memory_bytes, host.peak_memory_bytes, host.memory_limit_bytes)
     print(f"\nModel FLOPs in a step of the longest examples: {plan.model_flops_per_step:.3g}")
     if plan.collectives:
         print("\nCollectives, with their largest arrays:")
@@ -36,9 +39,18 @@ def print_plan(plan: Plan) -> None:
         print(f"\nIt does not fit: each chip needs {gib(-spare)} more. What to change:")
         print(*(f"  - {advice}" for advice in plan.advice), sep="\n")
     elif plan.overrides:
-        print(f"\nIt fits, with {gib(spare)} to spare, if you add these overrides:\n  {' '.join(plan.overrides)}")
+        print(f"\nIt fits the chips, with {gib(spare)} to spare, if you add these overrides:")
+        print(f"  {' '.join(plan.overrides)}")
     else:
-        print(f"\nIt fits, with {gib(spare)} to spare.")
+        print(f"\nIt fits the chips, with {gib(spare)} to spare.")
+    for warning in plan.warnings:
+        print(f"\nWarning: {warning}")
+
+
+def _print_bytes(title: str, parts: dict[str, int], peak: int, limit: int) -> None:
+    print(f"\n{title}:")
+    for part, count in (parts | {"peak": peak, "limit": limit}).items():
+        print(f"  {part:12}{gib(count):>12}")
 
 
 def _one_line(text: str) -> str:

@@ -10,6 +10,9 @@ from jaxrl.errors import UserError, suggest
 
 _MIB, _GIB = 2**20, 2**30
 
+BOOT_DISK_BYTES = 100 * _GIB
+"""Of every TPU VM."""
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -36,6 +39,11 @@ class Slice:
     topology: str
 
     @property
+    def host_memory_bytes(self) -> int:
+        """The RAM of one VM."""
+        return _GENERATIONS[self.chip.generation].host_gib[self.chips // self.hosts] * _GIB
+
+    @property
     def topology_kwargs(self) -> dict[str, Any]:
         """What `get_topology_desc(self.topology, platform="tpu", **kwargs)` needs to give a real slice's devices."""
         if _GENERATIONS[self.chip.generation].cores == 2:
@@ -51,6 +59,7 @@ class _Generation:
     device_kinds: tuple[str, ...]
     cores: int  # A slice's name counts cores, not chips.
     largest_vm: int  # Larger slices are made of VMs with four chips.
+    host_gib: dict[int, int]  # A VM's RAM, by its number of chips.
     shapes: tuple[tuple[int, ...], ...]
 
     def slices(self) -> list[Slice]:
@@ -86,6 +95,7 @@ _GENERATIONS = {
         device_kinds=("TPU v4",),
         cores=2,
         largest_vm=4,
+        host_gib={4: 407},
         shapes=_3d_shapes(max_chips=4096),
     ),
     "v5e": _Generation(
@@ -94,6 +104,7 @@ _GENERATIONS = {
         device_kinds=("TPU v5 lite", "TPU v5e"),
         cores=1,
         largest_vm=8,
+        host_gib={1: 48, 4: 192, 8: 384},
         shapes=_2D_SHAPES,
     ),
     "v5p": _Generation(
@@ -102,6 +113,7 @@ _GENERATIONS = {
         device_kinds=("TPU v5", "TPU v5p"),
         cores=2,
         largest_vm=4,
+        host_gib={4: 448},
         shapes=_3d_shapes(max_chips=6144),
     ),
     "v6e": _Generation(
@@ -110,6 +122,7 @@ _GENERATIONS = {
         device_kinds=("TPU v6 lite", "TPU v6e"),
         cores=1,
         largest_vm=8,
+        host_gib={1: 176, 4: 720, 8: 1440},
         shapes=_2D_SHAPES,
     ),
 }
@@ -153,3 +166,8 @@ def larger_slices(tpu: Slice) -> list[Slice]:
 def chip_of(device_kind: str) -> Chip | None:
     """The chip behind a JAX device's `device_kind`, or None for any other hardware."""
     return next((g.chip for g in _GENERATIONS.values() if device_kind in g.device_kinds), None)
+
+
+def gib(count: int) -> str:
+    """A number of bytes, for people."""
+    return f"{count / _GIB:.2f} GiB"

@@ -14,13 +14,18 @@ from jax.experimental import topologies
 from jaxrl.errors import UserError
 from jaxrl.training.slices import Slice
 
-# With these, libtpu neither asks the metadata server where it runs nor claims the machine's own chips.
+# With these, libtpu neither asks the metadata server where it runs nor takes the lock on the machine's chips.
 _OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-8",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
+# These describe the slice that the machine belongs to, and the ports of a job that may be running on it.
+_OF_THIS_MACHINE = (
+    *("TPU_WORKER_ID", "TPU_TOPOLOGY", "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_", "TPU_PROCESS_", "TPU_VISIBLE_"),
+    *("TPU_RUNTIME_METRICS_PORTS", "CLOUD_TPU_TASK_ID", "MEGASCALE_"),
+)
 _COLLECTIVE = re.compile(
     r"= \(?(\w+)\[([\d,]*)\].*? (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
 )
@@ -34,13 +39,20 @@ class Compiled:
     """The optimised program, or None if the compiler refused it for want of memory."""
 
 
-def slice_devices(tpu: Slice) -> list[Any]:
-    """Devices that can be compiled for but not run on. Call this before anything else starts JAX."""
-    if importlib.util.find_spec("libtpu") is None:
-        raise UserError("Planning needs the TPU compiler, which runs on x86-64 Linux. Install jaxrl's tpu extra.")
+def leave_the_chips_alone() -> None:
+    """Makes this process see no TPU, so that it can run beside a job. Call it before anything starts JAX."""
     jax.config.update("jax_platforms", "cpu")
+    for name in [name for name in os.environ if name.startswith(_OF_THIS_MACHINE)]:
+        del os.environ[name]
     os.environ.update(_OFFLINE)
     os.environ.setdefault("TPU_LOG_DIR", "disabled")
+
+
+def slice_devices(tpu: Slice) -> list[Any]:
+    """Devices that can be compiled for but not run on."""
+    leave_the_chips_alone()
+    if importlib.util.find_spec("libtpu") is None:
+        raise UserError("Planning needs the TPU compiler, which runs on x86-64 Linux. Install jaxrl's tpu extra.")
     return list(topologies.get_topology_desc(tpu.topology, platform="tpu", **tpu.topology_kwargs).devices)
 
 

@@ -15,8 +15,7 @@ from jaxrl import UserError
 from jaxrl.data.packing import Grid
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
-from jaxrl.training.plan import Blueprint
-from jaxrl.training.slices import parse_slice
+from jaxrl.training.plan import plan
 from jaxrl.training.step import Fixed, State
 from jaxrl.training.tpu_compiler import collectives
 from tests import tiny, tiny_xlnet
@@ -270,4 +269,4 @@ def test_a_step_compiles_for_tpu_from_config_json_alone(tmp_path):
         json.dumps({"model_type": "xlnet", "n_layer": 2, "d_model": 256, "n_head": 4})
     )
     config = load_config({"model": {"name": tmp_path}, "objective": {"name": "plm"}}, ["data.max_length=128"])
-    assert Blueprint(config, parse_slice("v5e-4")).plan().fits
+    assert plan(config, "v5e-4").fits

@@ -8,9 +8,10 @@ import sacrebleu
 
 import jaxrl
 from jaxrl.objectives.seq2seq.scores import text_scores
+from jaxrl.training.blueprint import Blueprint
 from jaxrl.training.config_file import dump_config, load_config
 from jaxrl.training.evaluation import evaluate
-from jaxrl.training.plan import Blueprint, plan
+from jaxrl.training.plan import plan
 from jaxrl.training.slices import parse_slice
 from tests.seq2seq import tiny
 from tests.tiny import read_metrics, write_lines

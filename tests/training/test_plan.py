@@ -10,8 +10,9 @@ from jaxrl.cli.main import main
 from jaxrl.cli.reports import print_plan
 from jaxrl.training import plan as planning
 from jaxrl.training import tpu_compiler
+from jaxrl.training.blueprint import Blueprint
 from jaxrl.training.config_file import dump_config, load_config
-from jaxrl.training.plan import Blueprint, plan
+from jaxrl.training.plan import plan
 from jaxrl.training.slices import parse_slice
 from jaxrl.training.tpu_compiler import collectives
 from tests import tiny_vision
