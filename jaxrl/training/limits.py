@@ -43,9 +43,13 @@ _LARGEST = {
 
 def refuse_absurd_sizes(settings: dict[str, Any]) -> None:
     """Raises `UserError` for a number that is past its bound. `settings` are a valid config's, section by section."""
+    bounds = dict(_LARGEST)
+    # Elsewhere the data decides the width of a row, and a huge `max_length` only means that nothing is cut.
+    if settings["objective"].get("layout") == "concatenated":
+        bounds["data.max_length"] = bounds["data.row_length"]
     for key, number in _numbers(settings, ""):
         default = _LARGEST_FLOAT if isinstance(number, float) else MOST_STEPS
-        largest = next((bound for keys, bound in _LARGEST.items() if fnmatch.fnmatchcase(key, keys)), default)
+        largest = next((bound for keys, bound in bounds.items() if fnmatch.fnmatchcase(key, keys)), default)
         if abs(number) > largest:
             raise UserError(f"{key} is {number!s:.40}, but its size can be {largest:,} at most. Lower it.")
         if 0 < abs(number) < _SMALLEST_FLOAT:

@@ -57,6 +57,8 @@ def test_an_absurd_size_is_refused_however_it_is_written(key, power):
 def test_sizes_that_are_absurd_together_or_too_small_for_float32_are_refused():
     with pytest.raises(UserError, match=r"microbatch_size times data\.row_length"):
         load("sft", "train.microbatch_size=10000", "data.row_length=1000000")
+    with pytest.raises(UserError, match=r"data\.max_length is"):
+        load("dpo", "objective.layout=concatenated", f"data.max_length={10**9}")
     with pytest.raises(UserError, match="take for 0"):
         load("grpo", "objective.temperature=1e-50")
     with pytest.raises(UserError, match=r"train\.epochs makes"):
