@@ -77,6 +77,7 @@ def test_a_table_row_of_50_megabytes_is_refused_without_being_parsed(save):
         ('"Yes, please."\tb', "Yes, please.", "line 2, may or may not be part of its text. They are taken for a"),
         ('"Yes, please."\tb\n"No," he said\tb', '"Yes, please."', "They are kept as text"),
         ('"Yes, please."\t"a ""b"""', "Yes, please.", ""),
+        ('a\t"one\ntwo\tthree"', "a", "line 2, may or may not be part of its text. They are kept"),
         ('"No," he said\tb', '"No," he said', ""),
     ],
 )

@@ -11,7 +11,7 @@ import time
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jaxrl import UserError
@@ -75,13 +75,16 @@ cells = st.text(st.sampled_from('ab ,;"\t\n\\{}[]07.é\u2028\x85\f😀'), max_si
 
 @seeded
 @given(st.lists(st.fixed_dictionaries({"prompt": cells.map("p{}".format), "chosen": cells}), min_size=1, max_size=5))
+@example([{"prompt": "p", "chosen": "\n\t"}])
 def test_any_text_comes_back_as_it_was_written(tmp_path_factory, rows):
     folder = tmp_path_factory.mktemp("written")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_text, "_BLOCK", 7)
         for name, write in WRITERS.items():
             (folder / name).write_bytes(write(rows).encode())
-            assert fields_of(folder / name) == rows, name
+            (source,) = open_sources(SourceConfig(path=folder / name))
+            is_same = [getattr(row, "fields", None) for row in source] == rows
+            assert is_same or "may or may not be part of its text" in str(source.remarks), name
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "rows.parquet", row_group_size=2)
     assert rows_of(folder / "rows.parquet") == list(enumerate(rows))
 

@@ -12,7 +12,7 @@ from jaxrl.data.sources.paths import aligned_validation, file_sources
 from jaxrl.data.sources.sides import Sides
 from jaxrl.data.sources.tfds import tfds_source
 from jaxrl.errors import UserError
-from jaxrl.storage import locate, reading
+from jaxrl.storage import list_folder, locate, reading
 
 __all__ = ["BadRow", "Sides", "Source", "implied_eval", "open_rows", "open_sources"]
 
@@ -27,7 +27,7 @@ def open_sources(
         return [hub_source(config, role)]
     with _listing(config.path, role):
         path = locate(config.path)
-        held = {file.name for file in path.iterdir()} if path.is_dir() else set()
+        held = set(list_folder(path)) if path.is_dir() else set()
         if {"dataset_info.json", "features.json"} <= held:
             return [tfds_source(config, role)]
         if "dataset_dict.json" in held or {"dataset_info.json", "state.json"} <= held:

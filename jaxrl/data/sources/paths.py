@@ -12,7 +12,7 @@ from jaxrl.data.sources.plain_text import aligned
 from jaxrl.data.sources.sides import SOURCE_AND_TARGET, Sides
 from jaxrl.data.sources.splits import SPLIT_NAMES, choose_split
 from jaxrl.errors import UserError
-from jaxrl.storage import is_remote, locate
+from jaxrl.storage import is_remote, list_folder, locate
 
 _PAPERS = "readme|licen[cs]e|notice"
 _NOT_DATA = re.compile(rf"\..*|({_PAPERS})\.txt|dataset_infos?\.json", re.IGNORECASE)
@@ -44,7 +44,7 @@ def aligned_validation(name: str, languages: Sides | None) -> str | None:
     """The split of validation data, if this is a folder in which it lies beside line-aligned training data."""
     if not (path := locate(name)).is_dir():
         return None
-    held = [file.name for file in path.iterdir()]
+    held = list_folder(path)
     for sides, splits in ((SOURCE_AND_TARGET, ["val"]), (languages, ["val", "validation", "valid", "dev"])):
         if sides and "train" in (stems := set(map(sides.stem, held))):
             return next((split for split in splits if split in stems), None)
@@ -115,16 +115,14 @@ def _of_split(folder: File, files: list[File], role: str, split: str | None) -> 
 
 
 def _files_in(folder: File) -> Iterator[File]:
-    for path in folder.path.iterdir():
-        file = File(path, f"{folder.name.rstrip('/')}/{path.name}")
-        # A bucket's console marks a folder with an empty object, which is listed in it under the folder's own name.
-        is_marker = path.name == folder.path.name and not path.exists()
-        if _NOT_DATA.fullmatch(path.name) or path == folder.path or is_marker:
+    for name in list_folder(folder.path):
+        if _NOT_DATA.fullmatch(name):
             continue
-        if not path.is_dir():
+        file = File(folder.path / name, f"{folder.name.rstrip('/')}/{name}")
+        if not file.path.is_dir():
             yield file
         # Spark, Delta Lake and macOS keep their own files in such folders.
-        elif not path.name.startswith("_"):
+        elif not name.startswith("_"):
             yield from _files_in(file)
 
 

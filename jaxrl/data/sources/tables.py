@@ -106,6 +106,8 @@ def _quotes_its_cells(file: File, header: Header, remarks: list[str]) -> bool:
             first_doubt = first_doubt or number
         else:
             votes -= 1
+    if votes < 0 and not first_doubt:
+        first_doubt = _first_cell_of_several_lines(file, header)
     if first_doubt and votes <= 0:
         reading = "are kept as text" if votes else "are taken for a spreadsheet's, and removed"
         remarks.append(
@@ -113,6 +115,19 @@ def _quotes_its_cells(file: File, header: Header, remarks: list[str]) -> bool:
             f"They {reading}; as CSV or JSON Lines the file would leave no doubt"
         )
     return votes >= 0
+
+
+def _first_cell_of_several_lines(file: File, header: Header) -> int | None:
+    """The line of the first such cell, if the file is a sound table when its quotes are read as a spreadsheet's."""
+    first = None
+    with file.text() as text:
+        for number, cells in split_cells(text, 0, header.delimiter, quoted=True, padded=False):
+            if number > header.line and cells:
+                if isinstance(cells, Broken) or len(cells) != len(header.cells):
+                    return None
+                if not first and any("\n" in cell for cell in cells):
+                    first = number
+    return first
 
 
 def _row(columns: list[str], cells: list[str], header: Header) -> dict[str, Any] | Broken:
