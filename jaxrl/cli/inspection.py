@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
+from rich.segment import Segment, Segments
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -23,6 +24,10 @@ _SHADES: dict[Kind, tuple[str, str]] = {
     "padding": ("dim",) * 2,
 }
 _BRACKETS = {"trained": "⟦⟧", "cut": "⟪⟫"}
+_IN_ASCII = str.maketrans(
+    {"⟦": "[[", "⟧": "]]", "⟪": "<<", "⟫": ">>", "↵": "\\n", "→": "\\t", "·": "."}
+    | dict(zip("▁▂▃▄▅▆▇█▀", "_.:-=+*#^", strict=True))
+)
 _RUNS = {"sampled": "to be sampled, at most", "image": "image tokens", "padding": "padding"}
 _MASK_STYLES = {"t": "green", "s": "green", "i": "magenta"}
 _LONGEST_RUN, _LONGEST_FLAGGED_RUN, _MOST_RANGES, _MOST_LINES = 400, 20, 40, 8
@@ -32,7 +37,16 @@ _WIDEST_MASK, _THINNED_MASK, _LABELS = 64, 40, 16
 def print_inspection(inspection: Inspection, console: Console | None = None) -> None:
     console = console or Console()
     for item in _Screen(console).everything(inspection):
-        console.print(item)
+        console.print(item if console.encoding.startswith("utf") else _encodable(console, item))
+
+
+def _encodable(console: Console, item: RenderableType) -> Segments:
+    """`item` for a terminal that lacks most of Unicode. What it lacks of the data's text is spelt out."""
+    segments = []
+    for text, style, control in console.render(item):
+        encoded = text.translate(_IN_ASCII).encode(console.encoding, "backslashreplace")
+        segments.append(Segment(encoded.decode(console.encoding), style, control))
+    return Segments(segments)
 
 
 class _Screen:

@@ -110,12 +110,16 @@ def generate(
     num_beams: Annotated[int | None, Option(min=1, help="Beams, for an encoder-decoder.")] = None,
     src_lang: Annotated[str | None, Option(metavar="CODE", help="The prompt's language, for mBART.")] = None,
     tgt_lang: Annotated[str | None, Option(metavar="CODE", help="The answer's language, for mBART.")] = None,
+    chat_template_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help='Variables for the chat template, such as {"enable_thinking": false}.')
+    ] = None,
 ) -> None:
     """Print a model's answer to a prompt."""
     from jaxrl.training import generation, hosts, loaded, runtime
 
     # Before the weights load.
     generation.check_sampling(temperature, top_k, top_p, min_p)
+    template_options = generation.read_template_options(chat_template_kwargs)
     if not model:
         raise UserError("MODEL is empty. Give a hub id or a folder.")
     runtime.start_runtime()
@@ -133,6 +137,7 @@ def generate(
         num_beams=num_beams,
         src_lang=src_lang,
         tgt_lang=tgt_lang,
+        chat_template_kwargs=template_options,
     )
     if hosts.is_leader():
         print(plain(answer))

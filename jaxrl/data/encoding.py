@@ -3,20 +3,24 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Int
 
 from jaxrl.data.config import DataConfig
+from jaxrl.data.coverage import check_context, note_unread_keys
+from jaxrl.data.dialects import Span
 from jaxrl.data.drafts import Draft, Tokens
 from jaxrl.data.example import Example
-from jaxrl.data.fitting import Answer, Fitter, Prompt
+from jaxrl.data.fitting import Answer, Fitter, Passage, Prompt
+from jaxrl.data.messages import parts_of
+from jaxrl.data.overlong import with_old_turns_as_cut, within_reach, without_old_turns
 from jaxrl.data.pairs import common_length
-from jaxrl.data.records import IMAGE_FIELDS, Content, Dropped, Messages, Record, images_in, parts_of
-from jaxrl.data.templates import Span, Template
-from jaxrl.data.transcripts import answer_text, transcript
-from jaxrl.errors import UserError
+from jaxrl.data.records import IMAGE_FIELDS, Content, Dropped, Messages, Record, images_in
+from jaxrl.data.scoring import is_empty, scored_turns
+from jaxrl.data.templates import Template, Templates
+from jaxrl.data.transcripts import ENDS_DIFFERENTLY, marked_transcript, transcript
 from jaxrl.models.tokenizer import marker_ids
 
 if TYPE_CHECKING:
@@ -30,6 +34,9 @@ class Encoder:
         """`now` is the time for templates that write the date."""
         self.tokenizer, self.config, self.now = tokenizer, config, now or datetime.now()
         self.fitter = Fitter(config)
+        self.limits = {"max_length": config.max_length, "max_prompt_length": config.max_prompt_length}
+        """The keys that a record's length is held to."""
+        self._templates = Templates(tokenizer, config.chat_template_kwargs, self.now)
         bos = tokenizer.bos_token_id
         self._bos = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
         self._special = self._pattern_of(tokenizer.all_special_tokens)
@@ -53,100 +60,156 @@ class Encoder:
         """A prompt with answers, which are named by their fields."""
         for name, answer in answers.items():
             self._check_answer(record, prompt, name, answer)
-
-        def finish(tokens: Sequence[Tokens]) -> Example:
-            alone = self._as_prompt(record, prompt, tokens[0]).ids
-            wholes = [self._opened(prompt, whole).ids for whole in tokens[1:]]
-            # Tokens can merge across the boundary. The answers start at the first token that differs.
-            shared = common_length(alone, *wholes)
-            if shared == 0 and isinstance(prompt, str):
-                tails = [x.ids for x in self.tokenize([self._closed(str(answer)) for answer in answers.values()])]
-            elif shared == 0:
-                problem = "the chat template starts it differently once it has an answer. Mend the template."
-                raise record.error("prompt", problem)
-            else:
-                if shared < len(alone) and not isinstance(prompt, str):
-                    record.notes.add("the chat template ends the prompt differently once it has an answer")
-                alone, tails = alone[:shared], [whole[shared:] for whole in wholes]
-            if not all(tails):
-                raise Dropped("an answer has no tokens")
-            if not isinstance(prompt, str):
-                self._note_a_missing_end(record, tails[0])
-
-            example = self._fit(record, prompt, alone, *map(Answer.all_trained, tails))
-            if len(tails) > 1 and np.array_equal(example.answers[0], example.answers[1]):
-                are_equal = tails[0] == tails[1]
-                record.notes.add("the answers are equal" if are_equal else "the answers differ only after the cut")
-            return example
-
-        opening = self._prompt_text(record, prompt)
-        return Draft([opening, *(self._answered(record, prompt, opening, x) for x in answers.values())], finish)
+        limit = self.config.max_length
+        clipped = [within_reach(record, answer, limit, is_answer=True) for answer in answers.values()]
+        return self._answers(record, within_reach(record, prompt, limit), clipped)
 
     def conversation(self, record: Record, messages: Messages) -> Draft:
         """A conversation, of which only the assistant's turns are scored."""
-        turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant" and turn > 0]
-        if not turns:
-            raise Dropped("no assistant turn follows another turn")
-        if any(_is_empty([messages[turn]]) for turn in turns):
-            record.notes.add("an assistant turn is empty")
-        text, spans = self._with_assistant_spans(record, messages)
-
-        def finish(tokens: Sequence[Tokens]) -> Example:
-            whole = self._opened(messages, tokens[0])
-            trained = whole.overlapping(spans)
-            scored = np.flatnonzero(trained[1:]) + 1
-            if not len(scored):
-                raise Dropped("an answer has no tokens")
-            self._note_a_missing_end(record, [whole.ids[place] for place in scored])
-            start, end = scored[0], scored[-1] + 1
-            answer = Answer(whole.ids[start:end], trained[start:end])
-            return self._fit(record, messages[: turns[0]], whole.ids[:start], answer)
-
-        return Draft([text], finish)
+        end = scored_turns(record, messages)[-1] + 1
+        kept: Any = within_reach(record, messages[:end], self.config.max_length)
+        return self._conversation(record, kept, messages[end:])
 
     def text(self, record: Record, text: str) -> Draft:
         """Plain text, all of which is scored but the first token."""
 
         def finish(tokens: Sequence[Tokens]) -> Example:
             ids = self._opened(text, tokens[0]).ids
-            if not text.strip() or len(ids) < 2:
+            if is_empty(text) or len(ids) < 2:
                 raise Dropped("the text is empty")
             return self.fitter.fit_text(record, ids)
 
-        return Draft([self._whole_text(record, text)], finish)
+        self._refuse_images(record, text)
+        if self.config.split_long_text:
+            return Draft([self._closed(text)], finish, partial(self.fitter.split_text, bos=self._bos))
+        return Draft([self._closed(str(within_reach(record, text, self.config.max_length)))], finish)
 
     def prompt(self, record: Record, prompt: Content) -> Draft:
         """A prompt to sample from, within `data.max_prompt_length`."""
+        limit = self.config.max_prompt_length
+        return self._answers(record, within_reach(record, prompt, limit) if limit else prompt, [])
+
+    def _answers(self, record: Record, prompt: Content, answers: Sequence[Any]) -> Draft:
+        template = None
+        spans: list[list[Span]] = [[] for _ in answers]
+        if isinstance(prompt, str):
+            self._refuse_images(record, prompt)
+            texts = [prompt, *(self._closed(prompt + answer) for answer in answers)]
+        elif not prompt:
+            raise Dropped("the prompt is empty")
+        else:
+            template = self._template(record, prompt, *answers)
+            texts = [template.render(prompt, as_prompt=True)]
+            for number, answer in enumerate(answers):
+                scored = scored_turns(record, prompt + answer, first=len(prompt))
+                text, spans[number] = transcript(template, prompt + answer, scored)
+                check_context(template, (prompt + answer)[: scored[-1]], scored, text)
+                texts.append(text)
+            if not answers:
+                check_context(template, prompt, (), texts[0])
 
         def finish(tokens: Sequence[Tokens]) -> Example:
-            return self._fit(record, prompt, self._as_prompt(record, prompt, tokens[0]).ids)
+            opening, *wholes = (self._opened(prompt, each) for each in tokens)
+            if not opening.ids:
+                raise Dropped("the prompt is empty")
+            if is_empty(prompt):
+                record.notes.add("the prompt is empty")
+            alone, tails = self._parted(record, prompt, answers, opening.ids, wholes, spans)
+            excess = self.fitter.excess(len(alone), max((len(tail.ids) for tail in tails), default=0))
+            if isinstance(prompt, list) and (shorter := without_old_turns(record, prompt, texts[0], opening, excess)):
+                example = self.finish(self._answers(record, shorter[0], answers))
+                return with_old_turns_as_cut(example, alone, shorter[1], with_answer=False)
+            passages = partial(self._passages, template, prompt, texts[0], opening, len(alone))
+            example = self.fitter.fit(record, Prompt(alone, passages), tails)
+            if len(tails) > 1 and np.array_equal(example.answers[0], example.answers[1]):
+                are_equal = tails[0].ids == tails[1].ids
+                record.notes.add("the answers are equal" if are_equal else "the answers differ only after the cut")
+            return example
 
-        return Draft([self._prompt_text(record, prompt)], finish)
+        return Draft(texts, finish)
+
+    def _parted(
+        self,
+        record: Record,
+        prompt: Content,
+        answers: Sequence[Any],
+        opening: list[int],
+        wholes: Sequence[Tokens],
+        spans: Sequence[list[Span]],
+    ) -> tuple[list[int], list[Answer]]:
+        """The prompt's tokens and each answer's. Tokens can merge, so the answers start at the first that differs."""
+        shared = common_length(opening, *(whole.ids for whole in wholes))
+        if shared == 0 and isinstance(prompt, str):
+            return opening, [Answer.all_trained(x.ids) for x in self.tokenize(list(map(self._closed, answers)))]
+        if shared == 0:
+            problem = "the chat template starts it differently once it has an answer. Mend the template."
+            raise record.error("prompt", problem)
+        if shared < len(opening) and not isinstance(prompt, str):
+            record.notes.add(ENDS_DIFFERENTLY)
+        tails = []
+        for answer, whole, scored in zip(answers, wholes, spans, strict=True):
+            tail = Answer.all_trained(whole.ids[shared:])
+            if not tail.ids:
+                raise Dropped("an answer has no tokens")
+            if scored and len(answer) > 1:
+                tail = Answer(tail.ids, whole.overlapping(scored)[shared:])
+            tails.append(tail)
+        if tails and not isinstance(prompt, str):
+            self._note_a_missing_end(record, tails[0].ids)
+        return opening[:shared], tails
+
+    def _conversation(self, record: Record, messages: Messages, unscored: Messages) -> Draft:
+        """`messages` ends with a scored turn. A template with marks sees the `unscored` turns after it too."""
+        scored, template = scored_turns(record, messages), self._template(record, messages)
+        text, spans = marked_transcript(template, messages + unscored, scored) or transcript(template, messages, scored)
+        check_context(template, messages, scored, text)
+
+        def finish(tokens: Sequence[Tokens]) -> Example:
+            whole = self._opened(messages, tokens[0])
+            trained = whole.overlapping(spans)
+            places = np.flatnonzero(trained[1:]) + 1
+            if not len(places):
+                raise Dropped("an answer has no tokens")
+            start, end = int(places[0]), int(places[-1]) + 1
+            if shorter := without_old_turns(record, messages, text, whole, self.fitter.excess(start, end - start)):
+                example = self.finish(self._conversation(record, shorter[0], unscored))
+                return with_old_turns_as_cut(example, whole.ids[:end], shorter[1], with_answer=True)
+            self._note_a_missing_end(record, (whole.ids[place] for place in places[::-1]))
+            passages = partial(self._passages, template, messages[: scored[0]], text, whole, start)
+            answer = Answer(whole.ids[start:end], trained[start:end])
+            return self.fitter.fit(record, Prompt(whole.ids[:start], passages), [answer])
+
+        return Draft([text], finish)
 
     def _check_answer(self, record: Record, prompt: Content, name: str, answer: Content) -> None:
         if isinstance(prompt, str) != isinstance(answer, str):
             raise record.error(name, "it and the prompt must both be text, or both be lists of messages.")
         if isinstance(answer, list) and answer and answer[0]["role"] != "assistant":
             raise record.error(name, f"it starts with a {answer[0]['role']} turn. Move that turn to the prompt.")
-        if _is_empty(answer):
+        if answer == []:
+            raise Dropped("an answer has no tokens")
+        if is_empty(answer):
             record.notes.add(f"{name} is empty")
 
-    def _note_a_missing_end(self, record: Record, scored: list[int]) -> None:
+    def _note_a_missing_end(self, record: Record, scored: Iterable[int]) -> None:
         if self._markers.isdisjoint(scored):
             remedy = "mend that with model.chat_template_path"
             record.notes.add(f"no end token is scored, so stopping is not learnt: {remedy}")
 
-    def _fit(self, record: Record, prompt: Content, ids: list[int], *answers: Answer) -> Example:
-        return self.fitter.fit(record, Prompt(ids, lambda: self._removable(record, prompt, ids)), answers)
-
-    def _removable(self, record: Record, prompt: Content, ids: list[int]) -> Int[np.ndarray, " places"]:
-        """The places of a prompt's own text. BOS and the template's tokens are not among them."""
-        (tokens,) = (self._opened(prompt, x) for x in self.tokenize([self._prompt_text(record, prompt)]))
-        if isinstance(prompt, str):
-            removable = ~np.isin(tokens.ids, self.tokenizer.all_special_ids)
+    def _passages(
+        self, template: Template | None, prompt: Any, text: str, tokens: Tokens, length: int
+    ) -> list[Passage]:
+        """The prompt's own text among the first `length` of the `tokens` of `text`."""
+        ids = tokens.ids[:length]
+        if template is None:
+            passages = [Passage(np.flatnonzero(~np.isin(ids, self.tokenizer.all_special_ids)))]
         else:
-            removable = tokens.inside(self._template(record).content_spans(prompt))
-        return np.flatnonzero((removable & ~np.isin(tokens.ids, self._protected))[: common_length(ids, tokens.ids)])
+            agreed = common_length(text, template.render(prompt, as_prompt=True))
+            removable, passages = ~np.isin(ids, self._protected), []
+            for (start, end), is_system in template.content_spans(prompt):
+                inside = tokens.inside((start, min(end, agreed)))[:length]
+                passages.append(Passage(np.flatnonzero(inside & removable), is_system))
+        return [passage for passage in passages if len(passage.places)]
 
     @staticmethod
     def _pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -155,66 +218,22 @@ class Encoder:
     def _refuse_images(self, record: Record, content: Content) -> None:
         remedy = "this model reads text only. Remove the images, or choose a vision-language model."
         for name in IMAGE_FIELDS:
-            if images_in(record.fields.get(name)):
+            if name in record.fields and images_in(record.fields[name]):
                 raise record.error(name, remedy)
         if not isinstance(content, str) and any("text" not in part for turn in content for part in parts_of(turn)):
             raise record.error("content", remedy)
 
-    def _template(self, record: Record) -> Template:
-        return Template(self.tokenizer, record, self.now)
-
-    def _prompt_text(self, record: Record, prompt: Content) -> str:
-        self._refuse_images(record, prompt)
-        if isinstance(prompt, str):
-            return prompt
-        return self._template(record).render(prompt, as_prompt=True) if prompt else ""
-
-    def _as_prompt(self, record: Record, prompt: Content, tokens: Tokens) -> Tokens:
-        tokens = self._opened(prompt, tokens)
-        if not tokens.ids:
-            raise Dropped("the prompt is empty")
-        if _is_empty(prompt):
-            record.notes.add("the prompt is empty")
-        return tokens
-
-    def _whole_text(self, record: Record, content: Content) -> str:
-        self._refuse_images(record, content)
-        if isinstance(content, str):
-            return self._closed(content)
-        if any(self._special.search(message["content"]) for message in content):
+    def _template(self, record: Record, prompt: Messages, *answers: Messages) -> Template:
+        """The record's template, once its messages are checked."""
+        messages = [message for part in (prompt, *answers) for message in part]
+        self._refuse_images(record, messages)
+        template = self._templates.of(record)
+        if any(self._special.search(message["content"]) for message in messages):
             record.notes.add("a message holds a special token, which the model reads as that token")
-        template = self._template(record)
-        if template.ignores_tools(content):
-            raise UserError(
-                f"{record.place}: the chat template leaves out its tools or tool_calls. "
-                "Remove them, or set model.chat_template_path to a template that writes them."
-            )
-        return template.render(content)
-
-    def _answered(self, record: Record, prompt: Content, opening: str, answer: Content) -> str:
-        """The text of a prompt and an answer, which starts with the prompt's own `opening` if it can."""
-        whole = self._whole_text(record, prompt + answer)  # type: ignore[operator]
-        if isinstance(prompt, str) or isinstance(answer, str) or whole.startswith(opening):
-            return whole
-        if not (added := answer_text(self._template(record), prompt, answer)):
-            return whole
-        record.notes.add("the chat template rewrites an answered prompt, which is kept as it is sampled from")
-        return opening + added
-
-    def _with_assistant_spans(self, record: Record, messages: Messages) -> tuple[str, list[Span]]:
-        """A conversation's text, and where the assistant's turns lie, each from after its header to its end."""
-        whole, template = self._whole_text(record, messages), self._template(record)
-        if (spans := template.marked_spans(messages)) is not None:
-            return whole, spans
-        if (joined := transcript(template, messages)) is None:
-            raise record.error(
-                "messages",
-                "the chat template writes a turn that does not follow on from the assistant's header. Use prompt "
-                "and completion, or set model.chat_template_path to a template with {% generation %} marks.",
-            )
-        if not whole.startswith(joined[0]):
-            record.notes.add("the chat template rewrites earlier turns, which are kept as they are sampled")
-        return joined
+        if any(len(message) > 2 for message in messages):
+            for answer in answers or [[]]:
+                note_unread_keys(template, prompt + answer)
+        return template
 
     def _opened(self, content: Content, tokens: Tokens) -> Tokens:
         """The tokens of `content`, with the BOS that plain text lacks."""
@@ -225,10 +244,3 @@ class Encoder:
     def _closed(self, text: str) -> str:
         eos = self.tokenizer.eos_token or ""
         return text if text.rstrip().endswith(eos) else text + eos
-
-
-def _is_empty(content: Content) -> bool:
-    if isinstance(content, str):
-        return not content.strip()
-    has_image = any("text" not in part for message in content for part in parts_of(message))
-    return not has_image and not any(message["content"].strip() or message.get("tool_calls") for message in content)

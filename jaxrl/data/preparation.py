@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,8 +12,9 @@ from jaxrl.data.columns import Renaming
 from jaxrl.data.drafts import Draft, Tokens
 from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example
+from jaxrl.data.overlong import require_whole, too_long
 from jaxrl.data.pairs import read_pair
-from jaxrl.data.records import IMAGE_FIELDS, Dropped, Record
+from jaxrl.data.records import IMAGE_FIELDS, Dropped, NoRoom, Record
 from jaxrl.data.report import DROPPED, SKIPPED, FileReport
 from jaxrl.data.selection import key_of
 from jaxrl.data.shapes import Shape, reshape
@@ -61,8 +62,10 @@ class Preparation:
         for file, (source, report) in enumerate(zip(sources, reports, strict=True)):
             shapes: dict[str, None] = {}
             unused: set[str] = set()
-            for record, shape, example in self._examples(source, renaming, report, writer):
-                writer.add(example, file, record.number, self.size(example), self._prompt_key(record, example))
+            for record, shape, examples in self._examples(source, renaming, report, writer):
+                key = self._prompt_key(record, examples[0])
+                for example in examples:
+                    writer.add(example, file, record.number, self.size(example), key)
                 report.kept += 1
                 shapes[shape.name] = None
                 columns |= dict.fromkeys(record.fields)
@@ -79,7 +82,7 @@ class Preparation:
 
     def _examples(
         self, source: Source, renaming: Renaming, report: FileReport, writer: StoreWriter
-    ) -> Iterator[tuple[Record, Shape, Example]]:
+    ) -> Iterator[tuple[Record, Shape, list[Example]]]:
         for batch, tokens in self._tokenised(_in_batches(self._draft(row, renaming, writer) for row in source)):
             report.read += len(batch)
             for item in batch:
@@ -87,12 +90,23 @@ class Preparation:
                     self._lose(item, renaming, report)
                     continue
                 try:
-                    example = item.draft.finish([next(tokens) for _ in item.draft.texts])
+                    examples = self._finish(item, [next(tokens) for _ in item.draft.texts])
                 except (Dropped, UserError) as cause:
                     self._lose(_Lost(item.record.number, cause), renaming, report)
                 else:
                     # What the model cannot read is a fault of the config, and so is never skipped.
-                    yield item.record, item.shape, self.checked(example, item.record)
+                    yield item.record, item.shape, [self.checked(example, item.record) for example in examples]
+
+    def _finish(self, item: _Drafted, tokens: list[Tokens]) -> Iterable[Example]:
+        if_too_long, limits = self.encoder.config.if_too_long, self.encoder.limits
+        try:
+            example = item.draft.finish(tokens)
+        except NoRoom as cause:
+            if if_too_long == "refuse":
+                raise too_long(item.record, str(cause), limits) from cause
+            raise
+        require_whole(item.record, example, if_too_long, limits)
+        return item.draft.split(example) if item.draft.split else [example]
 
     def _tokenised(self, batches: Iterator[_Batch]) -> Iterator[tuple[_Batch, Iterator[Tokens]]]:
         """The tokenizer needs no GIL, so it works on one batch while Python finishes the last and drafts the next."""

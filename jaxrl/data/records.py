@@ -7,21 +7,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from etils import epath
 
+from jaxrl.data.messages import Message, read_message
 from jaxrl.errors import UserError
 
 if TYPE_CHECKING:
     from jaxrl.data.example import Picture
 
-Messages = list[dict[str, Any]]
+Messages = list[Message]
 Content = str | Messages
-"""Plain text, or a conversation. A message's `content` is text; one given in parts also has its `parts`."""
+"""Plain text, or a conversation."""
 
 IMAGE_FIELDS = ("image", "images")
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 
 class Dropped(Exception):
     """A record that is well formed but cannot be trained on. The message is the reason, for the report."""
+
+
+class NoRoom(Dropped):
+    """A record that no cut can bring within the length limits."""
 
 
 @dataclass
@@ -59,9 +63,10 @@ class Record:
             raise Dropped(f"{name} is null")
         if isinstance(value, list | tuple):
             return [self._message(f"{name}[{index}]", message) for index, message in enumerate(value)]
-        return self._text(name, value, "text or a list of messages")
+        return self.text(name, value, "text or a list of messages")
 
-    def _text(self, name: str, value: Any, expected: str) -> str:
+    def text(self, name: str, value: Any, expected: str = "text") -> str:
+        """`value`, which stands in that field, as text that can be tokenised."""
         if isinstance(value, int) and not isinstance(value, bool):
             return str(value)
         if not isinstance(value, str):
@@ -72,29 +77,10 @@ class Record:
             raise self.error(name, f"character {error.start + 1} is half of a surrogate pair. Remove it.") from error
         return value
 
-    def _message(self, name: str, message: Any) -> dict[str, Any]:
-        if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & set(message):
-            raise self.error(name, f'expected {{"role": ..., "content": ...}}, but found {message!r:.60}.')
-        if message["role"] not in _ROLES:
-            raise self.error(name, f"unknown role {message['role']!r:.30}. Use one of {', '.join(_ROLES)}.")
-        content = message.get("content")
-        if content is None and not message.get("tool_calls"):
+    def _message(self, name: str, given: Any) -> Message:
+        if (message := read_message(self, name, given)) is None:
             raise Dropped("a message's content is null")
-        # Tables give every message every key, with nulls that a template would take for values.
-        others = {key: value for key, value in message.items() if value is not None and key != "parts"}
-        if isinstance(content, list):
-            others["parts"] = [self._part(name, part) for part in content]
-            content = "".join(part.get("text", "") for part in others["parts"])
-        return others | {"content": self._text(f"{name}.content", "" if content is None else content, "text")}
-
-    def _part(self, name: str, part: Any) -> dict[str, Any]:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind == "text":
-            return {"type": "text", "text": self._text(name, part.get("text"), "text")}
-        if kind != "image":
-            raise self.error(name, f'each part needs "type": "text" or "image", but found {part!r:.60}.')
-        image = next((part[key] for key in ("image", "path", "url") if part.get(key) is not None), None)
-        return {"type": "image"} | ({} if image is None else {"image": image})
+        return message
 
 
 def images_in(value: Any) -> list[Any]:
@@ -102,7 +88,3 @@ def images_in(value: Any) -> list[Any]:
     is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
     blank = (str, float, type(None))
     return [x for x in (value if is_list else [value]) if not isinstance(x, blank) or (x and x == x)]
-
-
-def parts_of(message: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return message.get("parts") or [{"type": "text", "text": message["content"]}]

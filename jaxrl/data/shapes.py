@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl.data.columns import ANSWERS, CONVERSATIONS, MATERIALS, QUESTIONS, SYSTEMS, TEXT_FIELDS, Renaming
+from jaxrl.data.layouts import unfold
 from jaxrl.data.pairs import is_transcript, read_pair
 from jaxrl.data.records import Content, Dropped, Record
 from jaxrl.data.sources.json_text import Written
-from jaxrl.data.turns import as_messages, earlier_turns, holds, is_sharegpt, role_of, turn, with_system
+from jaxrl.data.turns import as_messages, earlier_turns, from_text, holds, is_sharegpt, role_of, turn, with_system
 
 _PAIR = ("chosen", "rejected")
 
@@ -29,29 +30,41 @@ def reshape(record: Record, renaming: Renaming, kind: str, has_template: bool) -
     """
     fields, displaced = renaming(record)
     record.fields = fields
-    reading = _Reading(record, fields, renaming.chosen, has_template and kind != "seq2seq")
+    reading = _Reading(record, fields, renaming.chosen, has_template, kind)
     # Reward functions get every other field as it is.
     for name in fields.keys() & (TEXT_FIELDS - {*ANSWERS, "target"} if kind == "prompt" else TEXT_FIELDS):
-        fields[name] = reading.tidy(fields[name])
+        fields[name] = reading.tidy(name, fields[name])
+    layout = unfold(record, fields, kind) if reading.has_turns else None
     rewritten = getattr(reading, kind)()
     if kind != "prompt":
         displaced += [name for name in reading.rivals if fields.pop(name, None) not in (None, "")]
         for name in reading.read:
             del fields[name]
     fields.update(rewritten)
-    return Shape(f"{reading.family} ({', '.join(reading.read or map(str, fields))})", displaced)
+    return Shape(f"{layout or reading.family} ({', '.join(reading.read or map(str, fields))})", displaced)
 
 
 class _Reading:
     """One record's fields. There is a method for each kind of record, which gives the fields in TRL's form."""
 
-    def __init__(self, record: Record, fields: dict[str, Any], chosen: Collection[str], chat: bool) -> None:
-        self._record, self._fields, self._chosen, self._chat = record, fields, chosen, chat
+    def __init__(
+        self, record: Record, fields: dict[str, Any], chosen: Collection[str], has_template: bool, kind: str
+    ) -> None:
+        self._record, self._fields, self._chosen = record, fields, chosen
+        self.has_turns = kind not in ("seq2seq", "text")
+        self._chat = has_template and self.has_turns
         self.family = "TRL"
         self.read: list[str] = []
         self.rivals: list[str] = []
 
-    def tidy(self, value: Any) -> Any:
+    def tidy(self, name: str, value: Any) -> Any:
+        if isinstance(value, str):
+            if not self.has_turns or name == "text":
+                return value
+            value = from_text(self._record, name, value, must_be_messages=name in CONVERSATIONS)
+        # As a Python float, the float32 0.1 would be 0.10000000149011612.
+        if isinstance(value, np.floating):
+            value = float(str(value))
         # pandas gives a list as an array, and a missing value as NaN.
         if isinstance(value, np.ndarray | np.generic):
             value = value.tolist()

@@ -1,114 +1,126 @@
 """Conversations as text, through the tokenizer's chat template."""
 
-import json
 import re
+from collections import deque
 from collections.abc import Mapping
 from datetime import datetime
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import jinja2
-
-from jaxrl.data.records import Messages, Record, parts_of
+from jaxrl.data.dialects import Dialect, Span, TemplateFailure
+from jaxrl.data.messages import END_THINK, SYSTEM_ROLES, Message, parts_of
+from jaxrl.data.records import Messages, Record
+from jaxrl.data.tools import parsed, read_tools, without_nulls
 from jaxrl.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Span = tuple[int, int]
-"""A range of characters."""
-
 # Noncharacters, which Unicode reserves for a program's own use.
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_OPEN, _OPEN_SYSTEM, _CLOSE = _MARKS = "\ufdd0", "\ufdd1", "\ufdd2"
+_MARKED = re.compile(f"[{_OPEN}{_OPEN_SYSTEM}][^{''.join(_MARKS)}]*{_CLOSE}")
 _DATE = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
+_RESERVED = ("messages", "add_generation_prompt", "continue_final_message", "chat_template", "conversations")
 
 
 class Template:
     """The chat template, with one record's `tools` and `chat_template_kwargs`."""
 
+    def __init__(self, dialect: Dialect, record: Record, options: dict[str, Any]) -> None:
+        self.dialect, self.record, self.options = dialect, record, options
+        # Each step of a transcript starts from the text on which the last one ended.
+        self._recent: deque[tuple[Messages, bool, str]] = deque(maxlen=4)
+
+    def render(self, messages: Messages, *, as_prompt: bool = False) -> str:
+        """As a prompt, the text ends with the assistant's header."""
+        for earlier, was_prompt, text in self._recent:
+            if was_prompt == as_prompt and earlier == messages:
+                return text
+        try:
+            text = self.dialect.render(messages, self.options, as_prompt=as_prompt)
+        except TemplateFailure as failure:
+            raise UserError(f"{self.record.place}: {failure}") from failure
+        self._recent.append((messages, as_prompt, text))
+        return text
+
+    def probe(self, messages: Messages, *, as_prompt: bool = False, **changes: Any) -> str:
+        """The text of messages that we have altered, or none if the template fails: that is not the user's fault."""
+        try:
+            return self.dialect.render(messages, self.options | changes, as_prompt=as_prompt)
+        except TemplateFailure:
+            return ""
+
+    def content_spans(self, messages: Messages) -> list[tuple[Span, bool]]:
+        """Where each message's own text lies in their prompt, and whether it is the system's."""
+        marked = self.probe([_with_marks(message) for message in messages], as_prompt=True)
+        if re.sub(f"[{''.join(_MARKS)}]", "", marked) != self.render(messages, as_prompt=True):
+            return []
+        return [
+            ((match.start() - 2 * count, match.end() - 2 * (count + 1)), match[0][0] == _OPEN_SYSTEM)
+            for count, match in enumerate(_MARKED.finditer(marked))
+        ]
+
+
+class Templates:
+    """A tokenizer's chat templates, of which most have one, with the options of a whole run."""
+
     def __init__(
         self,
         tokenizer: "PreTrainedTokenizerBase",
-        record: Record,
+        options: Mapping[str, Any],
         now: datetime,
-        typed: bool = False,
+        typed: bool | None = None,
         placeholder: str = "",
     ) -> None:
-        """A `typed` template takes each message's content as a list of parts. Another gets an image's `placeholder`."""
-        if not tokenizer.chat_template:
+        """`typed` and `placeholder` are those of `Dialect`."""
+        self._tokenizer, self._now, self._typed, self._placeholder = tokenizer, now, typed, placeholder
+        self._options = options
+        self._dialects: dict[bool, Dialect] = {}
+        for key in options:
+            if not tokenizer.chat_template:
+                raise UserError("chat_template_kwargs has no effect, as the model has no chat template. Leave it out.")
+            if key in _RESERVED:
+                raise UserError(f"chat_template_kwargs: {key} is set by jaxrl. Leave it out.")
+            if not any(self._dialect(has_tools).mentions(key) for has_tools in (False, True)):
+                raise UserError(f"chat_template_kwargs: the chat template does not read {key}. Leave it out.")
+
+    def of(self, record: Record) -> Template:
+        if not self._tokenizer.chat_template:
             raise UserError(
                 f"{record.place} holds messages, but the model has no chat template. "
                 "Set model.chat_template_path, choose an instruction-tuned model, or use plain text."
             )
-        self._tokenizer, self._record, self._typed, self._placeholder = tokenizer, record, typed, placeholder
-        self._options = {
-            "tools": self._option("tools", list) or None,
-            **(self._option("chat_template_kwargs", Mapping) or {}),
-        }
-        # transformers passes a template no functions, so the calls that ask for the date are replaced by their result.
-        source = tokenizer.get_chat_template(tools=self._options["tools"])
-        self._options["chat_template"] = _DATE.sub(lambda call: repr(now.strftime(call[2])), source)
+        own = parsed(record, "chat_template_kwargs", record.take("chat_template_kwargs"))
+        if not isinstance(own, Mapping | None):
+            raise record.error("chat_template_kwargs", f"expected an object, but found {own!r:.60}.")
+        own = without_nulls(own or {})
+        options = {**self._options, **own}
+        tools = read_tools(record, record.take("tools"))
+        options["tools"] = tools or read_tools(record, options.get("tools"))
+        dialect = self._dialect(bool(options["tools"]))
+        for key in own:
+            if key in _RESERVED:
+                raise record.error("chat_template_kwargs", f"{key} is set by jaxrl. Leave it out.")
+            if not dialect.mentions(key):
+                record.notes.add(f"the chat template does not read {key!r:.60} of chat_template_kwargs")
+        return Template(dialect, record, options)
 
-    def render(self, messages: Messages, *, as_prompt: bool = False, **changes: Any) -> str:
-        """As a prompt, the text ends with the assistant's header."""
-        apply = partial(self._tokenizer.apply_chat_template, self._as_read(messages))
-        try:
-            return str(apply(tokenize=False, add_generation_prompt=as_prompt, **self._options | changes))
-        except (jinja2.TemplateError, ValueError, TypeError) as error:
-            raise UserError(
-                f"{self._record.place}: the chat template refuses these messages ({error}). Mend their roles or order."
-            ) from error
+    def _dialect(self, has_tools: bool) -> Dialect:
+        if has_tools not in self._dialects:
+            source = self._tokenizer.get_chat_template(tools=[{}] if has_tools else None)
+            # transformers passes a template no functions, so the calls that ask for the date give way to their result.
+            source = _DATE.sub(lambda call: repr(self._now.strftime(call[2])), source)
+            variables = {**self._tokenizer.special_tokens_map, **self._options}
+            self._dialects[has_tools] = Dialect(source, variables, self._typed, self._placeholder)
+        return self._dialects[has_tools]
 
-    def ignores_tools(self, messages: Messages) -> bool:
-        """Whether the record has `tools` or `tool_calls` that leave no trace in the text."""
-        without_calls = [{key: value for key, value in x.items() if key != "tool_calls"} for x in messages]
-        if any(x.get("tool_calls") for x in messages) and self.render(without_calls) == self.render(messages):
-            return True
-        return bool(self._options["tools"]) and self.render(messages, tools=None) == self.render(messages)
 
-    def content_spans(self, messages: Messages) -> list[Span]:
-        """Where the messages' own text lies in their prompt. The rest is the template's."""
+def _with_marks(message: Message) -> Message:
+    opening = _OPEN_SYSTEM if message["role"] in SYSTEM_ROLES else _OPEN
 
-        def mark(content: str) -> str:
-            # Inside the white space, which templates often trim.
-            return content.replace(core := content.strip(), _OPEN + core + _CLOSE, 1) if content.strip() else content
+    def mark(text: str) -> str:
+        # After any reasoning and inside the white space, both of which templates often remove.
+        reasoning, end, rest = text.rpartition(END_THINK) if message["role"] == "assistant" else ("", "", text)
+        return reasoning + end + rest.replace(core, opening + core + _CLOSE, 1) if (core := rest.strip()) else text
 
-        def with_marks(message: dict[str, Any]) -> dict[str, Any]:
-            parts = [part | {"text": mark(part["text"])} if "text" in part else part for part in parts_of(message)]
-            return message | {"content": mark(message["content"]), "parts": parts}
-
-        marked = self.render(list(map(with_marks, messages)), as_prompt=True)
-        if re.sub(f"[{_OPEN}{_CLOSE}]", "", marked) != self.render(messages, as_prompt=True):
-            return []
-        found = re.finditer(f"{_OPEN}[^{_OPEN}{_CLOSE}]*{_CLOSE}", marked)
-        return [(match.start() - 2 * n, match.end() - 2 * (n + 1)) for n, match in enumerate(found)]
-
-    def marked_spans(self, messages: Messages) -> list[Span] | None:
-        """What `{% generation %}` marks in `render(messages)`, or None if the template has no such marks."""
-        if not re.search(r"{%-?\s*generation\s*-?%}", self._options["chat_template"]):
-            return None
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        options: dict[str, Any] = self._tokenizer.special_tokens_map | self._options
-        rendered: Any = render_jinja_template([self._as_read(messages)], return_assistant_tokens_mask=True, **options)
-        return rendered[1][0]
-
-    def _as_read(self, messages: Messages) -> Messages:
-        def content(message: dict[str, Any]) -> Any:
-            if self._typed:
-                return [{key: x[key] for key in ("type", "text") if key in x} for x in parts_of(message)]
-            return "".join(part.get("text", self._placeholder) for part in parts_of(message))
-
-        return [{key: x for key, x in turn.items() if key != "parts"} | {"content": content(turn)} for turn in messages]
-
-    def _option(self, name: str, kind: type) -> Any:
-        value = self._record.take(name)
-        try:
-            # Tables store these as JSON text, since their shape varies from row to row.
-            value = json.loads(value) if isinstance(value, str) and value else value
-        except ValueError as error:
-            raise self._record.error(name, f"not valid JSON ({error}).") from error
-        if value and not isinstance(value, kind):
-            expected = "a list" if kind is list else "an object"
-            raise self._record.error(name, f"expected {expected}, but found {value!r:.60}.")
-        return value
+    parts = [part | {"text": mark(part["text"])} if "text" in part else part for part in parts_of(message)]
+    return message | {"parts": parts}

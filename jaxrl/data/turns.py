@@ -1,15 +1,27 @@
-"""Conversations as other tools write them, in the form that chat templates take. `Record` checks them later."""
+"""Conversations as other tools spell them, under our keys and roles. `messages.py` checks them later."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxrl.data.columns import parse_cell
+from jaxrl.data.messages import END_THINK, REASONING_KEYS, ROLES, SYSTEM_ROLES
 from jaxrl.data.records import Messages, Record
 from jaxrl.data.sources.json_text import Written
 
 _LIST = list | tuple | np.ndarray
-_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(["gpt", "chatgpt", "bard", "bing"], "assistant")
+_CALLERS = ("function_call", "tool_call")
+_SPEAKERS = (
+    {"human": "user"}
+    | dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model", *_CALLERS], "assistant")
+    | dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool")
+)
+_OPENS_A_LIST = re.compile(r"\s*\[\s*\{")
+_OPENS_A_CONVERSATION = re.compile(
+    rf"""\s*\[\s*\{{\s*["'](role|from)["']\s*:\s*["']({"|".join([*ROLES, *_SPEAKERS])})["']""", re.IGNORECASE
+)
 
 
 def turn(role: str, content: Any) -> dict[str, Any]:
@@ -21,22 +33,63 @@ def is_sharegpt(value: Any) -> bool:
     return isinstance(first, Mapping) and first.get("from") is not None and "value" in first
 
 
+def from_text(record: Record, name: str, text: str, *, must_be_messages: bool) -> Any:
+    """The conversation that `text` spells in JSON, or as pandas does in Python. Any other text stays as it is."""
+    if not _OPENS_A_LIST.match(text):
+        return text
+    if isinstance(value := parse_cell(text), list):
+        return value if must_be_messages or all(map(_is_a_message, as_messages(value))) else text
+    if must_be_messages or _OPENS_A_CONVERSATION.match(text):
+        raise record.error(name, "it starts like a list of messages, but is not one. Write it as JSON.")
+    return text
+
+
 def as_messages(value: Any) -> Any:
     """A list of messages, or a single one, as a list with `role` and `content`. Anything else stays as it is."""
     if isinstance(value, Mapping) and (is_sharegpt(value) or "role" in value):
         value = [value]
-    return [_message(message) for message in value] if isinstance(value, list | tuple) else value
+    if not isinstance(value, list | tuple):
+        return value
+    messages: list[Any] = []
+    for given in value:
+        message, is_a_call = _message(given) if isinstance(given, Mapping) else (given, False)
+        # ms-swift gives each call a message of its own, after the text that goes with it.
+        if is_a_call and role_of(messages, -1) == "assistant" and _can_join(messages[-1], message):
+            calls = [*(messages[-1].get("tool_calls") or ()), *message["tool_calls"]]
+            messages[-1] = {**messages[-1], "tool_calls": calls}
+        else:
+            messages.append(message)
+    return messages
 
 
-def _message(message: Any) -> Any:
-    if not isinstance(message, Mapping):
-        return message
+def _message(message: Mapping[str, Any]) -> tuple[Mapping[str, Any], bool]:
+    """The message under our names, and whether its role says that its content is a call."""
     if is_sharegpt(message):
-        speaker = str(message["from"]).strip().lower()
-        message = turn(_ROLES.get(speaker, speaker), message["value"])
-    elif isinstance(role := message.get("role"), str) and role != role.strip().lower():
-        message = {**message, "role": role.strip().lower()}
-    return {**message, "content": content.text} if isinstance(content := message.get("content"), Written) else message
+        others = {key: value for key, value in message.items() if key not in ("from", "value")}
+        message = others | turn(str(message["from"]), message["value"])
+    if isinstance(content := message.get("content"), Written):
+        message = {**message, "content": content.text}
+    if not isinstance(role := message.get("role"), str) or role in ROLES:
+        return message, False
+    speaker = role.strip().lower()
+    message = {**message, "role": _SPEAKERS.get(speaker, speaker)}
+    if speaker not in _CALLERS or content is None:
+        return message, False
+    # LLaMA-Factory puts the reasoning before the call.
+    reasoning, end, call = content.rpartition(END_THINK) if isinstance(content, str) else ("", "", content)
+    return {**message, "content": reasoning + end, "tool_calls": [call]}, True
+
+
+def _can_join(earlier: Mapping[str, Any], call: Mapping[str, Any]) -> bool:
+    """Whether the call says nothing, such as a weight, that the turn before it does not."""
+    keys = {*earlier, *call} - {"content", "tool_calls", *REASONING_KEYS}
+    has_text = any(call.get(key) for key in ("content", *REASONING_KEYS))
+    takes_calls = isinstance(earlier.get("tool_calls"), list | None)
+    return takes_calls and not has_text and all(earlier.get(key) == call.get(key) for key in keys)
+
+
+def _is_a_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.get("role") in ROLES and bool(value.keys() & {"content", "tool_calls"})
 
 
 def role_of(value: Any, index: int) -> str | None:
@@ -59,7 +112,7 @@ def holds(whole: Any, part: Any) -> bool:
 
 
 def with_system(record: Record, name: str, system: str, turns: Messages) -> Messages:
-    if role_of(turns, 0) != "system":
+    if role_of(turns, 0) not in SYSTEM_ROLES:
         return [turn("system", system), *turns]
     if not holds(turns[0], system):
         remedy = f"Set data.columns to {{{name}: null}}, or remove one."

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.collate.rows import Packed
-from jaxrl.data.config import ImageKeys, RowKeys
+from jaxrl.data.config import CuttingKeys, ImageKeys, RowKeys, TemplateKeys
 from jaxrl.data.dataset import Dataset
 from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example
@@ -25,7 +25,8 @@ class DecoderObjective(Objective[C]):
 
     @property
     def data_keys(self) -> Sequence[str]:
-        return [*RowKeys.model_fields, *(ImageKeys.model_fields if self.images else ())]
+        images = ImageKeys.model_fields if self.images else ()
+        return [*RowKeys.model_fields, *CuttingKeys.model_fields, *TemplateKeys.model_fields, *images]
 
     @property
     def packs(self) -> bool:

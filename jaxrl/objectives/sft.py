@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from jaxrl.collate.rows import decoder_rows
+from jaxrl.data.config import SplittingKeys
 from jaxrl.data.drafts import Draft
 from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example
@@ -26,6 +27,10 @@ class SFT(DecoderObjective[SFTConfig]):
     config_class = SFTConfig
     default_learning_rate = 2e-5
     record_kind = "sft"
+
+    @property
+    def data_keys(self) -> Sequence[str]:
+        return [*super().data_keys, *SplittingKeys.model_fields]
 
     def encode(self, record: Record, encoder: Encoder) -> Draft:
         names = [name for name in ("completion", "messages", "text") if name in record.fields]

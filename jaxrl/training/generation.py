@@ -1,6 +1,7 @@
 """Answering a few prompts with a loaded model."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxrl.data.images.reader import ImageReader
 from jaxrl.data.packing import round_up
 from jaxrl.data.records import Content, Dropped, Record
 from jaxrl.data.seq2seq.encoding import Seq2SeqEncoder
-from jaxrl.data.turns import turn
+from jaxrl.data.turns import as_messages, turn
 from jaxrl.errors import UserError
 from jaxrl.models.base import Params
 from jaxrl.models.language_model import LanguageModel
@@ -45,12 +46,14 @@ def generate(
     num_beams: int | None = None,
     src_lang: str | None = None,
     tgt_lang: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """The answer to each prompt, from `params` or the model's own weights. A temperature of 0 does not sample.
 
     A prompt is a list of messages, or text: a user's turn, unless it is `raw` or the model has no chat template.
-    `images` holds each prompt's images. A decoder writes up to 128 tokens by default. An encoder-decoder follows
-    its generation config, and alone takes the last three arguments. Every host calls this alike.
+    `images` holds each prompt's images, and `chat_template_kwargs` the template's variables, such as `enable_thinking`
+    or `tools`. A decoder writes up to 128 tokens by default. An encoder-decoder follows its generation config, and
+    alone takes `num_beams` and the languages. Every host calls this alike.
     """
     if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
         raise UserError("prompts is a list of prompts. Put a single one in a list.")
@@ -62,6 +65,9 @@ def generate(
     samples = bool(temperature)
     changes = GenerationConfig.of(max_new_tokens=max_new_tokens, num_beams=beams, do_sample=samples, **drawing)
     engine, params = unpack(model, params)
+    is_plain = isinstance(engine.model, EncoderDecoder) or (raw and all(isinstance(x, str) for x in prompts))
+    if chat_template_kwargs and is_plain:
+        raise UserError("chat_template_kwargs has no effect on a prompt that is read as plain text. Leave it out.")
     if isinstance(engine.model, EncoderDecoder):
         if images or not all(isinstance(prompt, str) for prompt in prompts):
             raise UserError("An encoder-decoder reads plain text only. Give each prompt as a string, with no images.")
@@ -71,12 +77,26 @@ def generate(
     if num_beams or src_lang or tgt_lang:
         raise UserError("Beams and languages apply to encoder-decoder models only. Leave them out.")
     sampling = Sampling(max_new_tokens or _DEFAULT_TOKENS, temperature, top_k, top_p, min_p)
-    return _complete(engine, params, prompts, images, sampling, seed, raw) if prompts else []
+    # As they are: a config would read text that looks like a number as one.
+    data = DataConfig().model_copy(update={"chat_template_kwargs": dict(chat_template_kwargs or {})})
+    return _complete(engine, params, prompts, images, sampling, seed, raw, data) if prompts else []
 
 
 def check_sampling(temperature: float, top_k: int, top_p: float, min_p: float) -> None:
     if temperature == 0 and (top_k or top_p < 1 or min_p):
         raise UserError("top-k, top-p and min-p apply to sampling. Also set a temperature, for example 1.")
+
+
+def read_template_options(text: str | None) -> dict[str, Any]:
+    """The value of `--chat-template-kwargs`."""
+    example = """Write it as '{"enable_thinking": false}'."""
+    try:
+        options = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"--chat-template-kwargs is not valid JSON ({error}). {example}") from error
+    if not isinstance(options, dict):
+        raise UserError(f"--chat-template-kwargs is not a JSON object. {example}")
+    return options
 
 
 def _complete(
@@ -87,16 +107,17 @@ def _complete(
     sampling: Sampling,
     seed: int,
     raw: bool,
+    data: DataConfig,
 ) -> list[str]:
     model, pretrained, tokenizer = engine.model, engine.pretrained, engine.pretrained.tokenizer
-    reader = ImageReader(pretrained, DataConfig(), model.dtype) if pretrained.has_vision else None
-    encoder = VisionEncoder(reader) if reader else Encoder(tokenizer, DataConfig())
+    reader = ImageReader(pretrained, data, model.dtype) if pretrained.has_vision else None
+    encoder = VisionEncoder(reader) if reader else Encoder(tokenizer, data)
 
     def draft(record: Record) -> Draft:
         return encoder.prompt(record, record.content("prompt"))
 
     has_turns = tokenizer.chat_template and not raw
-    asked = [[turn("user", x)] if isinstance(x, str) and has_turns else x for x in prompts]
+    asked = [[turn("user", x)] if isinstance(x, str) and has_turns else as_messages(x) for x in prompts]
     rows = [{"prompt": x, "images": images[number] if images else None} for number, x in enumerate(asked)]
     examples = _encoded(rows, encoder, draft, model.spec, sampling.max_new_tokens)
 

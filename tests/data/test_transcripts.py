@@ -2,10 +2,8 @@
 
 from datetime import datetime
 
-import pytest
 from transformers import AutoTokenizer
 
-from jaxrl import UserError
 from jaxrl.data.config import DataConfig
 from jaxrl.data.encoding import Encoder
 from jaxrl.data.records import Record
@@ -38,14 +36,17 @@ def test_every_answer_of_a_conversation_keeps_its_reasoning(tmp_path):
     messages = [user("Q1"), assistant("R1|A1"), user("Q2"), assistant("R2|A2"), user("Q3")]
     text, notes = encode(tmp_path, FORGETS_REASONING, messages)
     assert text == "<turn>user:Q1</s><turn>assistant:{R1|A1</s>}<turn>user:Q2</s><turn>assistant:{R2|A2</s>}"
-    assert ["rewrites" in note for note in notes] == [True]
+    assert sorted(note.split(",")[0] for note in notes) == [
+        "the chat template rewrites earlier turns",
+        "the turns after the last scored answer are left out",
+    ]
 
 
 def test_an_earlier_answer_in_a_prompt_loses_its_reasoning_as_it_does_in_use(tmp_path):
     prompt = [user("Q1"), assistant("R1|A1"), user("Q2")]
     text, notes = encode(tmp_path, FORGETS_REASONING, prompt, {"completion": [assistant("R2|A2")]})
     assert text == "<turn>user:Q1</s><turn>assistant:A1</s><turn>user:Q2</s><turn>assistant:{R2|A2</s>}"
-    assert not notes
+    assert notes == {"the chat template leaves out text of the assistant's that is not scored"}
 
 
 def test_a_pair_keeps_its_system_message_and_scores_none_of_its_prompt(tmp_path):
@@ -58,6 +59,8 @@ def test_every_answer_of_a_conversation_follows_the_system_message(tmp_path):
     assert encode(tmp_path, FORGETS_THE_SYSTEM, messages)[0] == "<s>[S:Q1]{A1</s>}[S:Q2]{A2</s>}"
 
 
-def test_an_answer_that_cannot_follow_its_header_is_refused(tmp_path):
-    with pytest.raises(UserError, match="generation"):
-        encode(tmp_path, FORGETS_REASONING.replace("assistant:", "assistant:<think>"), [user("Q"), assistant("A")])
+def test_an_answer_that_does_not_follow_its_prompt_is_written_as_the_template_has_it_and_reported(tmp_path):
+    template = FORGETS_REASONING.replace("assistant:", "assistant:<think>")
+    text, notes = encode(tmp_path, template, [user("Q"), assistant("A")])
+    assert text == "<turn>user:Q</s><turn>assistant:{A</s>}"
+    assert notes == {"the chat template ends the prompt differently once it has an answer"}

@@ -159,3 +159,12 @@ def test_text_from_data_stays_text(command, configure, config_path, inspected, t
 
 def test_numbers_are_written_as_ranges():
     assert [as_ranges([3, 7, 8, 9, 12, 13], most) for most in (None, 2)] == ["3, 7-9, 12-13", "3, 7-9 and 2 more"]
+
+
+@pytest.mark.parametrize(("encoding", "spelt"), [("latin-1", "é\\u5929"), ("ascii", "\\xe9\\u5929")])
+def test_a_terminal_without_unicode_gets_what_it_lacks_spelt_out(configure, tmp_path, encoding, spelt):
+    tiny.write_lines(tmp_path / "train.jsonl", [PAIR | {"chosen": "é天\n"}])
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding)
+    print_inspection(inspector.inspect(configure()), Console(file=terminal))
+    terminal.seek(0)
+    assert f"[[{spelt}\\n</s>]]" in terminal.read()

@@ -114,3 +114,11 @@ def test_a_loss_that_sorts_the_batch_is_never_split(configure):
 def test_a_pair_that_does_not_fit_the_row_is_named(configure):
     with pytest.raises(UserError, match=r"train.jsonl line \d+ needs a row of \d+ tokens, but data.row_length is 16"):
         first_batch(configure("data.row_length=16"))
+
+
+def test_a_turn_inside_an_answer_is_read_but_not_scored_in_both_layouts(configure):
+    chosen = [tiny.assistant("c"), {"role": "tool", "content": "d"}, tiny.assistant("e")]
+    rows = [{"prompt": [tiny.user("q")], "chosen": chosen, "rejected": [tiny.assistant("f")]}]
+    settings = (*MIXTURE, "data.max_length=64")
+    # `first_batch` also checks that the `sft` term is divided by the tokens that it scores.
+    assert_same(first_batch(configure(*settings, CONCATENATED), rows), first_batch(configure(*settings), rows))

@@ -8,8 +8,9 @@ from jaxrl.data.encoding import Encoder
 from jaxrl.data.images.fitting import ImageFitter
 from jaxrl.data.images.placeholders import attach_images
 from jaxrl.data.images.reader import ImageReader
-from jaxrl.data.records import Content, Messages, Record, parts_of
-from jaxrl.data.templates import Template
+from jaxrl.data.messages import parts_of
+from jaxrl.data.records import Content, Messages, Record
+from jaxrl.data.templates import Templates
 
 
 class VisionEncoder(Encoder):
@@ -17,6 +18,8 @@ class VisionEncoder(Encoder):
         super().__init__(reader.pretrained.tokenizer, reader.config, now)
         self.reader, self.fitter, self._protected = reader, ImageFitter(reader), [reader.spec.image_token]
         self._special = self._pattern_of(set(self.tokenizer.all_special_tokens) - {reader.tiler.placeholder})
+        options, placeholder = reader.config.chat_template_kwargs, reader.tiler.placeholder
+        self._templates = Templates(self.tokenizer, options, self.now, reader.template_takes_parts, placeholder)
         reader.tiler.try_out()
 
     def answers(self, record: Record, prompt: Content, answers: Mapping[str, Content]) -> Draft:
@@ -41,10 +44,6 @@ class VisionEncoder(Encoder):
 
     def _refuse_images(self, record: Record, content: Content) -> None:
         pass
-
-    def _template(self, record: Record) -> Template:
-        typed, placeholder = self.reader.template_takes_parts, self.reader.tiler.placeholder
-        return Template(self.tokenizer, record, self.now, typed, placeholder)
 
     def _opened(self, content: Content, tokens: Tokens) -> Tokens:
         # These models' templates leave BOS to the processor.

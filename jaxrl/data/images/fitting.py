@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxrl.data.example import Example, Picture
-from jaxrl.data.fitting import Answer, Fitter, Prompt, shorten, with_answers
+from jaxrl.data.fitting import LOST_LAST_TURNS, Answer, Fitter, Prompt, shorten, with_answers
 from jaxrl.data.images.reader import ImageReader
 from jaxrl.data.records import Dropped, Record
 from jaxrl.errors import UserError
@@ -38,9 +38,9 @@ class ImageFitter(Fitter):
         if any(picture.tiling for picture in pictures):
             record.notes.add("an image has fewer tiles, to fit the length limit")
         if any(end < len(answer.ids) for answer in answers):
-            record.notes.add("the conversation lost its last turns to data.max_length")
+            record.notes.add(LOST_LAST_TURNS)
         # Some of the question must be left.
-        if length > room and (fixed := length - len(prompt.removable())) >= room:
+        if length > room and (fixed := prompt.fixed(prompt.passages())) >= room:
             raise self._too_long(record, pictures, in_prompt, end, fixed, length)
         kept = shorten(record, prompt, room, room)
         return self._expanded(with_answers(kept, answers, end) if answers else kept, pictures)
@@ -73,7 +73,7 @@ class ImageFitter(Fitter):
     def _too_long(
         self, record: Record, pictures: list[Picture], in_prompt: int, answer: int, fixed: int, length: int
     ) -> Exception:
-        if self.config.if_images_too_long == "drop":
+        if "drop" in (self.config.if_images_too_long, self.config.if_too_long):
             return Dropped("its images leave no room for its text, even with the fewest tiles")
         key, room = min(self._rooms(pictures, in_prompt, answer).items(), key=lambda item: item[1])
         counted, limit = pictures if key == "max_length" else pictures[:in_prompt], getattr(self.config, key)
@@ -113,5 +113,4 @@ def _turn_ends(answers: Sequence[Answer]) -> list[int]:
     """The lengths to which the answers may be cut without parting a turn, longest first."""
     if len(answers) != 1:
         return [max((len(answer.ids) for answer in answers), default=0)]
-    trained = answers[0].trained
-    return (np.flatnonzero(np.diff(trained, append=False) & trained) + 1).tolist()[::-1]
+    return answers[0].turn_ends[::-1]

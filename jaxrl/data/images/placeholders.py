@@ -9,7 +9,8 @@ import numpy as np
 from jaxrl.data.example import Picture
 from jaxrl.data.images.files import BadImage, path_of
 from jaxrl.data.images.reader import ImageReader
-from jaxrl.data.records import IMAGE_FIELDS, Content, Messages, Record, images_in, parts_of
+from jaxrl.data.messages import parts_of
+from jaxrl.data.records import IMAGE_FIELDS, Content, Messages, Record, images_in
 
 _STORED = "image_sha256"
 

@@ -29,6 +29,7 @@ class Seq2SeqEncoder(Encoder):
         if tokenizer.pad_token_id is None:
             raise UserError("The tokenizer has no pad token. Set its pad_token, which is in tokenizer_config.json.")
         super().__init__(tokenizer, config)
+        self.limits = {key: getattr(config, key) for key in ("max_source_length", "max_target_length")}
         self.languages, self._special_ids = language_ids(tokenizer), set(tokenizer.all_special_ids)
         self.source_frame, self.target_frame = read_frames(tokenizer, config.src_lang, config.tgt_lang)
         for key, frame in [("max_source_length", self.source_frame), ("max_target_length", self.target_frame)]:

@@ -52,7 +52,8 @@ class PreferenceObjective(Objective[DPOConfig]):
             shared["ref_logps"] = np.zeros((self.batch_size, 2), np.float32)
             for number, example in enumerate(examples):
                 shared["ref_logps"][number] = np.nan if example.reference_logps is None else example.reference_logps
-        return shared, {"pairs": len(examples), "chosen_tokens": sum(len(x.answers[0]) for x in examples)}
+        chosen_tokens = sum(int(example.trained[: len(example.answers[0])].sum()) for example in examples)
+        return shared, {"pairs": len(examples), "chosen_tokens": chosen_tokens}
 
     def answer_logps(self, params: Params, microbatch: Microbatch) -> Float[Array, "pairs 2"]:
         return self.score(params, microbatch.rows)[0].logps[:, :2]

@@ -109,10 +109,13 @@ class DPO(DecoderObjective[DPOConfig], PreferenceObjective):
         stacked = concatenated_inputs(batch)
         trained = stacked["concatenated_labels"] != IGNORE
         side = jnp.arange(2).repeat(len(trained) // 2)
+        is_real = stacked["concatenated_attention_mask"] > 0
+        # An answer goes on over the unscored turns inside it, such as a tool's result.
+        in_answer = is_real & (trained.cumsum(axis=1) > 0)
         return Packed(
             tokens=stacked["concatenated_input_ids"],
-            example=jnp.where(stacked["concatenated_attention_mask"], stacked["pair"][:, None], PADDING),
-            answer=jnp.where(trained, side[:, None], PROMPT),
+            example=jnp.where(is_real, stacked["pair"][:, None], PADDING),
+            answer=jnp.where(in_answer, side[:, None], PROMPT),
             trained=trained,
             pictures=pictures and pictures._replace(sources=jnp.concatenate([pictures.sources] * 2)),
         )
@@ -121,7 +124,7 @@ class DPO(DecoderObjective[DPOConfig], PreferenceObjective):
 def _apart(pairs: Sequence[Example]) -> list[Example]:
     """Each answer with its own copy of the prompt: chosen, rejected, chosen, and so on."""
     return [
-        Example(pair.prompt, (answer,), np.ones(len(answer), bool), images=pair.images)
+        Example(pair.prompt, (answer,), trained, images=pair.images)
         for pair in pairs
-        for answer in pair.answers
+        for answer, trained in zip(pair.answers, np.split(pair.trained, [len(pair.answers[0])]), strict=True)
     ]

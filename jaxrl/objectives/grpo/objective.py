@@ -53,6 +53,11 @@ class GRPO(OnPolicy[GRPOConfig]):
         return Rewards(self.config, self.reward_funcs)
 
     @property
+    def encoding_key(self) -> Any:
+        # `reward_funcs` take the place of the built-in rewards, and so of their checks of each record.
+        return [super().encoding_key, bool(self.reward_funcs)]
+
+    @property
     def reference(self) -> Literal["held"] | None:
         return "held" if self.config.beta else None
 

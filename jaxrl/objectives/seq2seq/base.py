@@ -9,6 +9,7 @@ from jaxtyping import Array, Int, Key
 
 from jaxrl.collate.rows import PADDING
 from jaxrl.collate.seq2seq import Seq2SeqRows, seq2seq_inputs
+from jaxrl.data.config import CuttingKeys
 from jaxrl.data.dataset import Dataset
 from jaxrl.data.example import Example
 from jaxrl.data.order import in_batches
@@ -39,7 +40,7 @@ class EncoderDecoderObjective(Objective[C]):
 
     @property
     def data_keys(self) -> Sequence[str]:
-        return list(Seq2SeqKeys.model_fields)
+        return [*Seq2SeqKeys.model_fields, *CuttingKeys.model_fields]
 
     @property
     def encoding_key(self) -> Any:
