@@ -1,15 +1,15 @@
 """LoRA adapters in PEFT's folder format."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property, partial
 from typing import Any
 
 from jaxrl.errors import UserError
+from jaxrl.models.base import Model
 from jaxrl.models.files import Files
 from jaxrl.models.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from jaxrl.models.lora import Lora
+from jaxrl.models.lora import EMBEDDING, PARTS, Lora
 from jaxrl.models.naming import Naming
 from jaxrl.models.stored import Stored
 from jaxrl.models.tensor_format import read_header
@@ -20,11 +20,11 @@ PREFIX = "base_model.model."
 # PEFT's settings that change what an adapter computes. Each must be unset.
 _UNIMPLEMENTED = (
     *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "layers_to_transform", "layer_replication"),
-    *("lora_bias", "fan_in_fan_out", "trainable_token_indices", "target_parameters", "alora_invocation_tokens"),
-    *("use_qalora", "arrow_config", "use_bdlora", "megatron_config"),
+    *("lora_bias", "fan_in_fan_out", "target_parameters", "alora_invocation_tokens"),
+    *("use_qalora", "arrow_config", "use_bdlora", "megatron_config", "kasa_config"),
 )
-# These starts also rewrite the base weights, so the adapter is of no use on the base that it names.
-_REWRITES_THE_BASE = r"pissa|olora|corda|loftq|lora_ga"
+# Others, such as PiSSA and Astra, also rewrite the base weights, so the adapter is of no use on the base that it names.
+_HARMLESS_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class Adapter:
@@ -39,13 +39,21 @@ class Adapter:
         refused += [
             key for key, value in [("peft_type", "LORA"), ("bias", "none")] if settings.get(key, value) != value
         ]
-        refused += ["init_lora_weights"] * bool(re.match(_REWRITES_THE_BASE, str(settings.get("init_lora_weights"))))
+        if str(settings.get("init_lora_weights", True)).lower() not in _HARMLESS_STARTS:
+            refused.append("init_lora_weights")
         if refused:
             raise UserError(
                 f"The adapter {self.files.name} has {refused[0]}={settings[refused[0]]!r}, which jaxrl does not "
                 "implement. Merge it into its model with PEFT, and start from that."
             )
         return settings
+
+    @property
+    def token_ids(self) -> dict[str, tuple[int, ...]]:
+        """The tokens whose rows the adapter holds, by table."""
+        indices = self.settings.get("trainable_token_indices") or {}
+        tables = indices if isinstance(indices, dict) else {EMBEDDING: indices}
+        return {table.rpartition(".")[2]: tuple(ids) for table, ids in tables.items() if ids}
 
     @cached_property
     def weight_file(self) -> WeightFile:
@@ -73,29 +81,42 @@ class Adapter:
         """The adapted layers are those that have tensors, whatever patterns chose them."""
         settings = self.settings
         names = [name for name in self._tensor_names(naming) if not re.search(naming.unused, name)]
-        layers = {name.partition(".lora_")[0] for name in names}
+        if foreign := [name for name in names if not name.endswith(tuple(PARTS.values()))]:
+            raise UserError(
+                f"The adapter {self.files.name} holds {foreign[0]}, which is no part of LoRA. Merge it into its model "
+                "with PEFT, and start from that."
+            )
+        layers = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
         # Stacked layers are adapted alike, so the first stands for all.
         targets = tuple(sorted({re.sub(r"\.\d+\.", ".0.", name, count=1) for name in layers}))
-        return Lora(settings.get("r", 8), settings.get("lora_alpha", 8), bool(settings.get("use_rslora")), targets)
+        # A tied head may be listed too, but has no rows of its own.
+        held = {name.split(".")[-3] for name in names if name.endswith(PARTS["token_rows"])}
+        token_rows = tuple((x, ids) for x, ids in sorted(self.token_ids.items()) if x in held or x == EMBEDDING)
+        rank, alpha = settings.get("r", 8), settings.get("lora_alpha", 8)
+        return Lora(rank, alpha, bool(settings.get("use_rslora")), targets, token_rows)
 
 
 def _own_name(naming: Naming, stored_name: str) -> str:
     return naming.current(stored_name.removeprefix(PREFIX))
 
 
-def adapter_settings(
-    lora: Lora, layers: list[str], base: str, revision: str | None, task: str | None
-) -> dict[str, Any]:
-    """The contents of `adapter_config.json`, for an adapter of these layers."""
-    # One pattern for each layer of a stack. Its numbers are listed, since a model may hold layers that it never runs.
-    numbers = defaultdict(list)
-    for name in layers:
-        before, *rest = re.split(r"(?<=\.)(\d+)(?=\.)", name, maxsplit=1)
-        numbers[before, "".join(rest[1:])].extend(rest[:1])
-    patterns = [f"{re.escape(a)}(?:{'|'.join(dict.fromkeys(x))}){re.escape(b)}" for (a, b), x in numbers.items()]
+def _target_modules(naming: Naming, names: Collection[str]) -> list[str]:
+    """The adapted layers among the tensors `names`: by their last parts where those pick no others, or else in full."""
+    adapted = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
+    others = {name.removesuffix(".weight") for name in names if ".lora_" not in name} - adapted
+    ends = {name.rpartition(".")[2] for name in adapted}
+    # transformers' model may hold layers that ours never runs.
+    is_exact = naming.unused == Naming.unused and not any(name.rpartition(".")[2] in ends for name in others)
+    return sorted(ends if is_exact else adapted)
+
+
+def adapter_settings(model: Model[Any], names: Collection[str], base: str, revision: str | None) -> dict[str, Any]:
+    """The contents of `adapter_config.json`. `names` are those of all the model's tensors, with LoRA's."""
+    lora = model.lora
+    assert lora
     return {
         "peft_type": "LORA",
-        "task_type": task,
+        "task_type": model.peft_task,
         "base_model_name_or_path": base,
         "revision": revision,
         "r": lora.rank,
@@ -103,6 +124,7 @@ def adapter_settings(
         "use_rslora": lora.use_rslora,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": "|".join(patterns),
+        "target_modules": _target_modules(model.naming, names),
+        "trainable_token_indices": dict(lora.token_rows) or None,
         "inference_mode": True,
     }

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from jaxrl.settings import Section, listed
 
@@ -17,6 +17,10 @@ class LoraConfig(Section):
     """Whether it is scaled by `alpha / sqrt(rank)` instead."""
     target_modules: Annotated[tuple[str, ...] | None, BeforeValidator(listed)] = Field(None, min_length=1)
     """The layers to adapt, such as `[q_proj, v_proj]`; by default every linear layer but the output head."""
+    trainable_token_indices: Annotated[tuple[NonNegativeInt, ...] | None, BeforeValidator(listed)] = Field(
+        None, min_length=1
+    )
+    """The ids of tokens whose rows in a decoder's embedding and output head are trained too. New tokens' always are."""
 
     @field_validator("target_modules")
     @classmethod
@@ -35,6 +39,8 @@ class ModelConfig(Section):
     """What the model computes in: `auto` is float32 on CPU and bfloat16 elsewhere. Trained weights stay float32."""
     chat_template_path: str | None = None
     """A Jinja file that replaces the tokenizer's chat template, in training and in the export."""
+    resize_token_embeddings: bool = False
+    """Gives a decoder rows for the tokens that its tokenizer has and it lacks. Each starts as the mean row."""
     lora: LoraConfig | None = None
     """Trains a LoRA adapter, and freezes the model's own weights. `{}` takes the defaults."""
     adapter: str | None = Field(None, min_length=1)

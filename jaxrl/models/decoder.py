@@ -141,7 +141,7 @@ class Decoder(nnx.Module):
 
     @property
     def unembedding(self) -> Float[Array, "vocab embed"]:
-        return (self.lm_head or self.embed_tokens).weight[...]
+        return (self.lm_head or self.embed_tokens).table
 
     def __call__(
         self,

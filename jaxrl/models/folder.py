@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from etils import epath
 
@@ -39,6 +40,10 @@ def is_description(name: str) -> bool:
     return is_tokenizer_file(name) or any(re.fullmatch(pattern, name) for pattern in _SETTINGS)
 
 
+def as_json(settings: Mapping[str, Any]) -> bytes:
+    return (json.dumps(settings, indent=2) + "\n").encode()
+
+
 def names_in(folder: epath.Path) -> list[str]:
     """The names in `folder`, with those in its folder of chat templates."""
     names = list_folder(folder)
@@ -51,6 +56,13 @@ def remove_files(folder: epath.Path, wanted: Callable[[str], bool]) -> None:
     """The configs go first, so that what is left never loads."""
     for name in sorted(filter(wanted, names_in(folder)), key=lambda name: name not in (CONFIG, ADAPTER_CONFIG)):
         remove_file(folder / name)
+
+
+def replace_description(folder: epath.Path, files: Mapping[str, bytes]) -> None:
+    """Writes `files` in order, in place of any other model's description."""
+    remove_files(folder, lambda name: is_description(name) and name not in (*files, WEIGHTS_INDEX))
+    for name, contents in files.items():
+        publish_bytes(folder / name, contents)
 
 
 def is_free(folder: epath.Path) -> bool:

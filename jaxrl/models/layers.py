@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, DTypeLike, Float, Int, Key, UInt32
@@ -90,12 +91,33 @@ def all_logits(
 
 
 class Embedding(nnx.Module):
+    trainable_ids: tuple[int, ...] = ()
+
     def __init__(self, vocabulary: int, width: int) -> None:
         self.weight = nnx.Param(jnp.zeros((vocabulary, width)), axes=(None, "table"))
 
+    def adapt(self, ids: tuple[int, ...]) -> None:
+        """Adds rows that take the place of those tokens' own, so that they can be trained while the rest is frozen."""
+        self.token_rows = nnx.Param(jnp.zeros((len(ids), self.weight.shape[1])), axes=(None, "table"))
+        self.trainable_ids = ids
+
+    @property
+    def table(self) -> Float[Array, "vocab embed"]:
+        weight = self.weight[...]
+        if not self.trainable_ids:
+            return weight
+        return weight.at[np.array(self.trainable_ids)].set(self.token_rows[...].astype(weight.dtype))
+
     def __call__(self, ids: Int[Array, "rows length"], dtype: DTypeLike) -> Float[Array, "rows length embed"]:
         # Each device looks up its own columns for everyone's tokens, which is far less than gathering the table.
-        columns = self.weight[...][constrain(ids, "replica", None)].astype(dtype)
+        ids = constrain(ids, "replica", None)
+        columns = self.weight[...][ids].astype(dtype)
+        if self.trainable_ids:
+            # Not from `table`, which decoding would copy for every token.
+            row_of_token = np.full(self.weight.shape[0], -1, np.int32)
+            row_of_token[list(self.trainable_ids)] = range(len(self.trainable_ids))
+            rows = jnp.asarray(row_of_token)[ids]
+            columns = jnp.where((rows >= 0)[..., None], self.token_rows[...][rows].astype(dtype), columns)
         return columns_to_rows(columns)
 
 

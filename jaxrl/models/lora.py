@@ -1,15 +1,19 @@
 """Low-rank adaptation (Hu et al. 2021): a frozen weight `W` acts as `W + scale * B @ A`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
+import numpy as np
 from flax import nnx
 
 from jaxrl.errors import UserError, suggest
-from jaxrl.models.layers import Linear
+from jaxrl.models.layers import Embedding, Linear
 
-FACTORS = ("lora_A", "lora_B")
+PARTS = {"lora_A": "lora_A.weight", "lora_B": "lora_B.weight", "token_rows": "token_adapter.trainable_tokens_delta"}
+"""The weights that LoRA adds to a layer, each with its name in PEFT. That "delta" replaces rows, and is not added."""
+EMBEDDING, HEAD = "embed_tokens", "lm_head"
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,15 @@ class Lora:
     use_rslora: bool = False
     targets: tuple[str, ...] | None = None
     """The ends of the names of the layers to adapt, as in PEFT; None for every linear layer."""
+    token_rows: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """`EMBEDDING` and `HEAD`, each with the ids of the tokens whose rows in it are trained."""
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`, after JSON has made lists of the tuples."""
+        targets = tuple(fields["targets"] or ()) or None
+        token_rows = tuple((table, tuple(ids)) for table, ids in fields.get("token_rows", ()))
+        return cls(fields["rank"], fields["alpha"], fields["use_rslora"], targets, token_rows)
 
     @property
     def scale(self) -> float:
@@ -35,6 +48,26 @@ class Lora:
         for name, layer in layers.items():
             if self.targets is None or any(_matches(target, name) for target in self.targets):
                 layer.adapt(self.rank, self.scale)
+        tables = {path[-1]: x for path, x in nnx.iter_graph(module) if isinstance(x, Embedding)}
+        for table, ids in self.token_rows:
+            if table not in tables:
+                raise UserError(f"LoRA: the model has no {table} of its own whose rows could be trained.")
+            tables[table].adapt(ids)
+
+    def merge(self, name: str, weight: np.ndarray, parts: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The tensor `name` with its layer's `PARTS` merged in, in float32."""
+        merged = weight.astype(np.float32)
+        if "token_rows" in parts:
+            merged[list(self.trained_ids(name))] = parts["token_rows"]
+        else:
+            update = np.matmul(parts["lora_B"], parts["lora_A"], dtype=np.float32)
+            update *= self.scale
+            merged += update
+        return merged
+
+    def trained_ids(self, name: str) -> tuple[int, ...]:
+        """The trained rows of the tensor `name`."""
+        return dict(self.token_rows).get(table_of(name) or "", ())
 
 
 def _matches(target: str, name: str) -> bool:
@@ -42,4 +75,15 @@ def _matches(target: str, name: str) -> bool:
 
 
 def is_factor(path: str) -> bool:
-    return path.endswith(FACTORS)
+    """Whether this weight is LoRA's, and not the model's own."""
+    return path.endswith(tuple(PARTS))
+
+
+def table_of(name: str) -> str | None:
+    """`EMBEDDING` or `HEAD`, if the tensor `name` is the weight of one of them."""
+    return next((table for table in (EMBEDDING, HEAD) if _matches(f"{table}.weight", name)), None)
+
+
+def part_name(weight_name: str, part: str) -> str:
+    """PEFT's name for one of the `PARTS` of the layer that has this weight."""
+    return f"{weight_name.removesuffix('.weight')}.{PARTS[part]}"

@@ -9,7 +9,6 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -21,7 +20,7 @@ from jaxtyping import DTypeLike
 from jaxrl.models.adapter import PREFIX
 from jaxrl.models.base import Model, Params
 from jaxrl.models.folder import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX
-from jaxrl.models.lora import FACTORS
+from jaxrl.models.lora import PARTS, part_name
 from jaxrl.models.naming import Naming
 from jaxrl.models.pretrained import Pretrained
 from jaxrl.models.stored import Stored
@@ -107,36 +106,26 @@ def _gather_file(
     """Fetches what the devices hold of one file. Reading `stored` may fail, so it waits until the file is written."""
     exported = model.naming.for_export
     contents, views = blank_file({exported(name): shape for name, shape in shapes.items()} if writes else {}, dtype)
-    later = {}
+
+    def fill(name: str, weight: np.ndarray, parts: Mapping[str, np.ndarray]) -> None:
+        views[exported(name)][...] = model.lora.merge(name, weight, parts) if model.lora and parts else weight
+
+    waiting = {}
     for name in shapes:
-        parts = {"weight": name} | {factor: f"{name.removesuffix('.weight')}.{factor}.weight" for factor in FACTORS}
-        gathered = {part: _gather(held[source]) for part, source in parts.items() if source in held}
-        if not writes:
-            continue
-        arrays = {part: np.asarray(array) for part, array in gathered.items()}
-        if name in held:
-            views[exported(name)][...] = _merged(model, **arrays)
-        else:
-            later[name] = partial(_merged, model, **arrays)
+        weight = _gather(held[name]) if name in held else None
+        parts = {part: _gather(held[part_name(name, part)]) for part in PARTS if part_name(name, part) in held}
+        if writes and weight is None:
+            waiting[name] = jax.device_get(parts)
+        elif writes:
+            fill(name, np.asarray(weight), jax.device_get(parts))
 
     def write(path: os.PathLike[str]) -> None:
-        for name, merge_into in later.items():
+        for name, parts in waiting.items():
             assert stored
-            views[exported(name)][...] = merge_into(weight=stored.read(name))
+            fill(name, stored.read(name), parts)
         publish_weights(epath.Path(path), contents)
 
     return write
-
-
-def _merged(
-    model: Model[Any], weight: np.ndarray, lora_A: np.ndarray | None = None, lora_B: np.ndarray | None = None
-) -> np.ndarray:
-    if model.lora is None or lora_A is None or lora_B is None:
-        return weight
-    merged = np.matmul(lora_B, lora_A, dtype=np.float32)
-    merged *= model.lora.scale
-    merged += weight.astype(np.float32, copy=False)
-    return merged
 
 
 def _gather(tensor: Tensor) -> jax.Array:

@@ -2,14 +2,39 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from jaxrl.errors import UserError
 from jaxrl.models import weight_file
+from jaxrl.models.lora import table_of
 from jaxrl.models.naming import Naming
 from jaxrl.models.tensor_format import FLOATS, StoredTensor, read_header
 from jaxrl.models.weight_file import WeightFile, read_ahead
+
+
+@dataclass(frozen=True)
+class GrownTable(StoredTensor):
+    """A table with more rows than its file has. Each new one is the mean of the old.
+
+    A new token's logit then starts as the mean of the others, so it takes next to no probability from them.
+    """
+
+    original: StoredTensor
+
+    @cached_property
+    def _mean(self) -> np.ndarray:
+        total = sum(block.sum(axis=0, dtype=np.float64) for block in read_blocks(self.original))
+        return np.asarray(total / self.original.shape[0], FLOATS[self.kind])
+
+    def read_rows(self, rows: range) -> np.ndarray:
+        old = range(self.original.shape[0])[rows.start : rows.stop]
+        blocks = [self.original.read_rows(old)] if old else []
+        if len(old) < len(rows):
+            blocks.append(np.tile(self._mean, (len(rows) - len(old), 1)))
+        return np.concatenate(blocks)
 
 
 class Stored:
@@ -24,6 +49,19 @@ class Stored:
         """A whole tensor."""
         tensor = self.tensors[name]
         return np.concatenate(list(read_blocks(tensor))).reshape(tensor.shape)
+
+    def read_rows(self, name: str, ids: Sequence[int]) -> np.ndarray:
+        """Some rows of a table, in the order of `ids`."""
+        tensor = self.tensors[name]
+        blocks = blocks_of(tensor, [range(id, id + 1) for id in ids])
+        rows = np.concatenate(list(read_ahead(tensor.read_rows, blocks)))
+        return rows[np.searchsorted(np.unique(ids), ids)]
+
+    def grow_tables(self, rows: int, new_rows: int) -> None:
+        """Gives the embedding and the output head `new_rows` rows, if they have `rows` as they should."""
+        for name, old in self.tensors.items():
+            if table_of(name) and old.shape[0] == rows:
+                self.tensors[name] = GrownTable(old.file, old.offset, (new_rows, *old.shape[1:]), old.kind, old)
 
     def require(self, shapes: Mapping[str, tuple[int, ...]], naming: Naming) -> None:
         """Checks that the files hold these tensors and no others, and lets a tied copy stand in for its original."""

@@ -1,20 +1,19 @@
 """A model's tokenizer, and what its chat template does."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import jinja2
-from etils import epath
 
 from jaxrl.errors import UserError
 from jaxrl.models.files import Files
-from jaxrl.storage import copy_files, writing
+from jaxrl.models.folder import TEMPLATES, as_json, is_tokenizer_file
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _ANSWER = "<ANSWER>"
+_CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 
 
 def load_tokenizer(files: Files, template_path: str | None, has_processor: bool) -> "PreTrainedTokenizerBase":
@@ -39,11 +38,35 @@ def load_tokenizer(files: Files, template_path: str | None, has_processor: bool)
     return tokenizer
 
 
-def save_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: epath.Path) -> None:
-    with TemporaryDirectory() as scratch:
-        with writing(Path(scratch)):
-            tokenizer.save_pretrained(scratch)
-        copy_files(epath.Path(scratch), folder)
+def tokenizer_files(files: Files, tokenizer: "PreTrainedTokenizerBase") -> dict[str, bytes]:
+    """The files that `tokenizer` came from, byte for byte, but for what it would not load the same without.
+
+    transformers' own `save_pretrained` writes files that its older releases and other tools cannot read.
+    """
+    contents = {name: (files.folder / name).read_bytes() for name in files.names if is_tokenizer_file(name)}
+    settings = files.read_json(_CONFIG) or {}
+    changes = {}
+    template = tokenizer.chat_template
+    stored = (files.folder / _TEMPLATE).read_text("utf-8") if _TEMPLATE in contents else settings.get("chat_template")
+    if isinstance(template, str) and template != stored:
+        contents = {name: data for name, data in contents.items() if not name.startswith(TEMPLATES)}
+        contents[_TEMPLATE] = template.encode()
+        if "chat_template" in settings:
+            changes["chat_template"] = template
+    if _was_chosen_by_hub_id(files, tokenizer):
+        changes["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if changes:
+        contents[_CONFIG] = as_json(settings | changes)
+    return contents
+
+
+def _was_chosen_by_hub_id(files: Files, tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """transformers overrules the class that some models' files name, but knows those models by their ids alone."""
+    from transformers import AutoTokenizer, TokenizersBackend
+
+    if not files.repository or type(tokenizer) is not TokenizersBackend:
+        return False
+    return type(AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)) is not TokenizersBackend
 
 
 def takes_parts(tokenizer: "PreTrainedTokenizerBase") -> bool:
@@ -63,6 +86,13 @@ def end_of_turn(tokenizer: "PreTrainedTokenizerBase") -> int | None:
 def marker_ids(tokenizer: "PreTrainedTokenizerBase") -> set[int]:
     """The tokens that are not ordinary text, and so can end a turn."""
     return {id for id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+
+
+def template_markers(tokenizer: "PreTrainedTokenizerBase") -> set[int]:
+    """The markers that the chat template spells out or writes, and the EOS token."""
+    text = f"{tokenizer.chat_template} {_exchange(tokenizer, takes_parts(tokenizer))} {tokenizer.eos_token}"
+    tokens = tokenizer.added_tokens_decoder
+    return {id for id in marker_ids(tokenizer) if tokens[id].content in text}
 
 
 def _exchange(tokenizer: "PreTrainedTokenizerBase", in_parts: bool) -> str:

@@ -7,7 +7,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxrl.errors import UserError
 from jaxrl.models.base import Model, Params, at_layer, dotted, merge, select
-from jaxrl.models.lora import is_factor
+from jaxrl.models.lora import is_factor, part_name
 from jaxrl.models.pretrained import Pretrained
 from jaxrl.models.shards import read_sharded
 from jaxrl.models.spec import parse_config
@@ -35,8 +35,8 @@ def _layers_of(model: Model[Any], path: tuple[Any, ...], leaf: Any) -> list[Tens
     def name(path: str) -> str:
         if not is_factor(path):
             return model.naming.of(path)
-        layer, _, factor = path.rpartition(".")
-        return f"{model.naming.of(f'{layer}.weight').removesuffix('.weight')}.{factor}.weight"
+        layer, _, part = path.rpartition(".")
+        return part_name(model.naming.of(f"{layer}.weight"), part)
 
     if "layers" not in path:
         return [Tensor(name(dotted(path)), leaf, None)]
@@ -60,6 +60,8 @@ def load_weights(pretrained: Pretrained, model: Model[Any], abstract: Params, se
         parts.append(_read(pretrained.adapter.open_weights(model.naming), model, factors, all_factors))
     elif factors:
         parts.append(model.random_params(jax.random.key(seed), factors, 0.0))
+        if rows := select(factors, lambda path: path.endswith("token_rows")):
+            parts.append(_starting_rows(pretrained.open_weights(model), model, rows, all_the_rest))
     if rest and pretrained.config.from_scratch:
         parts.append(model.random_params(jax.random.key(seed), rest, _starting_deviation(pretrained)))
     elif rest:
@@ -77,6 +79,18 @@ def _read(stored: Stored, model: Model[Any], wanted: Params, whole: Params) -> P
     params = {}
     for path, leaf in flatten_dict(wanted).items():
         params[path] = read_sharded([stored.tensors[tensor.name] for tensor in _layers_of(model, path, leaf)], leaf)
+    return unflatten_dict(params)
+
+
+def _starting_rows(stored: Stored, model: Model[Any], wanted: Params, whole: Params) -> Params:
+    """Trained rows start as the model's own."""
+    assert model.lora
+    require_tensors(stored, model, whole)
+    params = {}
+    for path, leaf in flatten_dict(wanted).items():
+        name = model.naming.of(dotted((*path[:-1], "weight")))
+        rows = stored.read_rows(name, model.lora.trained_ids(name)).astype(leaf.dtype)
+        params[path] = jax.make_array_from_callback(leaf.shape, leaf.sharding, rows.__getitem__)
     return unflatten_dict(params)
 
 

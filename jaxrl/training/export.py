@@ -1,6 +1,5 @@
 """A run's weights as a folder that transformers loads."""
 
-import json
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -19,7 +18,15 @@ from jaxrl.errors import UserError
 from jaxrl.models.adapter import adapter_settings
 from jaxrl.models.base import Model, Params
 from jaxrl.models.config import ModelConfig
-from jaxrl.models.folder import ADAPTER_CONFIG, CONFIG, begin_export, finish_export, is_free
+from jaxrl.models.folder import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    as_json,
+    begin_export,
+    finish_export,
+    is_free,
+    replace_description,
+)
 from jaxrl.models.lora import Lora
 from jaxrl.models.pretrained import Pretrained
 from jaxrl.models.saving import (
@@ -30,9 +37,8 @@ from jaxrl.models.saving import (
     starting_tensors,
     weight_files,
 )
-from jaxrl.models.tokenizer import save_tokenizer
-from jaxrl.models.weights import factors_and_rest, tensors_of
-from jaxrl.storage import copy_files, is_remote, list_folder, locate, publish_text
+from jaxrl.models.weights import tensors_of
+from jaxrl.storage import copy_files, is_remote, list_folder, locate
 from jaxrl.training.checkpoints import Restored, restore, restore_newest
 from jaxrl.training.digests import identify_weights
 from jaxrl.training.hosts import from_leader, is_leader, together
@@ -71,13 +77,10 @@ def write_adapter(
     dtype: str = "float32",
 ) -> None:
     """With the tokenizer, whose chat template may not be that of the `base`."""
-    assert model.lora
-    layers = [name.partition(".lora_")[0] for name in tensors_of(model, factors_and_rest(params)[0])]
-    settings = adapter_settings(model.lora, layers, base, revision, model.peft_task)
+    settings = as_json(adapter_settings(model, tensors_of(model, model.shapes), base, revision))
     from_leader(partial(begin_export, folder))
-    from_leader(lambda: save_tokenizer(description.tokenizer, folder))
     _write_files(folder, [adapter_file(model, params, jnp.dtype(dtype), writes=is_leader())])
-    from_leader(partial(publish_text, folder / ADAPTER_CONFIG, json.dumps(settings, indent=2) + "\n"))
+    from_leader(lambda: replace_description(folder, description.text_files() | {ADAPTER_CONFIG: settings}))
     from_leader(partial(finish_export, folder))
 
 
@@ -128,7 +131,7 @@ def description_of(run: RunFolder) -> Iterator[Pretrained]:
 def model_of(run: RunFolder) -> Model[Any]:
     """The model that `run` trains, known from the run folder alone."""
     manifest = run.manifest()
-    lora = manifest["lora"] and Lora(**manifest["lora"] | {"targets": tuple(manifest["lora"]["targets"] or ()) or None})
+    lora = manifest["lora"] and Lora.from_json(manifest["lora"])
     frozen_parts = ("vision",) * manifest["config"]["model"]["freeze_vision"]
     with description_of(run) as description:
         return description.model_class(description.spec, lora=lora, frozen_parts=frozen_parts)

@@ -4,13 +4,16 @@ import hashlib
 import json
 import shutil
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
 import jax
 import numpy as np
 import pytest
+from etils import epath
 from huggingface_hub import constants
+from transformers.models.auto import tokenization_auto
 
 import jaxrl
 from jaxrl.errors import TransientError, UserError
@@ -115,7 +118,7 @@ def test_a_small_model_fills_the_cache_and_then_needs_no_hub(hub, small, tmp_pat
     assert_same_weights(jaxrl.load_model(MODEL).params, expected)
     assert "original.pth" not in {request.name for request in hub.requests}
     cached = huggingface_hub.hf_hub_download(MODEL, "model.safetensors", local_files_only=True)
-    assert tiny.read_weights(small).keys() == tiny.read_weights(type(small)(cached).parent).keys()
+    assert Path(cached).read_bytes() == (small / "model.safetensors").read_bytes()
 
     def assert_loads():
         assert_same_weights(jaxrl.load_model(MODEL).params, expected)
@@ -192,3 +195,13 @@ def test_a_wrong_name_a_wrong_revision_and_a_refusal_are_the_user_s_to_mend(hub,
     hub.intercept = lambda kind, _: 403 if kind == "resolve" else None
     with pytest.raises(UserError, match="set HF_TOKEN"):
         pretrained()
+
+
+def test_an_export_keeps_a_tokenizer_that_transformers_chose_by_the_hub_id(hub, small, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenization_auto, "MODEL_IDS_TO_TOKENIZERS_BACKEND", [MODEL])
+    settings = json.loads((small / "tokenizer_config.json").read_text())
+    (small / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": "GPT2Tokenizer"}))
+    hub.commit(small)
+    pretrained().save_description(epath.Path(tmp_path / "out"), "float32")
+    trained, exported, misread = (type(pretrained(name).tokenizer) for name in (MODEL, tmp_path / "out", small))
+    assert trained is exported is not misread

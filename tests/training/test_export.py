@@ -1,6 +1,7 @@
-"""Exports that are cut short, and the files of one that is not."""
+"""The files of an export, and exports that are cut short."""
 
 import errno
+import json
 import shutil
 from pathlib import Path
 
@@ -13,8 +14,12 @@ from etils import epath
 import jaxrl
 from jaxrl import RunError, UserError
 from jaxrl.models import saving
+from jaxrl.models.adapter import adapter_settings
+from jaxrl.models.config import ModelConfig
 from jaxrl.models.folder import is_whole
-from tests import tiny
+from jaxrl.models.pretrained import Pretrained
+from jaxrl.models.weights import tensors_of
+from tests import tiny, tiny_vision
 
 
 @pytest.fixture(scope="module")
@@ -81,3 +86,50 @@ def test_an_export_is_whole_only_with_its_config_and_every_weight_file(model, tm
         copy = shutil.copytree(tmp_path / "out", tmp_path / path.name)
         (copy / path.name).unlink()
         assert not is_whole(epath.Path(copy))
+
+
+def describe(source, target, **settings):
+    Pretrained(ModelConfig(name=source, **settings)).save_description(epath.Path(target), "float32")
+    return {path.relative_to(target).as_posix(): path.read_bytes() for path in target.rglob("*") if path.is_file()}
+
+
+def test_the_tokenizer_s_files_are_copied_byte_for_byte_but_for_a_new_template(tmp_path):
+    source = tiny.write_model(tmp_path / "source")
+    (source / "tokenizer.model").write_bytes(b"for other tools")
+    (source / "special_tokens_map.json").write_text('{ "bos_token":  "<s>" }')
+    names = "tokenizer.json", "tokenizer.model", "special_tokens_map.json", "tokenizer_config.json"
+    files = describe(source, tmp_path / "same")
+    assert files.keys() == {*names, "config.json", "generation_config.json"}
+    assert all(files[name] == (source / name).read_bytes() for name in names)
+
+    (tmp_path / "t.jinja").write_text(template := "{{ messages[0].content }} é", encoding="utf-8")
+    files = describe(source, tmp_path / "changed", chat_template_path=tmp_path / "t.jinja")
+    assert all(files[name] == (source / name).read_bytes() for name in names[:3])
+    assert (
+        files["chat_template.jinja"].decode() == json.loads(files["tokenizer_config.json"])["chat_template"] == template
+    )
+
+
+def test_a_description_replaces_that_of_another_model(tmp_path):
+    first, second = tiny.write_model(tmp_path / "first"), tiny.write_model(tmp_path / "second")
+    (first / "chat_template.jinja").write_text("the first")
+    (first / "additional_chat_templates").mkdir()
+    (first / "additional_chat_templates/tool_use.jinja").write_text("the first, with tools")
+    assert "additional_chat_templates/tool_use.jinja" in describe(first, tmp_path / "base")
+    assert describe(second, tmp_path / "base") == describe(second, tmp_path / "fresh")
+
+
+def test_a_base_model_s_export_also_stops_where_its_own_template_ends_a_turn(tmp_path):
+    source = tiny.write_model(tmp_path / "source")
+    tiny.write_tokenizer(source, template="{% for m in messages %}{{ m.content }}<turn>{% endfor %}")
+    (source / "generation_config.json").write_text('{"eos_token_id": [9, 2], "top_k": 3, "_from_model_config": true}')
+    exported = json.loads(describe(source, tmp_path / "out")["generation_config.json"])
+    assert exported == {"eos_token_id": [9, tiny.EOS, tiny.START], "top_k": 3}
+
+
+def test_an_adapter_lists_its_layers_in_full_where_their_last_parts_would_pick_others(tmp_path):
+    folder = tiny_vision.write_model(tmp_path / "model", "idefics3")
+    pretrained = Pretrained(ModelConfig(name=folder, lora={"target_modules": ["q_proj"]}, freeze_vision=True))
+    model = pretrained.model("cpu")
+    settings = adapter_settings(model, tensors_of(model, model.shapes), "base", None)
+    assert settings["target_modules"] == [f"model.text_model.layers.{n}.self_attn.q_proj" for n in range(2)]
