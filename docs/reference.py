@@ -34,12 +34,8 @@ Every command takes `--help`, and `jaxrl --version` prints the version.
 jaxrl train configs/dpo.yaml train.steps=100 data.eval=null "objective.loss_type=[sigmoid, sft]"
 ```
 
-| exit status | after |
-| --- | --- |
-| 0 | success |
-| 2 | a mistake in the arguments, config, data or rewards |
-| 1 | another failure |
-| 143, 130 | SIGTERM, Ctrl-C |
+The exit status is 0 on success, 2 for a mistake in the arguments, config, data or rewards, 75 for a failure that may
+pass, and 1 for any other: see [Runs](runs.md#stopping).
 """
 SEE_ALSO = {
     "train": "[Runs](runs.md)",

@@ -16,6 +16,10 @@ class TransientError(RunError):
     """A failure that may pass by itself, such as an outage of the hub or a bucket. The same command is the remedy."""
 
 
+class Stopped(BaseException):
+    """A stop signal reached this host or another. Not an `Exception`, so that no handler takes it for a failure."""
+
+
 def suggest(name: object, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `name`, or all of them when none is near."""
     choices = list(choices)

@@ -203,5 +203,5 @@ def selfcheck(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command: by default the one that started this process."""
-    with as_a_command():
+    with as_a_command(owns_process=arguments is None):
         app(arguments, prog_name="jaxrl")

@@ -4,8 +4,29 @@ import inspect
 import logging
 import sys
 import warnings
+from contextlib import suppress
+from typing import Any, TextIO
 
 from jaxrl.training.wording import plain
+
+
+class Forgiving:
+    """A stream whose failures are ignored: a run must still save when its terminal or its pipe has gone."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
 
 
 class _Handler(logging.Handler):

@@ -1,9 +1,10 @@
-"""Asynchronous Orbax checkpoints, which open on any mesh and are checked when they do."""
+"""Orbax checkpoints: what they hold, and opening them on any mesh, checked."""
 
+import base64
+import gzip
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +13,11 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import Array, UInt32
 
-from jaxrl.errors import RunError, UserError
-from jaxrl.storage import move_folder
+from jaxrl.errors import RunError, TransientError, UserError
+from jaxrl.storage import move_folder, reading
 from jaxrl.training.hosts import from_every_host, from_leader, leader_logger
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 logger = leader_logger(__name__)
 
@@ -24,10 +25,29 @@ Trees = dict[str, Any]
 """Named parts of a checkpoint, such as `params`, each a tree of arrays."""
 
 
+class Checkpoint:
+    """A finished step. Its checksums are queued at once, so that saving it later needs no turn on the devices."""
+
+    def __init__(self, step: int, trees: Trees, tokens: int, rollout: Callable[[], bytes] | None = None) -> None:
+        """`rollout` gives the samples that further steps are to train on."""
+        self.step, self._tokens, self._rollout = step, tokens, rollout
+        self.trees = {name: _by_name(tree) for name, tree in trees.items()}
+        self._checksums = {name: _sum_of_bits(tree) for name, tree in self.trees.items()}
+
+    def items(self) -> ocp.args.Composite:
+        checksums = {name: int(checksum) for name, checksum in self._checksums.items()}
+        about = {"format_version": FORMAT_VERSION, "tokens": self._tokens, "checksums": checksums}
+        if self._rollout:
+            about["rollout"] = base64.b64encode(gzip.compress(self._rollout(), compresslevel=1)).decode()
+        arrays = {name: ocp.args.PyTreeSave(tree) for name, tree in self.trees.items()}
+        return ocp.args.Composite(about=ocp.args.JsonSave(about), **arrays)
+
+
 class Restored(NamedTuple):
     step: int
     trees: Trees
     tokens: int
+    rollout: bytes | None = None
 
 
 class _Damaged(Exception):
@@ -42,52 +62,6 @@ def saved_steps(folder: epath.Path) -> list[int]:
 def refuse_a_newer_format(version: int, path: epath.Path) -> None:
     if version > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, and this jaxrl reads up to {FORMAT_VERSION}. Upgrade jaxrl.")
-
-
-class _Manager(ocp.CheckpointManager):
-    def reached_preemption(self, step: int) -> bool:
-        # Orbax would put its own step numbers to JAX's preemption service, and a SIGTERM would be lost among them.
-        return False
-
-
-class Saver:
-    def __init__(self, folder: epath.Path, keep: int) -> None:
-        self._folder = folder
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=ocp.checkpoint_managers.LatestN(keep), cleanup_tmp_directories=True
-        )
-        with self._explained():
-            self._manager = _Manager(folder, options=options)
-
-    def save(self, step: int, trees: Trees, tokens: int) -> None:
-        """Returns once the arrays are copied to the host. Older checkpoints go only when this one is whole."""
-        flat = {name: _by_name(tree) for name, tree in trees.items()}
-        about = {"format_version": FORMAT_VERSION, "tokens": tokens, "checksums": _checksums(flat)}
-        items = {name: ocp.args.StandardSave(arrays) for name, arrays in flat.items()}
-        with self._explained():
-            self._manager.save(step, args=ocp.args.Composite(about=ocp.args.JsonSave(about), **items), force=True)
-
-    def check(self) -> None:
-        """Raises if a save has failed in the background."""
-        with self._explained():
-            self._manager.check_for_errors()
-
-    def close(self) -> None:
-        """Waits for the last save."""
-        with self._explained():
-            self._manager.close()
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            steps = saved_steps(self._folder)
-            rest = f"resume from step {steps[-1]}, which is intact" if steps else "start again"
-            raise RunError(
-                f"Cannot save a checkpoint in {self._folder}: {_cause(error)}. "
-                f"Free some space or mend the permissions, then run the same command to {rest}."
-            ) from error
 
 
 def restore_newest(folder: epath.Path, abstract: Trees, *, set_aside: bool = False) -> Restored | None:
@@ -118,35 +92,39 @@ def restore(folder: epath.Path, step: int, abstract: Trees) -> Restored:
 
 def _restore(folder: epath.Path, step: int, abstract: Trees) -> Restored:
     found: dict[str, Any] = {}
+    path = folder / str(step)
 
     def read() -> str | None:
         # The handlers alone: a `Checkpointer` waits at a barrier, which a host whose read failed never reaches.
         try:
-            found["about"] = ocp.JsonCheckpointHandler().restore(folder / str(step) / "about")
-            refuse_a_newer_format(found["about"]["format_version"], folder / str(step))
-            for name, tree in abstract.items():
-                wanted = ocp.args.StandardRestore(_by_name(tree))
-                found[name] = ocp.StandardCheckpointHandler().restore(folder / str(step) / name, args=wanted)
-        except (UserError, jax.errors.JaxRuntimeError, MemoryError):
+            with reading(path):
+                about = found["about"] = ocp.JsonCheckpointHandler().restore(path / "about")
+                refuse_a_newer_format(about["format_version"], path)
+                about["rollout"] = about.get("rollout") and gzip.decompress(base64.b64decode(about["rollout"]))
+                for name, tree in abstract.items():
+                    wanted = ocp.args.StandardRestore(_by_name(tree))
+                    found[name] = ocp.StandardCheckpointHandler().restore(path / name, args=wanted)
+        except (UserError, RunError, jax.errors.JaxRuntimeError, MemoryError):
             raise
         except Exception as error:
-            if re.search("UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|ABORTED|Permission denied", _cause(error)):
-                raise RunError(
-                    f"Cannot read {folder / str(step)}: {_cause(error)}. Check the permissions and the network."
-                ) from error
-            return _cause(error)
+            cause = cause_of(error)
+            if re.search("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED", cause):
+                raise TransientError(f"Cannot read {path}: {cause}. Check the network, and try again.") from error
+            if is_denial(cause):
+                raise RunError(f"Cannot read {path}: {cause}. Check the permissions.") from error
+            return cause
         return None
 
     if causes := [cause for cause in from_every_host(read) if cause]:
         raise _Damaged(causes[0])
     about = found.pop("about")
-    if not _checksums(found).items() <= about["checksums"].items():
+    if any(int(_sum_of_bits(tree)) != about["checksums"].get(name) for name, tree in found.items()):
         raise _Damaged("its contents do not match their checksum")
     trees = {
-        name: jax.tree.map_with_path(lambda path, _, name=name: found[name][_name(path)], tree)
+        name: jax.tree.map_with_path(lambda keys, _, name=name: found[name][_name(keys)], tree)
         for name, tree in abstract.items()
     }
-    return Restored(step, trees, about["tokens"])
+    return Restored(step, trees, about["tokens"], about["rollout"])
 
 
 def _set_aside(folder: epath.Path, steps: list[int]) -> None:
@@ -164,10 +142,6 @@ def _by_name(tree: Any) -> dict[str, Any]:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def _checksums(trees: Trees) -> dict[str, int]:
-    return {name: int(_sum_of_bits(tree)) for name, tree in trees.items()}
-
-
 @jax.jit
 def _sum_of_bits(tree: Any) -> UInt32[Array, ""]:
     """Sums of integers do not depend on their order, so this is the same on every mesh."""
@@ -175,7 +149,11 @@ def _sum_of_bits(tree: Any) -> UInt32[Array, ""]:
     return sum(sums[1:], sums[0])
 
 
-def _cause(error: BaseException) -> str:
+def is_denial(cause: str) -> bool:
+    return bool(re.search(r"PERMISSION_DENIED|UNAUTHENTICATED|Forbidden|Permission denied|storage\.\S+ access", cause))
+
+
+def cause_of(error: BaseException) -> str:
     """The gist of an error that Orbax and TensorStore have wrapped in pages of context."""
     while error.__cause__:
         error = error.__cause__

@@ -10,7 +10,7 @@ from jaxrl.models.config import ModelConfig
 from jaxrl.objectives import OBJECTIVES
 from jaxrl.objectives.base import ObjectiveConfig
 from jaxrl.settings import Section
-from jaxrl.training.hosts import DistributedConfig
+from jaxrl.training.joining import DistributedConfig
 from jaxrl.training.mesh import MeshConfig
 from jaxrl.training.optimizer import OptimizerConfig
 
@@ -34,14 +34,17 @@ class TrainConfig(Section):
     """Steps between evaluations. The last step is always evaluated, if there is `data.eval`."""
     save_every: PositiveInt = 500
     """Steps between checkpoints. The last step is always saved."""
+    save_every_minutes: float | None = Field(15.0, gt=0)
+    """A checkpoint is also saved when this long has passed since the last; null for never."""
     keep_checkpoints: PositiveInt = 2
-    """How many of the newest checkpoints are kept."""
+    """How many checkpoints are kept: the newest, and then those of `save_every` before any other."""
     max_nonfinite_steps: PositiveInt = 3
     """A step with a non-finite loss or gradient is skipped. This many in a row stop the run."""
     profile_steps: tuple[PositiveInt, PositiveInt] | None = None
     """The first and last step of a profiler trace, which goes to `tensorboard/`."""
     cache_dir: str | None = None
-    """Where compiled programs, token ids and reference scores are kept between runs; by default `~/.cache/jaxrl`."""
+    """Where compiled programs, token ids and reference scores are kept between runs; by default `~/.cache/jaxrl`.
+    Unless this is set, a run in a bucket or on several hosts keeps programs and scores in its own `cache/`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -58,7 +61,8 @@ _FREE_ON_RESUME = (
     *("model.adapter", "data.train", "data.eval", "data.columns", "data.skip_bad_rows", "data.max_image_pixels"),
     *("data.row_length", "data.packing", "data.length_buckets"),
     *("train.microbatch_size", "train.remat", "train.log_every", "train.eval_every", "train.save_every"),
-    *("train.keep_checkpoints", "train.max_nonfinite_steps", "train.profile_steps", "train.cache_dir"),
+    *("train.save_every_minutes", "train.keep_checkpoints", "train.max_nonfinite_steps", "train.profile_steps"),
+    "train.cache_dir",
 )
 
 

@@ -1,6 +1,7 @@
 """Scoring held-out data, during a run or on its own."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,17 +10,22 @@ import numpy as np
 from jaxrl.data.dataset import Dataset
 from jaxrl.data.order import in_batches
 from jaxrl.errors import UserError
+from jaxrl.losses.weighted import Statistic
 from jaxrl.models.base import Model, Params, merge
+from jaxrl.objectives.base import Losses
 from jaxrl.objectives.on_policy import TrainerState
 from jaxrl.storage import locate
+from jaxrl.training import stopping
 from jaxrl.training.config import Config
+from jaxrl.training.config_file import load_config
+from jaxrl.training.digests import identify_weights
 from jaxrl.training.export import description_of, model_of, restore_weights
 from jaxrl.training.feed import Feed, Predictions
 from jaxrl.training.feeds import make_feed
 from jaxrl.training.hosts import from_leader, leader_logger, together
 from jaxrl.training.job import Job
 from jaxrl.training.log import write_lines
-from jaxrl.training.metrics import Metrics, pool
+from jaxrl.training.metrics import Metrics, merged, pool
 from jaxrl.training.reading import Rows
 from jaxrl.training.reference import load_fixed
 from jaxrl.training.run_folder import RunFolder
@@ -33,19 +39,34 @@ def score_dataset(
     programs: Programs, feed: Feed, dataset: Dataset, params: Params, fixed: Fixed, state: TrainerState
 ) -> Predictions:
     """The loss and the objective's metrics, with the whole dataset weighted as one batch, and what was generated."""
-    objective, parts, rollouts = programs.objective, [], []
-    policy, carry = merge(params, fixed.frozen), programs.start_carry()
+    objective, policy, carry = programs.objective, merge(params, fixed.frozen), stopping.launch(programs.start_carry)
     weights: Counter[str] = Counter()
+    totals: defaultdict[str, float] = defaultdict(float)
+    statistics: dict[str, Statistic] = {}
+    rollouts, queued = [], []
+
+    def add_up(results: Losses) -> None:
+        losses = stopping.fetch(results)
+        statistics.update(merged([statistics, losses.metrics]))
+        for name, term in losses.terms.items():
+            totals[name] += float(term.total)
+
     for number, examples in enumerate(in_batches(dataset.examples, objective.batch_size)):
-        batch = feed.prepare(examples, number, training=False)(policy, state)[0]
+        batch = feed.prepare(examples, number, training=False)(policy, state).batches[0]
         for microbatch in batch.microbatches:
-            carry, losses = programs.evaluate(carry, params, fixed, programs.place(microbatch), np.uint32(number))
-            parts.append(losses)
+            arguments = carry, params, fixed, programs.place(microbatch), np.uint32(number)
+            carry, losses = stopping.launch(programs.evaluate, *arguments)
+            # One microbatch runs while the next is prepared.
+            if queued:
+                add_up(queued.pop())
+            queued.append(losses)
         weights.update(batch.weights)
-        rollouts.append(batch.rollout)
-    parts = jax.device_get(parts)
-    loss = sum(float(term.total) / weights[name] for part in parts for name, term in part.terms.items())
-    metrics = {"loss": float(loss)} | objective.summarise(rollouts) | pool(part.metrics for part in parts)
+        if batch.rollout:
+            rollouts.append(replace(batch.rollout, samples=[]))
+    if queued:
+        add_up(queued.pop())
+    loss = sum(total / weights[name] for name, total in totals.items())
+    metrics = {"loss": float(loss)} | objective.summarise(rollouts) | pool([statistics])
     predictions = feed.predict(dataset, policy)
     return Predictions(metrics | objective.derive(metrics) | predictions.metrics, predictions.lines)
 
@@ -58,6 +79,8 @@ def evaluate(
     `predictions` names a file for what the model generates.
     """
     start_runtime(config)
+    if run_dir is not None and config.data.eval_fraction and eval_data is None:
+        config = together(lambda: _with_the_split_of(RunFolder(run_dir), config))
     job = together(lambda: Job(config, jax.devices()))
     if (dataset := job.read("eval", eval_data=eval_data).get("eval")) is None:
         raise UserError("data.eval is not set, so there is nothing to score. Set it, or data.eval_fraction.")
@@ -66,6 +89,7 @@ def evaluate(
     feed = make_feed(job, programs, grid, dataset)
     if predictions and not feed.predicts:
         raise UserError("--predictions has no effect here, as this evaluation generates no text. Leave it out.")
+    identify_weights(job.pretrained, config.train.cache_dir)
     if run_dir is None:
         params = job.load_starting_weights(programs.abstract_state.params)
     else:
@@ -87,6 +111,22 @@ def evaluate(
     if predictions:
         from_leader(lambda: write_lines(locate(predictions), lines))
     return metrics
+
+
+def _with_the_split_of(run: RunFolder, config: Config) -> Config:
+    """`config`, holding out the rows that `run` did. Any other split would score rows that it trained on."""
+    own = load_config(run.manifest()["config"])
+    if not own.data.eval_fraction:
+        raise UserError(
+            f"{run.path} held no rows out, so data.eval_fraction would score rows that it trained on. Set data.eval."
+        )
+    if (own.data.eval_fraction, own.train.seed) != (config.data.eval_fraction, config.train.seed):
+        logger.warning(
+            f"Scoring the rows that the run held out: data.eval_fraction={own.data.eval_fraction} with "
+            f"train.seed={own.train.seed}."
+        )
+    data = config.data.model_copy(update={"eval_fraction": own.data.eval_fraction})
+    return config.model_copy(update={"data": data, "train": config.train.model_copy(update={"seed": own.train.seed})})
 
 
 def _trained_part(model: Model[Any]) -> tuple[Params, float | None]:

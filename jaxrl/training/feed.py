@@ -13,7 +13,14 @@ from jaxrl.objectives.base import Batch
 from jaxrl.objectives.on_policy import TrainerState
 from jaxrl.training.job import Job
 
-Pending = Callable[[Params, TrainerState], list[Batch]]
+
+class Updates(NamedTuple):
+    batches: list[Batch]
+    record: Callable[[], bytes] | None = None
+    """Gives what was sampled for them, from which `Feed.prepare` makes the same batches with later weights."""
+
+
+Pending = Callable[[Params, TrainerState], Updates]
 """The part of making batches that has to wait for the current weights."""
 
 
@@ -27,6 +34,7 @@ class Feed:
     """Collation alone. A subclass also runs the model, to sample or to predict."""
 
     predicts = False
+    samples = False
 
     def __init__(self, job: Job, grid: Grid) -> None:
         self.job, self.grid = job, grid
@@ -41,10 +49,12 @@ class Feed:
         """What one device keeps for the feed during a step."""
         return 0
 
-    def prepare(self, examples: Sequence[Example], number: int, *, training: bool) -> Pending:
+    def prepare(
+        self, examples: Sequence[Example], number: int, *, training: bool, record: bytes | None = None
+    ) -> Pending:
         """Starts on the `number`-th batch of training or of an evaluation. Safe on a prefetching thread."""
         batch = self.job.objective.collate(examples, self.grid)
-        return lambda params, state: [batch]
+        return lambda params, state: Updates([batch])
 
     def predict(self, dataset: Dataset, params: Params) -> Predictions:
         """The part of an evaluation that generates text. Every host calls it."""

@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from etils import epath
 
-from jaxrl.storage import copy_files, is_remote, publish_text, reading, writing
+from jaxrl.storage import is_remote, publish_text, reading
+from jaxrl.training.harmless import Uploader, harmless
 from jaxrl.training.metrics import Metrics
+from jaxrl.training.pages.curves import History
 
 METRICS, COMPLETIONS, PREDICTIONS = "metrics.jsonl", "completions.jsonl", "predictions.jsonl"
 _SECONDS_BETWEEN_UPLOADS = 60
@@ -48,51 +49,93 @@ def as_json(values: dict[str, Any]) -> str:
 class Log:
     """Holds each step once: what was logged after the checkpoint that a run resumes from is forgotten.
 
+    Once it is open, a failure is a warning, and what could not be written is tried again with the next line.
     An object in Cloud Storage cannot be appended to, so there the files grow locally and are uploaded whole.
     """
 
     def __init__(self, folder: epath.Path, resumed_step: int) -> None:
-        self._folder = folder
-        self._staging = TemporaryDirectory() if is_remote(folder) else None
-        self._local = Path(self._staging.name if self._staging else folder)
+        self._uploader = Uploader(folder) if is_remote(folder) else None
+        self.local = self._uploader.local if self._uploader else Path(folder)
+        """Where the run writes its other reports too."""
+        metrics, completions = (
+            [line for line in read_lines(folder / name) if line["step"] <= resumed_step]
+            for name in (METRICS, COMPLETIONS)
+        )
+        self._metrics = _Lines(self.local / METRICS, metrics)
+        self._completions = _Lines(self.local / COMPLETIONS, completions)
+        if self._uploader and (predictions := list(read_lines(folder / PREDICTIONS))):
+            self.write_predictions(predictions)
+        self.last: dict[str, Any] = metrics[-1] if metrics else {}
+        """The newest line of metrics."""
+        self.history = History(metrics)
+        self._board = _Board(self.local / "tensorboard", resumed_step)
         self._uploaded = time.monotonic()
-        for name in (METRICS, COMPLETIONS):
-            if name == METRICS or (folder / name).exists():
-                self._replace(name, [line for line in read_lines(folder / name) if line["step"] <= resumed_step])
-        self._board = _Board(self._local / "tensorboard", resumed_step)
 
     def write(self, step: int, metrics: Metrics, samples: Sequence[dict[str, Any]] = ()) -> None:
-        with writing(self._folder / METRICS):
-            for file_name, lines in [(COMPLETIONS, samples), (METRICS, [metrics])]:
-                if lines:
-                    with (self._local / file_name).open("a") as file:
-                        file.writelines(as_json({"step": step} | line) + "\n" for line in lines)
+        """Logs a step, or adds to the newest one."""
+        is_newest = step == self.last.get("step")
+        self.last = json.loads(as_json((self.last if is_newest else {"step": step}) | metrics))
+        self.history.add({"step": step} | metrics)
+        with harmless(f"Writing {COMPLETIONS}"):
+            self._completions.append([{"step": step} | sample for sample in samples])
+        with harmless(f"Writing {METRICS}"):
+            self._metrics.append([self.last], replacing_last=is_newest)
+        with harmless("Writing for TensorBoard"):
             self._board.plot(step, metrics)
         if time.monotonic() - self._uploaded > _SECONDS_BETWEEN_UPLOADS:
             self.upload()
 
-    def amend(self, step: int, metrics: Metrics) -> None:
-        """Adds to the line of a step that is already logged."""
-        lines = read_lines(epath.Path(self._local / METRICS))
-        self._replace(METRICS, [line | metrics if line["step"] == step else line for line in lines])
-        with writing(self._folder):
-            self._board.plot(step, metrics)
+    def write_predictions(self, lines: Sequence[dict[str, Any]]) -> None:
+        with harmless(f"Writing {PREDICTIONS}"):
+            write_lines(epath.Path(self.local / PREDICTIONS), lines)
 
     def upload(self) -> None:
-        """Brings a remote folder up to date. A checkpoint must never be ahead of the log."""
-        if self._staging:
-            copy_files(epath.Path(self._local), self._folder)
+        """Brings a remote folder up to date, in the background if that takes more than a moment."""
+        if self._uploader:
+            self._uploader.start()
         self._uploaded = time.monotonic()
 
-    def close(self) -> None:
-        with writing(self._folder):
+    def close(self, patience: float = 10.0) -> None:
+        """Waits that many seconds at most for the last upload."""
+        with harmless(f"Writing {METRICS}"):
+            self._metrics.append([])
+        with harmless("Writing for TensorBoard"):
             self._board.close()
-        self.upload()
-        if self._staging:
-            self._staging.cleanup()
+        if self._uploader:
+            self._uploader.close(patience)
 
-    def _replace(self, name: str, lines: list[dict[str, Any]]) -> None:
-        write_lines(epath.Path(self._local / name), lines)
+    def abandon(self) -> None:
+        """Leaves a remote folder, which another run has taken over, as it is."""
+        self._uploader = None
+
+
+class _Lines:
+    """A file of JSON lines. Lines that a full disk refuses wait in memory, and no half of one stays in the file."""
+
+    def __init__(self, path: Path, lines: Sequence[dict[str, Any]]) -> None:
+        encoded = [_encoded(line) for line in lines]
+        if lines or path.exists():
+            write_lines(epath.Path(path), lines)
+        self._path, self._size, self._last_size = path, sum(map(len, encoded)), len(encoded[-1]) if encoded else 0
+        self._waiting: list[bytes] = []
+
+    def append(self, lines: Sequence[dict[str, Any]], *, replacing_last: bool = False) -> None:
+        if replacing_last and self._waiting:
+            self._waiting.pop()
+        elif replacing_last:
+            self._size -= self._last_size
+        self._waiting += map(_encoded, lines)
+        if not self._waiting:
+            return
+        with self._path.open("ab") as file:
+            file.truncate(min(self._size, file.tell()))
+            file.writelines(self._waiting)
+        self._size += sum(map(len, self._waiting))
+        self._last_size, self._waiting = len(self._waiting[-1]), []
+
+
+def _encoded(line: dict[str, Any]) -> bytes:
+    return (as_json(line) + "\n").encode()
 
 
 class _Board:

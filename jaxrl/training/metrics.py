@@ -20,18 +20,28 @@ Metrics = dict[str, float]
 logger = leader_logger(__name__)
 
 
-def pool(parts: Iterable[Mapping[str, Statistic]]) -> Metrics:
-    """Each statistic over all the parts, which are on the host. A mean of nothing is left out."""
-    grouped, pooled = defaultdict(list), {}
+def merged(parts: Iterable[Mapping[str, Statistic]]) -> dict[str, Statistic]:
+    """Each statistic over all the parts, which are on the host."""
+    grouped: dict[str, list[Statistic]] = defaultdict(list)
     for part in parts:
         for name, statistic in part.items():
             grouped[name].append(statistic)
+    whole = {}
     for name, statistics in grouped.items():
-        columns = np.array(statistics, float).T
-        if not isinstance(statistics[0], WeightedSum):
-            pooled[name] = float(columns.min() if isinstance(statistics[0], Smallest) else columns.max())
-        elif weight := columns[1].sum():
-            pooled[name] = float(columns[0].sum() / weight)
+        kind = type(statistics[0])
+        reduce = np.sum if kind is WeightedSum else np.min if kind is Smallest else np.max
+        whole[name] = kind(*reduce(np.array(statistics, float), axis=0))
+    return whole
+
+
+def pool(parts: Iterable[Mapping[str, Statistic]]) -> Metrics:
+    """The value of each statistic over all the parts. A mean of nothing is left out."""
+    pooled = {}
+    for name, statistic in merged(parts).items():
+        if not isinstance(statistic, WeightedSum):
+            pooled[name] = float(statistic[0])
+        elif statistic.weight:
+            pooled[name] = float(statistic.total / statistic.weight)
     return pooled
 
 
@@ -51,6 +61,10 @@ class Meter:
         self.tokens = tokens
         self._objective, self._peak_flops, self._max_nonfinite = objective, peak_flops, max_nonfinite
         self._nonfinite = 0
+        self.last_applied = 0
+        """Of the steps that were read, the newest that changed the weights."""
+        self.divergence: RunError | None = None
+        """Set once too many steps in a row were not finite."""
         self._steps: list[_Step] = []
         self.restart_clock()
 
@@ -95,14 +109,14 @@ class Meter:
 
     def _was_applied(self, step: _Step) -> bool:
         if math.isfinite(step.update.loss) and math.isfinite(step.update.grad_norm):
-            self._nonfinite = 0
+            self._nonfinite, self.last_applied = 0, step.number
             return True
         self._nonfinite += 1
         logger.warning(f"Step {step.number} has a non-finite loss or gradient, and left the weights as they were.")
-        if self._nonfinite >= self._max_nonfinite:
-            raise RunError(
+        if self._nonfinite == self._max_nonfinite:
+            self.divergence = RunError(
                 f"{self._nonfinite} steps in a row, up to step {step.number}, had a non-finite loss or gradient. None "
-                "of them reached the weights or a checkpoint. Check the model's weights, lower "
+                "of them reached the weights. Check the model's weights, lower "
                 "optimizer.learning_rate, or set model.dtype=float32."
             )
         return False

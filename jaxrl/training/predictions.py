@@ -1,6 +1,7 @@
 """An encoder-decoder's text for held-out data."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from jaxrl.models.seq2seq.generation import read_search
 from jaxrl.models.sharding import bytes_on_a_device, described, shard_count
 from jaxrl.objectives.seq2seq.objective import Seq2Seq
 from jaxrl.objectives.seq2seq.scores import text_scores
+from jaxrl.training import stopping
 from jaxrl.training.feed import Feed, Predictions, placed
 from jaxrl.training.hosts import from_leader
 from jaxrl.training.job import Job
@@ -65,8 +67,8 @@ class PredictionFeed(Feed):
             # Sources of one length end at about the same time, so few rows wait for their neighbours.
             for numbers in in_batches(sorted(range(len(lengths)), key=lambda number: -lengths[number]), self.rows):
                 inputs = search_inputs(examples, numbers, own_rows, width, self.objective.seed)
-                found = self._generate(search, params, on_devices(inputs, self.programs.by_rows))
-                written.update(zip(numbers, found_tokens(found), strict=False))
+                found = stopping.launch(self._generate, search, params, on_devices(inputs, self.programs.by_rows))
+                written.update(zip(numbers, found_tokens(stopping.fetch(found)), strict=False))
                 show(len(written))
 
         lines = [
@@ -76,7 +78,8 @@ class PredictionFeed(Feed):
             for number, example in enumerate(examples)
         ]
         texts, targets = ([line[key] for line in lines] for key in ("prediction", "target"))
-        scores = from_leader(lambda: text_scores(texts, targets, self.job.config.data.tgt_lang))
+        score = partial(text_scores, texts, targets, self.job.config.data.tgt_lang)
+        scores = from_leader(lambda: stopping.anywhere(score))
         return Predictions(scores | {"gen_len": float(np.mean([len(ids) for ids in written.values()]))}, lines)
 
 

@@ -7,6 +7,8 @@ import jax
 from etils import epath
 
 from jaxrl.storage import copy_files
+from jaxrl.training import stopping
+from jaxrl.training.harmless import harmless
 
 
 class Profiler:
@@ -25,11 +27,12 @@ class Profiler:
             self.close()
         else:
             self._scratch = TemporaryDirectory()
-            jax.profiler.start_trace(self._scratch.name)
+            with harmless("Starting the profiler"):
+                jax.profiler.start_trace(self._scratch.name)
 
     def close(self) -> None:
-        if self._scratch:
-            jax.profiler.stop_trace()
-            with self._scratch as local:
-                self._scratch = None
-                copy_files(epath.Path(local), self._folder)
+        if scratch := self._scratch:
+            self._scratch = None
+            with harmless("Saving the profile"), scratch as local:
+                jax.profiler.stop_trace()
+                stopping.anywhere(lambda: copy_files(epath.Path(local), self._folder))

@@ -1,8 +1,11 @@
 """The feed of an objective that trains on the model's own samples."""
 
+import io
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -16,10 +19,10 @@ from jaxrl.errors import RunError
 from jaxrl.models.base import Params
 from jaxrl.models.sampler import Completions, cache_bytes, sample
 from jaxrl.models.sharding import shard_count
-from jaxrl.objectives.base import Batch
 from jaxrl.objectives.on_policy import OnPolicy, TrainerState
+from jaxrl.training import stopping
 from jaxrl.training.features import SharedFeatures
-from jaxrl.training.feed import Feed, Pending, placed
+from jaxrl.training.feed import Feed, Pending, Updates, placed
 from jaxrl.training.hosts import from_every_host, leader_logger
 from jaxrl.training.job import Job
 from jaxrl.training.step import Programs, on_devices
@@ -27,7 +30,25 @@ from jaxrl.training.step import Programs, on_devices
 logger = leader_logger(__name__)
 
 
+class _Judged(NamedTuple):
+    completions: Completions
+    verdicts: list[Any]
+
+    def to_bytes(self) -> bytes:
+        file = io.BytesIO()
+        np.savez(file, verdicts=json.dumps(self.verdicts).encode(), **self.completions._asdict())
+        return file.getvalue()
+
+    @classmethod
+    def from_bytes(cls, contents: bytes) -> Self:
+        arrays = dict(np.load(io.BytesIO(contents)))
+        verdicts = json.loads(arrays.pop("verdicts").item())
+        return cls(Completions(**arrays), verdicts)
+
+
 class RolloutFeed(Feed):
+    samples = True
+
     def __init__(
         self, job: Job, grid: Grid, programs: Programs, longest_prompt: int, most_tiles: int, stop_ids: tuple[int, ...]
     ) -> None:
@@ -76,34 +97,44 @@ class RolloutFeed(Feed):
         images = self.objective.images
         return ids, lengths, names, images.pictures(members, ids, self.tiles) if images and self.tiles else None
 
-    def prepare(self, examples: Sequence[Example], number: int, *, training: bool) -> Pending:
+    def prepare(
+        self, examples: Sequence[Example], number: int, *, training: bool, record: bytes | None = None
+    ) -> Pending:
         local = self.programs.local_rows(self.rows)
         parts = [
             self.inputs(prompts, local, index * self.rows, number, training)
             for index, prompts in enumerate(in_batches(examples, self.rows))
         ]
 
-        def roll_out(params: Params, state: TrainerState) -> list[Batch]:
+        def roll_out(params: Params, state: TrainerState) -> Updates:
             drawn, seen = [], []
             for part in parts:
                 *inputs, pictures = on_devices(part, self.programs.by_rows)
                 if self.features:
-                    seen.append(pictures := self.features.see(params, pictures))
-                drawn.append(self.sample(params, *inputs, pictures))
-            drawn = jax.device_get(drawn)
-            completions = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(examples)], *drawn)
-            if not np.isfinite(completions.logps).all():
-                raise RunError(
-                    f"After step {state.global_step}, the model's probabilities are non-finite. Check its weights, "
-                    "lower optimizer.learning_rate, or set model.dtype=float32."
-                )
-            verdicts = from_every_host(lambda: self._judge_own_share(examples, completions, state))
-            batches = self.objective.batches(examples, completions, [x for x in verdicts if x is not None], self.grid)
+                    seen.append(pictures := stopping.launch(self.features.see, params, pictures))
+                if record is None:
+                    drawn.append(stopping.fetch(stopping.launch(self.sample, params, *inputs, pictures)))
+            judged = _Judged.from_bytes(record) if record else self._judge(examples, drawn, state)
+            batches = self.objective.batches(examples, judged.completions, judged.verdicts, self.grid)
             for warning in batches[0].rollout.warnings if training else ():
                 self._warn(warning, state.global_step + 1)
-            return self.features.added_to(batches, seen) if self.features else batches
+            if self.features:
+                stopping.check()
+                batches = self.features.added_to(batches, seen)
+            return Updates(batches, judged.to_bytes)
 
         return roll_out
+
+    def _judge(self, prompts: Sequence[Example], drawn: list[Completions], state: TrainerState) -> _Judged:
+        completions = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(prompts)], *drawn)
+        if not np.isfinite(completions.logps).all():
+            raise RunError(
+                f"After step {state.global_step}, the model's probabilities are non-finite. Check its weights, "
+                "lower optimizer.learning_rate, or set model.dtype=float32."
+            )
+        judge = partial(self._judge_own_share, prompts, completions, state)
+        verdicts = from_every_host(lambda: stopping.anywhere(judge))
+        return _Judged(completions, [verdict for verdict in verdicts if verdict is not None])
 
     def _sample(
         self,

@@ -6,31 +6,28 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from typing import Any
 
 import jax
 
-from jaxrl.data.report import Report
-from jaxrl.errors import RunError, UserError
-from jaxrl.storage import is_remote, locate, publish_text, reading
+from jaxrl.data.dataset import Dataset
+from jaxrl.errors import RunError, TransientError, UserError
+from jaxrl.storage import Outage, is_remote, locate, publish_text, reading
 from jaxrl.training.checkpoints import FORMAT_VERSION, refuse_a_newer_format, saved_steps
-from jaxrl.training.config import Config, meaning
-from jaxrl.training.config_file import dump_config, load_config
-from jaxrl.training.hosts import from_every_host, from_leader
+from jaxrl.training.config_file import dump_config
+from jaxrl.training.hosts import from_every_host, from_leader, leader_logger
 from jaxrl.training.job import Job
 from jaxrl.training.lock import locked
 from jaxrl.training.log import COMPLETIONS, METRICS, PREDICTIONS
 from jaxrl.training.pages.report import REPORT
+from jaxrl.training.resuming import compare, digests_of, sampling_of
 
 _MANIFEST, _DATA_REPORT, _PROBE = "run.json", "data_report.json", ".probe"
 _PROBE_SECONDS = 10
 
-_DIGESTS = {
-    "model": "the starting model's weights or architecture differ",
-    "data": "the training tokens differ: the data, the tokenizer, its chat template or a length limit changed",
-}
+logger = leader_logger(__name__)
 
 
 class RunFolder:
@@ -40,6 +37,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"
+        self.cache = self.path / "cache"
         self.base = self.path / "base"
         """The starting model's config and tokenizer, so that a run can be exported without that model."""
         self._lock_lost = threading.Event()
@@ -78,6 +76,8 @@ class RunFolder:
                         self.path.mkdir(parents=True, exist_ok=True)
                     self._refuse_foreign_files()
                     self._lock_lost = stack.enter_context(locked(self.path))
+                except Outage as error:
+                    raise TransientError(f"Cannot open {self.path}: {error.strerror}. Try again.") from error
                 except OSError as error:
                     raise UserError(
                         f"output_dir: cannot write to {self.path} ({error.strerror or error}). Choose another folder."
@@ -95,31 +95,30 @@ class RunFolder:
         if not self.is_held:
             raise RunError(f"Another run took over {self.path} while this one was cut off from it. Let that one go on.")
 
-    def begin(self, job: Job, data_digest: str, reports: dict[str, Report], started: datetime) -> bool:
+    def begin(self, job: Job, datasets: dict[str, Dataset], started: datetime) -> bool:
         """Records a new run, or checks that this one continues the old. False if that has already finished."""
         config, pretrained, lora = job.config, job.pretrained, job.model.lora
-        digests = {"model": pretrained.digest, "data": data_digest}
+        new = {
+            "format_version": FORMAT_VERSION,
+            "started": started.isoformat(),
+            "finished": False,
+            "digests": digests_of(job, datasets["train"]),
+            "sampling": sampling_of(job),
+            "base_model": pretrained.address,
+            "base_revision": pretrained.files.revision,
+            "lora": lora and dataclasses.asdict(lora),
+            "config": config.model_dump(mode="json", exclude={"distributed"}),
+        }
         if (self.path / _MANIFEST).exists():
-            manifest = self.manifest()
+            old = self.manifest()
             # Without a checkpoint nothing can be lost, so a run that failed early may restart with other settings.
-            if manifest["finished"] or saved_steps(self.checkpoints):
-                self._refuse_changes(manifest, config, digests)
-            if manifest["finished"]:
+            if old["finished"] or saved_steps(self.checkpoints):
+                self._check_changes(old, new, datasets["train"])
+            if old["finished"]:
                 return False
-        self._write_manifest(
-            {
-                "format_version": FORMAT_VERSION,
-                "started": started.isoformat(),
-                "finished": False,
-                "digests": digests | {"base_model": pretrained.base_digest},
-                "base_model": pretrained.address,
-                "base_revision": pretrained.files.revision,
-                "lora": lora and dataclasses.asdict(lora),
-                "config": config.model_dump(mode="json", exclude={"distributed"}),
-            }
-        )
+        self._write_manifest(new)
         publish_text(self.config, dump_config(config))
-        report = {split: dataclasses.asdict(report) for split, report in reports.items()}
+        report = {split: dataclasses.asdict(dataset.report) for split, dataset in datasets.items()}
         publish_text(self.path / _DATA_REPORT, json.dumps(report) + "\n")
         pretrained.save_description(self.base, "float32")
         return True
@@ -130,21 +129,26 @@ class RunFolder:
     def _write_manifest(self, manifest: dict[str, Any]) -> None:
         publish_text(self.path / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
 
-    def _refuse_changes(self, manifest: dict[str, Any], config: Config, digests: dict[str, str]) -> None:
-        # Not from config.yaml, which the user may have edited and passed back to us.
-        old, new = meaning(load_config(manifest["config"])), meaning(config)
-        changes = [
-            f"{key} was {old.get(key)}, and is now {new.get(key)}" for key in old | new if old.get(key) != new.get(key)
-        ]
-        changes += [change for key, change in _DIGESTS.items() if manifest["digests"][key] != digests[key]]
-        if not changes:
-            return
-        if manifest["finished"]:
-            state, remedy = "a finished run", f"To train its model further, also set model.name={self.model}."
-        else:
-            state, remedy = "an unfinished run", "To resume it, undo these changes."
-        lines = [f"{self.path} holds {state} with other settings:", *(f"  {change}" for change in changes)]
-        raise UserError("\n".join([*lines, f"Choose another output_dir. {remedy}"]))
+    def _check_changes(self, old: dict[str, Any], new: dict[str, Any], train: Dataset) -> None:
+        changes = compare(old, new, lambda: self._records_read(old) == train.records_read)
+        if changes.refused:
+            if old["finished"]:
+                state, remedy = "a finished run", f"To train its model further, also set model.name={self.model}."
+            else:
+                state, remedy = "an unfinished run", "To resume it, undo these changes."
+            lines = [f"{self.path} holds {state} with other settings:", *(f"  {change}" for change in changes.refused)]
+            raise UserError("\n".join([*lines, f"Choose another output_dir. {remedy}"]))
+        outcome = "The run has finished, and is not trained again" if old["finished"] else "The run goes on"
+        for change in changes.allowed:
+            logger.warning(f"{change} {outcome}; to start afresh, choose another output_dir.")
+
+    def _records_read(self, manifest: dict[str, Any]) -> int | None:
+        """How many records the run found in its training sources, held-out ones included."""
+        splits = ("train", "eval") if manifest["config"]["data"]["eval_fraction"] else ("train",)
+        with suppress(FileNotFoundError, ValueError, KeyError), reading(self.path / _DATA_REPORT):
+            reports = json.loads((self.path / _DATA_REPORT).read_bytes())
+            return sum(reports[split]["read"] for split in splits)
+        return None
 
     def _refuse_foreign_files(self) -> None:
         if (self.path / _MANIFEST).exists():

@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, Key
 from jaxrl.models.base import Params, merge
 from jaxrl.models.sharding import RULES, platform_of
 from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, Objective
+from jaxrl.training import stopping
 
 
 class State(NamedTuple):
@@ -69,6 +70,7 @@ class Programs:
         self.objective, self.optimizer, self.schedule, self.mesh = objective, optimizer, schedule, mesh
         self.everywhere = NamedSharding(mesh, PartitionSpec())
         self.by_rows = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
+        self._queued: Losses | None = None
 
         model = objective.model
         params, _ = model.split(model.abstract_params(mesh))
@@ -103,12 +105,19 @@ class Programs:
     def add_batch(
         self, accumulator: Accumulator, state: State, fixed: Fixed, batch: Batch, step: int = 0
     ) -> tuple[Accumulator, list[Losses]]:
-        """Queues every microbatch, and returns without waiting for the devices."""
+        """Queues the microbatches, each while the one before it runs, and does not wait for the last."""
         weights = {name: np.float32(weight) for name, weight in batch.weights.items()}
         parts = []
         for index, microbatch in enumerate(batch.microbatches):
-            number = np.array([step, index], np.uint32)
-            accumulator, losses = self.accumulate(accumulator, state, fixed, self.place(microbatch), weights, number)
+            arguments = accumulator, state, fixed, self.place(microbatch), weights, np.array([step, index], np.uint32)
+            # A step can be given up half-way, unless it has already changed the carry.
+            if index == 0 or accumulator.carry is None:
+                accumulator, losses = stopping.launch(self.accumulate, *arguments)
+            else:
+                accumulator, losses = self.accumulate(*arguments)
+            # Not further ahead, since a stop must wait for all that is queued.
+            jax.block_until_ready(self._queued)
+            self._queued = losses
             parts.append(losses)
         return accumulator, parts
 

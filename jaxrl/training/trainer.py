@@ -2,23 +2,27 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 
 import jax
 
 from jaxrl.errors import RunError, UserError
+from jaxrl.models.folder import is_whole
 from jaxrl.storage import reading
+from jaxrl.training.checkpoints import saved_steps
 from jaxrl.training.config_file import ConfigLike, load_config
+from jaxrl.training.export import restore_weights
 from jaxrl.training.hosts import from_leader, leader_logger, together
 from jaxrl.training.job import Job, RewardFunctions
 from jaxrl.training.log import last_line
-from jaxrl.training.loop import Run
+from jaxrl.training.loop import Run, write_results
 from jaxrl.training.metrics import Metrics
 from jaxrl.training.reading import Rows
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.runtime import start_runtime
+from jaxrl.training.stopping import Stop
 
 logger = leader_logger(__name__)
 
@@ -46,30 +50,50 @@ def train(
     such as a `datasets.Dataset`, and take the place of `data.train` and `data.eval`. `reward_funcs` has
     TRL's signature, and takes the place of `objective.rewards`.
 
-    A mistake in the config or the data raises `UserError` before any weights load. After SIGTERM or Ctrl-C
-    the run saves, and then raises `SystemExit` or `KeyboardInterrupt`.
+    A mistake in the config or the data raises `UserError` before any weights load. However the run ends, its last
+    finished step is saved first. After a signal it then raises `SystemExit`, or `KeyboardInterrupt` for Ctrl-C.
     """
-    config = load_config(config)
-    start_runtime(config)
-    folder = together(lambda: RunFolder(config.output_dir or f"runs/{config.objective.name}"))
-    job = together(lambda: Job(config, jax.devices(), reward_funcs))
-    # A chat template may write the date, which must not change when the run resumes.
-    started = datetime.fromisoformat(from_leader(folder.start_time))
-    datasets = job.read("train", "eval", train_data=train_data, eval_data=eval_data, now=started)
-    if "train" not in datasets:
-        raise UserError("data.train is required. Set it to a data file.")
-    run = Run(job, folder, datasets)
 
-    with folder.held():
-        reports = {split: dataset.report for split, dataset in datasets.items()}
-        if from_leader(lambda: folder.begin(job, datasets["train"].digest, reports, started)):
-            with _explained_if_out_of_memory():
-                run.complete()
+    def prepare() -> tuple[Run, datetime]:
+        folder = together(lambda: RunFolder(settings.output_dir or f"runs/{settings.objective.name}"))
+        job = together(lambda: Job(settings, jax.devices(), reward_funcs))
+        # A chat template may write the date, which must not change when the run resumes.
+        started = datetime.fromisoformat(from_leader(folder.start_time))
+        datasets = job.read("train", "eval", train_data=train_data, eval_data=eval_data, now=started)
+        if "train" not in datasets:
+            raise UserError("data.train is required. Set it to a data file.")
+        return Run(job, folder, datasets), started
+
+    settings = load_config(config)
+    with Stop() as stop, ExitStack() as stack, _explained_if_out_of_memory():
+        stop.anywhere(lambda: start_runtime(settings))
+        stop.anywhere(stop.include_other_hosts)
+        run, started = stop.anywhere(prepare)
+        folder = run.folder
+        stop.anywhere(lambda: stack.enter_context(folder.held()))
+        if stop.anywhere(lambda: from_leader(lambda: folder.begin(run.job, run.datasets, started))):
+            run.complete()
             logger.info(f"Done. The tuned model is in {folder.model}.")
         else:
+            stop.anywhere(lambda: _restore_results(run))
             logger.info(f"This run has already finished, and its model is in {folder.model}.")
-        metrics = from_leader(lambda: last_line(folder.path))
+        metrics = from_leader(lambda: run.log.last if run.log else last_line(folder.path))
     return TrainResult(os.fspath(folder.path), os.fspath(folder.model), metrics)
+
+
+def _restore_results(run: Run) -> None:
+    """Writes a finished run's exports again from its last checkpoint, if any part of them is gone."""
+    job, folder = run.job, run.folder
+    exports = [folder.model, folder.adapter] if job.model.lora else [folder.model]
+    if from_leader(lambda: all(map(is_whole, exports))):
+        return
+    if (step := from_leader(lambda: max(saved_steps(folder.checkpoints), default=0))) < run.steps:
+        raise UserError(
+            f"{folder.path} holds a finished run, but its model and its last checkpoint are gone. "
+            "Restore either from a copy, or choose another output_dir to train again."
+        )
+    logger.warning(f"The exported model is missing or not whole. Writing it again from step {step}.")
+    write_results(job, folder, restore_weights(folder, job.model, job.mesh, step).trees["params"])
 
 
 @contextmanager

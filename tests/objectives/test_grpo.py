@@ -52,7 +52,7 @@ def first_update(config, reward_funcs=None, iteration=0):
     dataset, programs = job.read("train")["train"], job.programs(steps=1)
     grid, reference = job.grid(programs, dataset), job.load_starting_weights(programs.abstract_state.params)
     pending = make_feed(job, programs, grid, dataset).prepare(dataset.examples[:3], 0, training=True)
-    batch = pending(reference if iteration else nudged(reference), TrainerState(0, 1, 0))[iteration]
+    batch = pending(reference if iteration else nudged(reference), TrainerState(0, 1, 0)).batches[iteration]
     held, state = Fixed({}, reference if config.objective.beta else None), State(nudged(reference), ())
     accumulator, parts = jax.device_get(programs.add_batch(programs.start_accumulator(), state, held, batch))
     outcome = Outcome(
@@ -180,7 +180,7 @@ def test_resume_is_bit_identical_and_each_program_compiles_once(configure, grpo,
         jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'unbroken'}"))
     assert [caplog.text.count(f"Compiling jit({name})") for name in ("_sample", "_accumulate", "_update")] == [1, 1, 1]
     interrupted(configure(*settings), after=3)
-    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["4"]
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["3"]
     final = jaxrl.train(configure(*settings)).metrics
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
     samples = (tmp_path / "run" / "completions.jsonl").read_text()

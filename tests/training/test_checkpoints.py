@@ -95,7 +95,7 @@ def test_a_failed_write_gives_a_message_and_leaves_the_last_checkpoint_usable(co
 
 def test_a_checkpoint_records_its_format(configure, tmp_path):
     jaxrl.train(configure())
-    assert json.loads((tmp_path / "run/checkpoints/5/about/metadata").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "run/checkpoints/5/about/metadata").read_text())["format_version"] == 2
 
 
 def test_the_selfcheck_passes_and_leaves_nothing_behind(tmp_path, capsys):

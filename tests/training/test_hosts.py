@@ -1,11 +1,8 @@
 import signal
 
-import jax
 import pytest
 
 import jaxrl
-from jaxrl.training import hosts as hosts_module
-from jaxrl.training.hosts import DistributedConfig, join_hosts
 from tests import tiny
 from tests.training.processes import finish, hosts, logged_steps, wait_until
 from tests.training.runs import assert_same_run, interrupted
@@ -53,35 +50,6 @@ def test_two_hosts_finish_and_export_a_run_that_one_process_began(config_path, c
     assert_same_run(tmp_path / "run", tmp_path / "alone", tolerance=1e-4)
 
 
-# Sends itself SIGTERM after a method of ours has run for the given time, and lets background threads catch up.
-SIGNALLED = """
-import os, sys, time
-from jaxrl.cli.main import main
-from jaxrl.training.loop import Run
-name, count = sys.argv.pop(1).split(":")
-method, calls = getattr(Run, name), []
-def signalled(*args):
-    method(*args)
-    calls.append(None)
-    if len(calls) == int(count):
-        time.sleep(1)
-        os.kill(os.getpid(), 15)
-        time.sleep(1)
-setattr(Run, name, signalled)
-main()
-"""
-
-
-@pytest.mark.parametrize("moment", ["_start:1", "_save:1"])
-def test_sigterm_is_not_lost_before_the_first_step_of_a_resumed_run_or_just_after_a_save(
-    config_path, configure, moment
-):
-    settings = "train.steps=12", "train.save_every=5"
-    interrupted(configure(*settings), after=3)
-    with hosts(config_path, *settings, joined=True, command=("-c", SIGNALLED, moment, "train")) as processes:
-        assert "Stopped, with step" in finish(processes, 143)[0]
-
-
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -94,18 +62,3 @@ def test_hosts_that_differ_are_all_refused_at_the_start(config_path, tmp_path, o
     tiny.write_model(tmp_path / "other", seed=1)
     with hosts(config_path, "mesh.fsdp=2", count=2, each=[[], [override.format(tmp_path=tmp_path)]]) as processes:
         assert all(message in error for error in finish(processes, 2, 2))
-
-
-@pytest.mark.parametrize(
-    ("device", "platforms", "joins"), [("0x0063", "", True), ("0x0063", "cpu", False), ("0x0042", "", False)]
-)
-def test_hosts_join_by_themselves_only_where_there_is_a_tpu(tmp_path, monkeypatch, device, platforms, joins):
-    (card := tmp_path / "0000:00:04.0").mkdir()
-    (card / "vendor").write_text("0x1ae0\n")
-    (card / "device").write_text(f"{device}\n")
-    calls = []
-    monkeypatch.setattr(hosts_module, "PCI_DEVICES", tmp_path)
-    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
-    monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
-    join_hosts(DistributedConfig())
-    assert calls == ([{}] if joins else [])

@@ -114,7 +114,7 @@ def test_resuming_with_another_meaning_is_refused_with_the_differences(configure
     with pytest.raises(UserError, match="starting model's weights"):
         jaxrl.train(configure(f"model.name={tiny.write_model(tmp_path / 'other', seed=1)}"))
     tiny.write_lines(tmp_path / "train.jsonl", tiny.text_pairs(10, seed=2))
-    with pytest.raises(UserError, match="training tokens differ"):
+    with pytest.raises(UserError, match="training data differs"):
         jaxrl.train(configure())
     assert snapshot(tmp_path / "run") == before
 
@@ -142,7 +142,7 @@ def test_a_finished_run_is_never_overwritten(configure, tmp_path, request):
     assert snapshot(tmp_path / "run") == before
 
     manifest = tmp_path / "run" / "run.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
+    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 99'))
     with pytest.raises(UserError, match="Upgrade jaxrl"):
         jaxrl.train(configure())
     manifest.write_text('{"id": 1}')
@@ -210,6 +210,16 @@ def test_repeated_non_finite_steps_stop_the_run_which_can_then_resume(configure,
     assert math.isfinite(jaxrl.train(configure("train.steps=9")).metrics["loss"])
 
 
+def test_the_good_steps_before_a_divergence_are_saved(configure, tmp_path, monkeypatch, command):
+    jaxrl.train(configure("train.steps=2", f"output_dir={tmp_path / 'two'}"))
+    poison(monkeypatch, {3, 4, 5})
+    with pytest.raises(RunError, match=r"(?s)3 steps in a row.*Step 5 is saved"):
+        jaxrl.train(configure("train.steps=9"))
+    command("export", tmp_path / "run")
+    saved, expected = (tiny.read_weights(tmp_path / name) for name in ("run/model-5", "two/model"))
+    jax.tree.map(np.testing.assert_array_equal, saved, expected)
+
+
 def test_a_model_that_gives_nan_is_never_exported_and_a_mended_config_may_reuse_the_folder(configure, tmp_path):
     weights = tiny.read_weights(broken := tiny.write_model(tmp_path / "broken"))
     weights["model.norm.weight"][0] = np.nan
@@ -244,12 +254,12 @@ def test_precomputed_scores_hold_no_second_model_and_are_cached_by_all_that_they
     assert set(references) == {None}
 
 
-def test_the_host_waits_for_the_devices_only_at_logged_steps(configure, monkeypatch):
+def test_the_host_reads_results_from_the_devices_only_at_logged_steps(configure, monkeypatch):
     array = type(jnp.zeros(()))
     steps, waits, add_batch = [], set(), Programs.add_batch
     monkeypatch.setattr(Programs, "add_batch", lambda *args: steps.append(None) or add_batch(*args))
     # Every way to read an array on the host goes through one of these.
-    for name in ("__array__", "__float__", "__int__", "__bool__", "item", "tolist", "block_until_ready"):
+    for name in ("__array__", "__float__", "__int__", "__bool__", "item", "tolist"):
         method = getattr(array, name)
         monkeypatch.setattr(array, name, lambda *a, method=method, **k: waits.add(len(steps)) or method(*a, **k))
     jaxrl.train(configure("train.steps=7", "train.log_every=3"))

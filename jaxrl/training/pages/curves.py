@@ -1,6 +1,7 @@
 """The lines of `metrics.jsonl` as charts, in coordinates from 0 to 100."""
 
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -47,16 +48,29 @@ class Chart:
         return self.name in _ABOUT_THE_RUN
 
 
-def charts(lines: Iterable[Mapping[str, Any]], steps: int) -> list[Chart]:
-    """One for each metric, with its evaluation beside it. A value that is not finite is left out."""
-    series: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
-    for line in lines:
+class History:
+    """Each metric's steps and values, kept compactly, so that a long run's log need not be read for every report."""
+
+    def __init__(self, lines: Iterable[Mapping[str, Any]] = ()) -> None:
+        self._series: dict[str, dict[str, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
+        for line in lines:
+            self.add(line)
+
+    def add(self, line: Mapping[str, Any]) -> None:
+        """A value that is not finite is left out."""
         for key, value in line.items():
             if key not in _NOT_DRAWN and isinstance(value, int | float) and math.isfinite(value):
                 name = key.removeprefix("eval/")
-                series[name]["train" if name == key else "eval"].append((line["step"], value))
-    names = [*(name for name in _FIRST if name in series), *(name for name in series if name not in _FIRST)]
-    return [_chart(name, {split: np.array(x, float) for split, x in series[name].items()}, steps) for name in names]
+                self._series[name]["train" if name == key else "eval"].extend((line["step"], value))
+
+    def charts(self, steps: int) -> list[Chart]:
+        """One for each metric, with its evaluation beside it."""
+        names = [name for name in _FIRST if name in self._series]
+        names += [name for name in self._series if name not in _FIRST]
+        return [
+            _chart(name, {split: np.array(x).reshape(-1, 2) for split, x in self._series[name].items()}, steps)
+            for name in names
+        ]
 
 
 def figure(value: float) -> str:

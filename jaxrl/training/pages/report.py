@@ -12,19 +12,16 @@ from jaxrl.data.packing import Grid
 from jaxrl.objectives.on_policy import OnPolicy
 from jaxrl.storage import publish_text
 from jaxrl.training.config import flatten
-from jaxrl.training.hosts import is_leader, leader_logger
+from jaxrl.training.harmless import harmless
 from jaxrl.training.inspection.findings import summarise
 from jaxrl.training.inspection.lengths import Measured
 from jaxrl.training.inspection.rows import RowReader
 from jaxrl.training.inspection.shown import Row, kinds_in
 from jaxrl.training.job import Job
-from jaxrl.training.log import COMPLETIONS, METRICS, PREDICTIONS, read_lines
+from jaxrl.training.log import COMPLETIONS, PREDICTIONS, Log
 from jaxrl.training.pages import samples
-from jaxrl.training.pages.curves import charts
 from jaxrl.training.pages.rendering import render
 from jaxrl.training.step import Programs
-
-logger = leader_logger(__name__)
 
 REPORT = "report.html"
 _ROWS = 2
@@ -37,22 +34,15 @@ class RunReport:
     ) -> None:
         self._folder, self._job, self._datasets, self._steps = folder, job, datasets, steps
         self._reader = RowReader(programs, grid, datasets["train"])
-        self._written: int | None = None
 
-    def write(self, step: int) -> None:
-        """Brings the page up to that step, from the run folder's files. Only the leader does, and it never raises."""
-        if not is_leader() or step == self._written:
-            return
-        self._written = step
-        try:
-            publish_text(self._folder / REPORT, self._page(step))
-        except Exception as error:
-            logger.warning(f"{REPORT} was not written, which does the run no harm. {type(error).__name__}: {error}")
+    def write(self, step: int, log: Log) -> None:
+        """Brings the page up to the log, and puts it beside the log's files. It never raises."""
+        with harmless(f"Writing {REPORT}"):
+            publish_text(epath.Path(log.local, REPORT), self._page(step, log))
 
-    def _page(self, step: int) -> str:
-        lines = list(read_lines(self._folder / METRICS))
-        completions = samples.completions(self._folder / COMPLETIONS)
-        predictions = samples.predictions(self._folder / PREDICTIONS)
+    def _page(self, step: int, log: Log) -> str:
+        completions = samples.completions(epath.Path(log.local, COMPLETIONS))
+        predictions = samples.predictions(epath.Path(log.local, PREDICTIONS))
         rows = [] if predictions or isinstance(self._job.objective, OnPolicy) else self._rows
         return render(
             "report.html",
@@ -60,8 +50,8 @@ class RunReport:
             folder=self._folder.name,
             step=step,
             steps=self._steps,
-            last=lines[-1] if lines else {},
-            charts=charts(lines, max(step, 1)),
+            last=log.last,
+            charts=log.history.charts(max(step, 1)),
             completions=completions,
             predictions=predictions,
             rows=rows,
