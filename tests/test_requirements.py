@@ -1,12 +1,13 @@
 """pyproject.toml, the pinned versions and the imports agree. If the lock is behind, run `make lock`."""
 
 import ast
+import re
 import sys
 from importlib.metadata import packages_distributions
 
 from packaging.utils import canonicalize_name
 
-from tests.requirements import LOCK, LOCKED_EXTRAS, ROOT, allows, declared, pins
+from tests.requirements import LOCK, LOCK_PYTHON, LOCKED_EXTRAS, ROOT, allows, declared, pins
 
 
 def test_the_lock_satisfies_pyproject():
@@ -19,6 +20,14 @@ def test_the_lock_has_the_chosen_versions():
     locked = pins(LOCK)
     assert chosen.keys() - locked.keys() == {"mypy", "ruff", "uv"}
     assert {name for name in chosen.keys() & locked.keys() if chosen[name] != locked[name]} == set()
+
+
+def test_the_lock_the_workers_and_the_figures_have_one_stack():
+    locked = pins(LOCK)
+    assert f"\nLOCK_PYTHON = {LOCK_PYTHON}\n" in (ROOT / "Makefile").read_text()
+    assert f"python_version={LOCK_PYTHON}." in (ROOT / "tpu/lib/versions.sh").read_text()
+    documented = re.search(r"Python (\S+), with jax (\S+) and libtpu (\S+)\.", (ROOT / "docs/tpu.md").read_text())
+    assert documented.groups() == (LOCK_PYTHON, locked["jax"], locked["libtpu"])
 
 
 def imported_modules():
