@@ -43,9 +43,11 @@ class Dialect:
 
         `variables` go to every rendering. With `typed` as None, it is true only if plain content is not written.
         """
-        self._source, self._variables, self._placeholder = source, variables, placeholder
+        self._source, self._placeholder = source, placeholder
         self.has_generation_marks = bool(re.search(r"{%-?\s*generation\s*-?%}", source))
         self._words = set(re.findall(r"\w+", source))
+        # transformers copies every variable at each rendering.
+        self._variables = {name: value for name, value in variables.items() if name in self._words}
         self._roles = {role: usual for role, usual in _STAND_IN_ROLES.items() if not re.search(f"{role}['\"]", source)}
         self._typed = bool(typed)
         self._stray_header = ""
@@ -132,6 +134,8 @@ class Dialect:
             reasoning, text = split_reasoning(message)
             if text != message["content"]:
                 message = with_content(message, text) | {"reasoning_content": reasoning}
+        if len(message) == 2 and not self._typed and message["role"] not in self._roles:
+            return message
         spelt = {key: value for key, value in message.items() if key not in _OURS}
         spelt["role"] = self._roles.get(message["role"], message["role"])
         if self._typed:

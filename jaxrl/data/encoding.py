@@ -14,7 +14,6 @@ from jaxrl.data.dialects import Span
 from jaxrl.data.drafts import Draft, Tokens
 from jaxrl.data.example import Example
 from jaxrl.data.fitting import Answer, Fitter, Passage, Prompt
-from jaxrl.data.messages import parts_of
 from jaxrl.data.overlong import with_old_turns_as_cut, within_reach, without_old_turns
 from jaxrl.data.pairs import common_length
 from jaxrl.data.records import IMAGE_FIELDS, Content, Dropped, Messages, Record, images_in
@@ -39,6 +38,7 @@ class Encoder:
         self._templates = Templates(tokenizer, config.chat_template_kwargs, self.now)
         bos = tokenizer.bos_token_id
         self._bos = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
+        self._eos = tokenizer.eos_token or ""
         self._special = self._pattern_of(tokenizer.all_special_tokens)
         self._markers = marker_ids(tokenizer)
         self._protected: list[int] = []
@@ -115,13 +115,14 @@ class Encoder:
             if is_empty(prompt):
                 record.notes.add("the prompt is empty")
             alone, tails = self._parted(record, prompt, answers, opening.ids, wholes, spans)
-            excess = self.fitter.excess(len(alone), max((len(tail.ids) for tail in tails), default=0))
-            if isinstance(prompt, list) and (shorter := without_old_turns(record, prompt, texts[0], opening, excess)):
-                example = self.finish(self._answers(record, shorter[0], answers))
-                return with_old_turns_as_cut(example, alone, shorter[1], with_answer=False)
+            if isinstance(prompt, list):
+                excess = self.fitter.excess(len(alone), max((len(tail.ids) for tail in tails), default=0))
+                if shorter := without_old_turns(record, prompt, texts[0], opening, excess):
+                    example = self.finish(self._answers(record, shorter.messages, answers))
+                    return with_old_turns_as_cut(example, alone, shorter.start, with_answer=False)
             passages = partial(self._passages, template, prompt, texts[0], opening, len(alone))
             example = self.fitter.fit(record, Prompt(alone, passages), tails)
-            if len(tails) > 1 and np.array_equal(example.answers[0], example.answers[1]):
+            if len(tails) > 1 and example.answers[0].tobytes() == example.answers[1].tobytes():
                 are_equal = tails[0].ids == tails[1].ids
                 record.notes.add("the answers are equal" if are_equal else "the answers differ only after the cut")
             return example
@@ -172,8 +173,8 @@ class Encoder:
                 raise Dropped("an answer has no tokens")
             start, end = int(places[0]), int(places[-1]) + 1
             if shorter := without_old_turns(record, messages, text, whole, self.fitter.excess(start, end - start)):
-                example = self.finish(self._conversation(record, shorter[0], unscored))
-                return with_old_turns_as_cut(example, whole.ids[:end], shorter[1], with_answer=True)
+                example = self.finish(self._conversation(record, shorter.messages, unscored))
+                return with_old_turns_as_cut(example, whole.ids[:end], shorter.start, with_answer=True)
             self._note_a_missing_end(record, (whole.ids[place] for place in places[::-1]))
             passages = partial(self._passages, template, messages[: scored[0]], text, whole, start)
             answer = Answer(whole.ids[start:end], trained[start:end])
@@ -220,7 +221,7 @@ class Encoder:
         for name in IMAGE_FIELDS:
             if name in record.fields and images_in(record.fields[name]):
                 raise record.error(name, remedy)
-        if not isinstance(content, str) and any("text" not in part for turn in content for part in parts_of(turn)):
+        if isinstance(content, list) and any("text" not in part for turn in content for part in turn.get("parts", ())):
             raise record.error("content", remedy)
 
     def _template(self, record: Record, prompt: Messages, *answers: Messages) -> Template:
@@ -242,5 +243,4 @@ class Encoder:
         return Tokens(self._bos + tokens.ids, tokens.encoding)
 
     def _closed(self, text: str) -> str:
-        eos = self.tokenizer.eos_token or ""
-        return text if text.rstrip().endswith(eos) else text + eos
+        return text if text.rstrip().endswith(self._eos) else text + self._eos

@@ -59,8 +59,8 @@ class Example:
 
 def check_vocabulary(example: Example, record: Record, vocabulary: int) -> None:
     # JAX would silently look up the last row of the embedding.
-    if (largest := max(ids.max(initial=0) for ids in (example.prompt, *example.answers))) >= vocabulary:
+    if (largest := np.concatenate([example.prompt, *example.answers]).max(initial=0)) >= vocabulary:
         raise UserError(
             f"{record.place}: the tokenizer gives token {largest}, but the model has only {vocabulary}. "
-            "Use the model's own tokenizer, or resize its embedding in transformers first."
+            "Use the model's own tokenizer, or for a decoder set model.resize_token_embeddings=true."
         )

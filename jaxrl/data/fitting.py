@@ -60,6 +60,9 @@ class Fitter:
             return shorten(record, prompt, most, most)
         limit, longest = self.config.max_length, max(len(answer.ids) for answer in answers)
         most = self.config.max_prompt_length or limit - 1
+        if len(prompt.ids) <= min(most, limit - longest):
+            whole = tuple(np.array(answer.ids, np.int32) for answer in answers)
+            return Example(np.array(prompt.ids, np.int32), whole, np.concatenate([x.trained for x in answers]))
         if longest > (room := limit - min(len(prompt.ids), most)):
             # Rounds of tool use go from the end, so that each turn that stays has all that it follows from.
             ends = [answer.turn_ends for answer in answers]

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxrl.data.drafts import Tokens
 from jaxrl.data.example import Cut, Example
-from jaxrl.data.messages import SYSTEM_ROLES, Message, split_reasoning
+from jaxrl.data.messages import END_THINK, SYSTEM_ROLES, Message, parts_of, split_reasoning, with_content
 from jaxrl.data.records import Content, Dropped, Messages, Record
 from jaxrl.errors import UserError
 
@@ -19,20 +20,19 @@ _MOST_CHARACTERS_A_TOKEN = 32
 _ALWAYS_TOKENISED = 2**16
 
 
+class Shorter(NamedTuple):
+    messages: Messages
+    start: int
+    """The token at which the turns that are gone began."""
+
+
 def within_reach(record: Record, content: Content, limit: int, *, is_answer: bool = False) -> Content:
     """`content` without what no cut to `limit` tokens would keep, so that a vast record costs no more than others."""
     reach = max(limit * _MOST_CHARACTERS_A_TOKEN, _ALWAYS_TOKENISED)
-
-    def ends_of(text: str) -> str:
-        if len(text) <= 2 * reach:
-            return text
-        record.notes.add(_VAST)
-        return text[:reach] + text[-reach:]
-
     if record.images:
         return content
     if isinstance(content, str):
-        return ends_of(content)
+        return _ends(record, content, reach)
     if len(content) <= limit and sum(map(_size, content)) <= reach:
         return content
     # Each turn takes a token at least, which is what so many characters do.
@@ -48,21 +48,11 @@ def within_reach(record: Record, content: Content, limit: int, *, is_answer: boo
         kept = _from_turn(content, first)
     if len(kept) < len(content):
         record.notes.add(_VAST)
-    clipped = []
-    for message in kept:
-        texts = {key: ends_of(message[key]) for key in ("content", "reasoning_content") if key in message}
-        if texts["content"] is not message["content"]:
-            if not message.get("reasoning_content") and (reasoning := split_reasoning(message)[0]):
-                texts["content"] = f"<think>\n{ends_of(reasoning)}\n</think>\n\n{ends_of(split_reasoning(message)[1])}"
-            message = {key: value for key, value in message.items() if key != "parts"}
-        clipped.append(message | texts)
-    return clipped
+    return [_with_ends(record, message, reach) if _size(message) > 2 * reach else message for message in kept]
 
 
-def without_old_turns(
-    record: Record, messages: Messages, text: str, tokens: Tokens, excess: int
-) -> tuple[Messages, int] | None:
-    """The messages less the oldest exchanges that take `excess` tokens, and the token at which those begin.
+def without_old_turns(record: Record, messages: Messages, text: str, tokens: Tokens, excess: int) -> Shorter | None:
+    """The messages less the oldest exchanges that take `excess` tokens.
 
     The system's messages and the last exchange always stay. Gives None if there is nothing else, or no excess.
     """
@@ -78,7 +68,7 @@ def without_old_turns(
     before = np.searchsorted(tokens.spans[:, 1], [places[start] for start in starts], side="right")
     enough = (start for start, count in zip(starts, before, strict=True) if count - before[0] >= excess)
     record.notes.add(_LOST_OLD_TURNS)
-    return _from_turn(messages, next(enough, starts[-1])), int(before[0])
+    return Shorter(_from_turn(messages, next(enough, starts[-1])), int(before[0]))
 
 
 def with_old_turns_as_cut(example: Example, ids: list[int], start: int, *, with_answer: bool) -> Example:
@@ -116,6 +106,24 @@ def too_long(record: Record, problem: str, limits: Mapping[str, int | None]) -> 
     return UserError(
         f"{record.place}: {problem}, and {named}. Raise the limit, or set data.if_too_long to cut or drop."
     )
+
+
+def _ends(record: Record, text: str, reach: int) -> str:
+    if len(text) <= 2 * reach:
+        return text
+    record.notes.add(_VAST)
+    return text[:reach] + text[-reach:]
+
+
+def _with_ends(record: Record, message: Message, reach: int) -> Message:
+    """The reasoning and the text each keep their two ends, and so the tag between them stays."""
+    if any("text" not in part for part in parts_of(message)):
+        return message
+    pieces = message["content"].partition(END_THINK)
+    clipped = with_content(message, "".join(_ends(record, piece, reach) for piece in pieces))
+    if "reasoning_content" in message:
+        clipped["reasoning_content"] = _ends(record, message["reasoning_content"], reach)
+    return clipped
 
 
 def _size(message: Message) -> int:

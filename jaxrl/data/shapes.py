@@ -58,10 +58,10 @@ class _Reading:
         self.rivals: list[str] = []
 
     def tidy(self, name: str, value: Any) -> Any:
-        if isinstance(value, str):
-            if not self.has_turns or name == "text":
-                return value
+        if isinstance(value, str) and self.has_turns and name != "text":
             value = from_text(self._record, name, value, must_be_messages=name in CONVERSATIONS)
+        if isinstance(value, str):
+            return value
         # As a Python float, the float32 0.1 would be 0.10000000149011612.
         if isinstance(value, np.floating):
             value = float(str(value))
@@ -112,6 +112,9 @@ class _Reading:
     def preference(self) -> dict[str, Any]:
         if not self._fields.keys() >= {*_PAIR}:
             return {}
+        # The commonest record has no rivals to look for.
+        if len(self._fields) == 3 and self._fields.get("prompt") and self._is_an_answer(self._fields["chosen"]):
+            return self._as_they_are("prompt", *_PAIR)
         question, chosen = self._question(), self._fields["chosen"]
         if role_of(chosen, 0) not in (None, "assistant") and not (question and role_of(self._fields[question], 0)):
             return self._whole_conversations(question)
@@ -133,6 +136,12 @@ class _Reading:
             pair = Record(self.preference(), self._record.number, self._record.place)
             return {"prompt": read_pair(pair)[0]}
         return {}
+
+    def _is_an_answer(self, value: Any) -> bool:
+        """Whether `value` follows on from the prompt as it is: text after text, or the assistant after other turns."""
+        if isinstance(self._fields["prompt"], str):
+            return isinstance(value, str) and isinstance(self._fields["rejected"], str)
+        return isinstance(self._fields["prompt"], list) and role_of(value, 0) == "assistant"
 
     def _prefers_parts(self, question: str, answer: str, whole: str | None) -> bool:
         """Whether to read a question and its answer, and not the conversation or the text beside them."""

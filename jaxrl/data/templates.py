@@ -89,6 +89,8 @@ class Templates:
                 f"{record.place} holds messages, but the model has no chat template. "
                 "Set model.chat_template_path, choose an instruction-tuned model, or use plain text."
             )
+        if record.fields.keys().isdisjoint(("tools", "chat_template_kwargs")) and "tools" not in self._options:
+            return Template(self._dialect(False), record, {"tools": None})
         own = parsed(record, "chat_template_kwargs", record.take("chat_template_kwargs"))
         if not isinstance(own, Mapping | None):
             raise record.error("chat_template_kwargs", f"expected an object, but found {own!r:.60}.")

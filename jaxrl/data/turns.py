@@ -100,11 +100,13 @@ def role_of(value: Any, index: int) -> str | None:
 
 def words_of(value: Any) -> str:
     """All the text in a field, with its white space evened out."""
+    if isinstance(value, str):
+        return " ".join(value.split())
     if isinstance(value, Mapping):
         return words_of(value.get("content") or value.get("text"))
     if isinstance(value, list | tuple):
         return " ".join(map(words_of, value))
-    return "" if value is None else " ".join(str(value).split())
+    return "" if value is None else words_of(str(value))
 
 
 def holds(whole: Any, part: Any) -> bool:
