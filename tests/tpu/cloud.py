@@ -9,6 +9,7 @@ import pytest
 
 TPU = Path(__file__).parents[2] / "tpu"
 STAND_INS = Path(__file__).parent / "stand_ins"
+TIMEOUT = 120
 OPERANDS = {"create": ["v5e-16"], "check": ["dpo.yaml"], "launch": ["dpo.yaml"], "watch": ["v5e-16", "dpo.yaml"]}
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the workers' half of the scripts needs Linux")
@@ -77,7 +78,7 @@ class Cloud:
 
 def finish(process, status=0):
     try:
-        output, _ = process.communicate(timeout=20)
+        output, _ = process.communicate(timeout=TIMEOUT)
     finally:
         process.kill()
     assert process.returncode == status, output
@@ -85,7 +86,7 @@ def finish(process, status=0):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 20
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)

@@ -294,6 +294,11 @@ def test_the_status_is_recorded_when_a_shutdown_signals_every_process(pod):
     assert "worker 1: exited with status 143" in pod.run("status")
 
 
+def test_a_process_that_the_run_leaves_behind_does_not_keep_it_alive(pod):
+    pod.launch("leave-a-child")
+    wait_until(lambda: pod.run("status").count("exited with status 0") == 2)
+
+
 def test_a_machine_without_jaxrl_checks_with_uv_or_says_that_it_cannot(cloud, tmp_path):
     # A checkout with no virtual environment of its own.
     checkout = tmp_path / "checkout"

@@ -32,7 +32,7 @@ def run_config(path: str, overrides: list[str]) -> None:
 
 def main() -> None:
     marker, program, *arguments = sys.argv[1:]
-    with as_a_command():
+    with as_a_command(owns_process=True):
         if program.endswith(".py"):
             run_driver(program, arguments)
         else:

@@ -128,6 +128,8 @@ train() {
     status=1
   fi
   echo $status >run/status
+  # What a process pool leaves behind would keep the lock, and perhaps the TPU. This group holds the run alone.
+  kill -KILL 0
 }
 
 selfcheck() {
