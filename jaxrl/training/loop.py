@@ -15,6 +15,7 @@ from jaxrl.data.dataset import Dataset
 from jaxrl.data.order import prefetched
 from jaxrl.errors import Stopped, UserError
 from jaxrl.models.base import Params, merge
+from jaxrl.models.new_tokens import untrained_token_warnings
 from jaxrl.objectives.base import Batch
 from jaxrl.objectives.on_policy import TrainerState
 from jaxrl.storage import is_remote
@@ -99,7 +100,9 @@ class Run:
                 logger.info(line)
         adapter = job.pretrained.adapter
         warnings = [*job.model.warnings, *sharding_warnings(job.model, job.mesh)]
-        for warning in [*warnings, *(adapter.warnings(job.model.naming) if adapter else ())]:
+        warnings += adapter.warnings(job.model.naming) if adapter else ()
+        warnings += from_leader(lambda: list(untrained_token_warnings(job.pretrained, job.model)))
+        for warning in warnings:
             logger.warning(warning)
         # First, so that a reference that is only needed for scoring is gone before the optimiser arrives.
         self.fixed, scored = load_fixed(job, programs, self.grid, list(self.datasets.values()), self._cache)

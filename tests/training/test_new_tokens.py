@@ -94,6 +94,12 @@ def test_a_frozen_zero_row_of_the_template_is_warned_of_with_the_remedy(model_di
     assert warnings(model_dir, lora={}) == []
 
 
+def test_a_run_that_cannot_learn_to_stop_says_so(config_path, tmp_path, command):
+    folder = write_model_that_cannot_stop(tmp_path / "base")
+    output = command("train", config_path, f"model.name={folder}", "model.lora.rank=2", "train.steps=1")
+    assert "cannot learn to stop" in " ".join(output.err.split())
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
