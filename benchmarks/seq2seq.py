@@ -1,4 +1,4 @@
-"""t5-small on a translation corpus: training against `Seq2SeqTrainer`, and beam search against `generate`."""
+"""t5-small on a translation corpus: training against `Seq2SeqTrainer`, and beam search against `run_search`."""
 
 import random
 import tempfile
@@ -45,7 +45,7 @@ def cases(options: Options) -> Iterator[Case]:
         "seq2seq-beams",
         f"t5-small on {name}, {SENTENCES} sentences with {BEAMS} beams",
         partial(search_jaxrl, sources, options.steps),
-        on_torch("`generate`", partial(search_transformers, sources, options.steps), options),
+        on_torch("`run_search`", partial(search_transformers, sources, options.steps), options),
     )
 
 
@@ -90,19 +90,19 @@ def search_jaxrl(sources: list[str], repeats: int) -> Timing:
     import jax
 
     from jaxrl.data.seq2seq.padding import pad_tokens
-    from jaxrl.models.config import ModelConfig
-    from jaxrl.models.pretrained import Pretrained
-    from jaxrl.models.seq2seq.generation import GenerationConfig, read_search
-    from jaxrl.models.seq2seq.search import generate
-    from jaxrl.models.weights import load_weights
-    from jaxrl.training.mesh import MeshConfig, make_mesh
+    from jaxrl.devices.mesh import MeshConfig, make_mesh
+    from jaxrl.hub.config import ModelConfig
+    from jaxrl.hub.pretrained import Pretrained
+    from jaxrl.hub.weights.loading import load_weights
+    from jaxrl.inference.search.config import GenerationConfig, read_search
+    from jaxrl.inference.search.search import run_search
 
     pretrained, mesh = Pretrained(ModelConfig(name=MODEL)), make_mesh(MeshConfig(), jax.devices())
     model = pretrained.model("cpu")
     params = load_weights(pretrained, model, model.abstract_params(mesh))
     search = read_search(pretrained.generation_settings, GenerationConfig(num_beams=BEAMS), model.spec, TARGET)
     ids, keys = pretrained.tokenizer(sources).input_ids, jax.random.split(jax.random.key(0), len(sources))
-    program = model.jit(lambda *inputs: generate(model, search, *inputs), mesh)
+    program = model.jit(lambda *inputs: run_search(model, search, *inputs), mesh)
     padded = pad_tokens(ids, max(map(len, ids)))
     return time_calls(lambda _: jax.block_until_ready(program(params, padded, keys)), repeats)
 
@@ -112,4 +112,4 @@ def search_transformers(sources: list[str], repeats: int) -> Timing:
 
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL, dtype="float32")
     batch = transformers.AutoTokenizer.from_pretrained(MODEL)(sources, padding=True, return_tensors="pt")
-    return time_calls(lambda _: model.generate(**batch, num_beams=BEAMS, max_new_tokens=TARGET), repeats)
+    return time_calls(lambda _: model.run_search(**batch, num_beams=BEAMS, max_new_tokens=TARGET), repeats)

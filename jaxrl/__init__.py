@@ -15,15 +15,15 @@ from jaxrl.losses.advantages import group_advantages
 from jaxrl.losses.dpo import dpo_loss
 from jaxrl.losses.grpo import grpo_loss
 from jaxrl.losses.likelihood import cross_entropy, sequence_logps
-from jaxrl.losses.projection import token_logps
 from jaxrl.losses.reference_free import cpo_loss, orpo_loss, simpo_loss
 from jaxrl.losses.weighted import WeightedSum
+from jaxrl.ops.output_head import token_logps
 
 if TYPE_CHECKING:
     from jaxrl.data.seq2seq.collator import Seq2SeqCollator
+    from jaxrl.inference.generation import generate
+    from jaxrl.inference.loaded import LoadedModel, load_model, save_model
     from jaxrl.training.config import Config
-    from jaxrl.training.generation import generate
-    from jaxrl.training.loaded import LoadedModel, load_model, save_model
     from jaxrl.training.trainer import train
 
 __version__ = "0.1.0"
@@ -59,11 +59,11 @@ __all__ = [
 
 _LAZY = {
     "Config": "jaxrl.training.config",
-    "LoadedModel": "jaxrl.training.loaded",
+    "LoadedModel": "jaxrl.inference.loaded",
     "Seq2SeqCollator": "jaxrl.data.seq2seq.collator",
-    "generate": "jaxrl.training.generation",
-    "load_model": "jaxrl.training.loaded",
-    "save_model": "jaxrl.training.loaded",
+    "generate": "jaxrl.inference.generation",
+    "load_model": "jaxrl.inference.loaded",
+    "save_model": "jaxrl.inference.loaded",
     "train": "jaxrl.training.trainer",
 }
 

@@ -249,3 +249,7 @@ def copy_files(source: epath.Path, target: epath.Path) -> None:
                 copy_files(source / name, target / name)
             else:
                 publish(target / name, functools.partial(fetch, source / name))
+
+
+def cache_folder(configured: str | None) -> epath.Path:
+    return locate(configured or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxrl"))

@@ -1,3 +1,4 @@
+import functools
 import os
 
 # Set before jax loads. With the TPU variables libtpu compiles offline and never asks for cloud metadata.
@@ -19,9 +20,9 @@ import pytest
 import yaml
 
 from jaxrl.cli.main import main
-from jaxrl.objectives.grpo import rewards
+from jaxrl.objectives.grpo.rewards import scoring as rewards
 from jaxrl.training.config_file import load_config
-from tests import tiny
+from tests import tiny, tiny_seq2seq
 
 # As the command does. Tracing otherwise spends much of its time looking for garbage.
 gc.set_threshold(100_000)
@@ -101,3 +102,9 @@ def command(capsys):
         return output
 
     return run
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The folder of a tiny encoder-decoder, by its family."""
+    return functools.cache(lambda family: tiny_seq2seq.write_model(tmp_path_factory.mktemp(family), family))

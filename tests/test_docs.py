@@ -13,8 +13,7 @@ import jaxrl
 from docs import reference
 from jaxrl.objectives import OBJECTIVES
 from jaxrl.training.config_file import load_config
-from tests import tiny
-from tests.seq2seq import tiny as tiny_seq2seq
+from tests import tiny, tiny_seq2seq
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

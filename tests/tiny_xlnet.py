@@ -10,12 +10,12 @@ import numpy as np
 import safetensors.numpy
 
 from jaxrl.collate.permutation import local_perm
-from jaxrl.models.config import ModelConfig
-from jaxrl.models.pretrained import Pretrained
-from jaxrl.models.weights import load_weights
+from jaxrl.devices.mesh import MeshConfig, make_mesh
+from jaxrl.hub.config import ModelConfig
+from jaxrl.hub.pretrained import Pretrained
+from jaxrl.hub.weights.loading import load_weights
 from jaxrl.models.xlnet.memory import Memory
 from jaxrl.models.xlnet.model import PermutationModel
-from jaxrl.training.mesh import MeshConfig, make_mesh
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>", "<eop>"]
 UNK, CLS, SEP, PAD, EOD = (SPECIAL.index(token) for token in ("<unk>", "<cls>", "<sep>", "<pad>", "<eod>"))

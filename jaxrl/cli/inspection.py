@@ -10,9 +10,9 @@ from rich.segment import Segment, Segments
 from rich.table import Column, Table
 from rich.text import Text
 
-from jaxrl.training.inspection.masks import evenly
-from jaxrl.training.inspection.shown import HIDDEN, MEANINGS, Histogram, Inspection, Kind, Mask, Part, Row, Split, Token
-from jaxrl.training.wording import as_ranges, counted, plain
+from jaxrl.objectives.display.masks import evenly
+from jaxrl.objectives.display.shown import HIDDEN, MEANINGS, Histogram, Inspection, Kind, Mask, Part, Row, Split, Token
+from jaxrl.wording import as_ranges, counted, plain
 
 # Two shades for each kind tell neighbouring tokens apart. Both colours are set, to suit dark and light terminals.
 _SHADES: dict[Kind, tuple[str, str]] = {

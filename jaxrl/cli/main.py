@@ -11,7 +11,7 @@ from typer import Argument, Option
 from jaxrl import __version__
 from jaxrl.cli.process import as_a_command
 from jaxrl.errors import UserError
-from jaxrl.training.wording import plain
+from jaxrl.wording import plain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -36,7 +36,7 @@ def _root(
 def demo(output_dir: Annotated[str | None, Option(metavar="DIR", help="Keep the run in this folder.")] = None) -> None:
     """Tune a small model with DPO in a few minutes, and show its answers before and after."""
     from jaxrl.cli.reports import print_demo
-    from jaxrl.training.demo import run_demo
+    from jaxrl.tools.demo import run_demo
 
     print_demo(run_demo(output_dir))
 
@@ -64,9 +64,9 @@ def inspect(
 ) -> None:
     """Show what would be trained on: rows token by token, masks, lengths, padding and findings. Loads no weights."""
     from jaxrl.cli.inspection import print_inspection
+    from jaxrl.tools.inspection import inspector
+    from jaxrl.tools.pages.rendering import write_inspection
     from jaxrl.training.config_file import load_config
-    from jaxrl.training.inspection import inspector
-    from jaxrl.training.pages.rendering import write_inspection
 
     inspection = inspector.inspect(load_config(config, overrides or ()), rows, line or ())
     if as_json:
@@ -87,7 +87,9 @@ def evaluate(
     predictions: Annotated[str | None, Option(metavar="FILE", help="Write what seq2seq generates here.")] = None,
 ) -> None:
     """Score data.eval with model.name or a run's weights, and print the metrics as JSON."""
-    from jaxrl.training import config_file, evaluation, hosts, log
+    from jaxrl.devices import hosts
+    from jaxrl.runs import log
+    from jaxrl.training import config_file, evaluation
 
     metrics = evaluation.evaluate(config_file.load_config(config, overrides or ()), run, predictions=predictions)
     if hosts.is_leader():
@@ -115,7 +117,8 @@ def generate(
     ] = None,
 ) -> None:
     """Print a model's answer to a prompt."""
-    from jaxrl.training import generation, hosts, loaded, runtime
+    from jaxrl.devices import hosts, runtime
+    from jaxrl.inference import generation, loaded
 
     # Before the weights load.
     generation.check_sampling(temperature, top_k, top_p, min_p)
@@ -153,7 +156,7 @@ def export(
     base: Annotated[str | None, Option(metavar="MODEL", help="The starting model, if it has moved.")] = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder, and print its path."""
-    from jaxrl.training.export import export as export_run
+    from jaxrl.runs.export import export as export_run
 
     print(export_run(run, output_dir, step, dtype, adapter=adapter_only, base=base))
 
@@ -168,9 +171,9 @@ def plan(
 ) -> None:
     """Compile a run for a TPU slice, with no TPU, weights or data, and report its memory and disk."""
     from jaxrl.cli.reports import print_plan
+    from jaxrl.devices.tpu_compiler import leave_the_chips_alone
+    from jaxrl.tools.plan.planner import plan as make_plan
     from jaxrl.training.config_file import load_config
-    from jaxrl.training.plan import plan as make_plan
-    from jaxrl.training.tpu_compiler import leave_the_chips_alone
 
     # First: even a warning about the config would start JAX, to ask which host this is.
     leave_the_chips_alone()
@@ -189,9 +192,9 @@ def selfcheck(
     speed: Annotated[bool, Option("--speed", help="Time training and decoding instead, and print a table.")] = False,
 ) -> None:
     """Check this machine: the attention kernel, a few steps, and save and resume."""
-    from jaxrl.training import hosts
-    from jaxrl.training.selfcheck import selfcheck as run_checks
-    from jaxrl.training.speed.table import speed_table
+    from jaxrl.devices import hosts
+    from jaxrl.tools.selfcheck import selfcheck as run_checks
+    from jaxrl.tools.speed.table import speed_table
 
     if speed and output_dir is not None:
         raise UserError("--speed writes no files, so --output-dir has no effect. Leave it out.")

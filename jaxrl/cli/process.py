@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from jaxrl.cli.terminal import Forgiving, show_messages
 from jaxrl.errors import RunError, TransientError, UserError
 from jaxrl.storage import reading
-from jaxrl.training.wording import plain
+from jaxrl.wording import plain
 
 _SECONDS_TO_EXIT, _SECONDS_TO_EXIT_AFTER_A_FAILURE = 120.0, 5.0
 
@@ -54,7 +54,7 @@ def _exit_in_time(status: int) -> None:
     with suppress(OSError):
         sys.stdout.flush()
     if status > 128:
-        from jaxrl.training.hosts import exit_at_once
+        from jaxrl.devices.hosts import exit_at_once
 
         # As the signal itself would have. JAX's clean-up would wait for a rollout that was abandoned.
         exit_at_once(status)

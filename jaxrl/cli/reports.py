@@ -1,10 +1,10 @@
 """Results as text for people."""
 
-from jaxrl.training.blueprint import GENERATING
-from jaxrl.training.demo import Demo
-from jaxrl.training.plan import Plan
-from jaxrl.training.slices import gib
-from jaxrl.training.wording import plain
+from jaxrl.devices.slices import gib
+from jaxrl.tools.demo import Demo
+from jaxrl.tools.plan.blueprint import GENERATING
+from jaxrl.tools.plan.planner import Plan
+from jaxrl.wording import plain
 
 
 def print_demo(demo: Demo) -> None:

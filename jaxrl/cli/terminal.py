@@ -7,7 +7,7 @@ import warnings
 from contextlib import suppress
 from typing import Any, TextIO
 
-from jaxrl.training.wording import plain
+from jaxrl.wording import plain
 
 
 class Forgiving:

@@ -5,7 +5,7 @@ from typing import Literal
 import jax.numpy as jnp
 from jaxtyping import Array, Shaped
 
-from jaxrl.losses.explicit import accepts_explicit_sharding
+from jaxrl.ops.explicit import accepts_explicit_sharding
 
 
 @accepts_explicit_sharding

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl.collate.padding import pad_to_length
-from jaxrl.losses.explicit import accepts_explicit_sharding
-from jaxrl.losses.likelihood import IGNORE, sequence_logps
+from jaxrl.losses.likelihood import sequence_logps
+from jaxrl.ops.explicit import accepts_explicit_sharding
+from jaxrl.ops.masking import IGNORE
 
 _SIDES = ("chosen_", "rejected_")
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, Shaped
 
 from jaxrl.collate.spans import argsort_of_draws, span_mask
-from jaxrl.losses.explicit import accepts_explicit_sharding
-from jaxrl.losses.likelihood import IGNORE
+from jaxrl.ops.explicit import accepts_explicit_sharding
+from jaxrl.ops.masking import IGNORE
 
 
 class LocalPerm(NamedTuple):

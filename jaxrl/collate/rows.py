@@ -12,15 +12,15 @@ The prompt's last token opens each answer, so no slot has two targets. Key `k` i
 `k <= q < until[k]`: an answer sees its prompt and itself, and an idle slot (`.`) only itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxrl.losses.likelihood import IGNORE
+from jaxrl.ops.masking import IGNORE
 
 PADDING = -1
 """The example number of a slot that holds no token."""
@@ -32,8 +32,8 @@ NEWLINE = -2
 """The source of the token that ends a line of an image in LLaVA-NeXT."""
 
 
-class Pictures(NamedTuple):
-    """The images of some rows, cut into square tiles. One of the last three fields is there."""
+class ImageInputs(NamedTuple):
+    """The images of some rows, cut into square tiles. At most one of the last two fields is there."""
 
     sources: Int[Array, "rows length"]
     """Which of its row's image embeddings each token takes, or `TEXT` or `NEWLINE`."""
@@ -42,14 +42,12 @@ class Pictures(NamedTuple):
     pixels: Float[Array, "rows tiles 3 side side"] | None = None
     features: Float[Array, "rows tiles patches width"] | None = None
     """What the vision tower made of the pixels."""
-    places: Int[Array, "rows tiles 2"] | None = None
-    """Where a rollout has those features already: each tile's prompt in the batch, and its number there."""
 
 
-def map_pictures(change: Callable[[Pictures], Pictures], rows: Any) -> Any:
+def map_image_inputs(change: Callable[[ImageInputs], ImageInputs], rows: Any) -> Any:
     """`rows`, a tree of arrays, with the pictures anywhere in it changed."""
     return jax.tree.map(
-        lambda x: change(x) if isinstance(x, Pictures) else x, rows, is_leaf=lambda x: isinstance(x, Pictures)
+        lambda x: change(x) if isinstance(x, ImageInputs) else x, rows, is_leaf=lambda x: isinstance(x, ImageInputs)
     )
 
 
@@ -62,20 +60,22 @@ class Packed(NamedTuple):
     answer: Int[Array, "rows length"]
     """Which of the example's answers a token belongs to, or `PROMPT`."""
     trained: Bool[Array, "rows length"]
-    pictures: Pictures | None = None
+    image_inputs: ImageInputs | None = None
+    extras: Mapping[str, Shaped[Array, "rows length ..."]] | None = None
+    """The examples' `token_extras`, with 0 for padding."""
 
 
-class Rows(NamedTuple):
+class DecoderInputs(NamedTuple):
     """Rows as a decoder takes them."""
 
     input_ids: Int[Array, "rows length"]
     positions: Int[Array, "rows length"]
     until: Int[Array, "rows length"]
     targets: Int[Array, "rows length"]
-    pictures: Pictures | None = None
+    image_inputs: ImageInputs | None = None
 
 
-def decoder_rows(packed: Packed) -> Rows:
+def decoder_rows(packed: Packed) -> DecoderInputs:
     """Inputs, positions, visibility and targets of packed rows.
 
     >>> tokens, answer = jnp.array([[1, 2, 3, 4, 5, 6, 7]]), jnp.array([[-1, -1, -1, 0, 0, 1, 1]])
@@ -105,12 +105,13 @@ def decoder_rows(packed: Packed) -> Rows:
     def shifted(values: Int[Array, "rows length"], blank: int) -> Int[Array, "rows length"]:
         return jnp.where(idle, blank, jnp.take_along_axis(values, previous, axis=1))
 
-    return Rows(
+    return DecoderInputs(
         input_ids=shifted(packed.tokens, 0),
         positions=jnp.where(idle, 0, prompt_end - latest(opens_example) + offset),
         until=jnp.where(idle, slot + 1, until),
         targets=jnp.where(packed.trained & ~idle, packed.tokens, IGNORE),
-        pictures=packed.pictures and packed.pictures._replace(sources=shifted(packed.pictures.sources, TEXT)),
+        image_inputs=packed.image_inputs
+        and packed.image_inputs._replace(sources=shifted(packed.image_inputs.sources, TEXT)),
     )
 
 

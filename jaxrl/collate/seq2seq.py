@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxrl.losses.explicit import accepts_explicit_sharding
-from jaxrl.losses.likelihood import IGNORE
+from jaxrl.ops.explicit import accepts_explicit_sharding
+from jaxrl.ops.masking import IGNORE
 
 
 class Padded(NamedTuple):

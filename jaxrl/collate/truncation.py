@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
 
-from jaxrl.losses.explicit import accepts_explicit_sharding
+from jaxrl.ops.explicit import accepts_explicit_sharding
 
 
 class Truncated(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from jaxrl.data.seq2seq.config import Seq2SeqKeys
-from jaxrl.data.source_config import SourceKeys
+from jaxrl.data.sources.config import SourceKeys
 from jaxrl.settings import Section
 
 

@@ -1,12 +1,13 @@
 """A record as token ids."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int, Shaped
 
-from jaxrl.data.records import Record
+from jaxrl.data.records.record import Record
 from jaxrl.errors import UserError
 
 Ids = Int[np.ndarray, " tokens"]
@@ -22,7 +23,7 @@ class Cut(NamedTuple):
     tokens: tuple[int, ...]
 
 
-class Picture(NamedTuple):
+class ImageInfo(NamedTuple):
     """An image that has been checked, and is decoded again when it is needed."""
 
     path: str
@@ -35,6 +36,7 @@ class Picture(NamedTuple):
     tokens: int = 0
 
 
+@final
 @dataclass(frozen=True)
 class Example:
     """A prompt of at least one token, and its answers."""
@@ -43,10 +45,13 @@ class Example:
     answers: tuple[Ids, ...] = ()
     trained: Bool[np.ndarray, " answer_tokens"] = field(default_factory=lambda: np.zeros(0, bool))
     """Which tokens of the answers, laid end to end, are scored."""
-    reference_logps: Float[np.ndarray, " answers"] | None = None
+    extras: Mapping[str, Shaped[np.ndarray, "..."]] = field(default_factory=dict)
+    """Further arrays about the whole example or each answer, such as a label. Each has one shape in all examples."""
+    token_extras: Mapping[str, Shaped[np.ndarray, "tokens ..."]] = field(default_factory=dict)
+    """Further arrays about each token of the prompt and then of the answers, such as a teacher's scores."""
     record: Record | None = None
     """Kept by an objective that reads the other fields later."""
-    images: tuple[Picture, ...] = ()
+    images: tuple[ImageInfo, ...] = ()
     cuts: tuple[Cut, ...] = ()
 
     def __len__(self) -> int:

@@ -11,13 +11,13 @@ from jax.nn import log_sigmoid, relu, sigmoid
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.errors import suggest
-from jaxrl.losses.explicit import accepts_explicit_sharding
 from jaxrl.losses.overflow import LARGEST_EXPONENT, capped_exponent
 from jaxrl.losses.weighted import widen
+from jaxrl.ops.explicit import accepts_explicit_sharding
 
 Pairs = Float[Array, "2 batch"]
 """A value for the chosen answers, then for the rejected ones."""
-Losses = Float[Array, " batch"]
+PairLosses = Float[Array, " batch"]
 
 
 @accepts_explicit_sharding
@@ -36,7 +36,7 @@ def dpo_loss(
     example_mask: Bool[Array, " batch"] | None = None,
     f_alpha_divergence_coef: float = 0.5,
     discopop_tau: float = 0.05,
-) -> Losses:
+) -> PairLosses:
     """The preference loss of each pair, from the summed log-probabilities of its answers.
 
     With `h = log(policy / reference)`, the default is `-log sigmoid(beta * (h_chosen - h_rejected))`
@@ -94,42 +94,42 @@ class _Terms(NamedTuple):
         return self.beta * (self.policy - self.reference)
 
 
-def logistic(logit: Float[Array, " batch"], smoothing: float) -> Losses:
+def logistic(logit: Float[Array, " batch"], smoothing: float) -> PairLosses:
     return -(1 - smoothing) * log_sigmoid(logit) - smoothing * log_sigmoid(-logit)
 
 
-def _sigmoid(t: _Terms) -> Losses:
+def _sigmoid(t: _Terms) -> PairLosses:
     return logistic(t.logit, t.smoothing)
 
 
-def _hinge(t: _Terms) -> Losses:
+def _hinge(t: _Terms) -> PairLosses:
     return relu(1 - t.logit)
 
 
-def _ipo(t: _Terms) -> Losses:
+def _ipo(t: _Terms) -> PairLosses:
     return (t.margin - 0.5 / t.beta) ** 2
 
 
-def _exo_pair(t: _Terms) -> Losses:
+def _exo_pair(t: _Terms) -> PairLosses:
     """KL from the model's preference to the smoothed label."""
     win, lose = log_sigmoid(t.logit), log_sigmoid(-t.logit)
     return jnp.exp(win) * (win - jnp.log1p(-t.smoothing)) + jnp.exp(lose) * (lose - jnp.log(t.smoothing))
 
 
-def _nca_pair(t: _Terms) -> Losses:
+def _nca_pair(t: _Terms) -> PairLosses:
     return -log_sigmoid(t.rewards[0]) - log_sigmoid(-t.rewards).mean(0)
 
 
-def _robust(t: _Terms) -> Losses:
+def _robust(t: _Terms) -> PairLosses:
     """Unbiased when a share `smoothing` of the labels is flipped."""
     return (t.smoothing * log_sigmoid(-t.logit) - (1 - t.smoothing) * log_sigmoid(t.logit)) / (1 - 2 * t.smoothing)
 
 
-def _bco_pair(t: _Terms) -> Losses:
+def _bco_pair(t: _Terms) -> PairLosses:
     return -log_sigmoid(t.rewards[0]) - log_sigmoid(-t.rewards[1])
 
 
-def _sppo_hard(t: _Terms) -> Losses:
+def _sppo_hard(t: _Terms) -> PairLosses:
     return ((t.rewards[0] - 0.5) ** 2 + (t.rewards[1] + 0.5) ** 2) / t.beta**2
 
 
@@ -140,30 +140,30 @@ def _quantile_gaps(upper: Array, lower: Array, mask: Bool[Array, " batch"]) -> F
     return upper - lower
 
 
-def _aot(t: _Terms) -> Losses:
+def _aot(t: _Terms) -> PairLosses:
     gaps = _quantile_gaps(t.policy[0] - t.policy[1], t.reference[0] - t.reference[1], t.mask)
     return logistic(t.beta * gaps, t.smoothing)
 
 
-def _aot_unpaired(t: _Terms) -> Losses:
+def _aot_unpaired(t: _Terms) -> PairLosses:
     return logistic(_quantile_gaps(t.rewards[0], t.rewards[1], t.mask), t.smoothing)
 
 
-def _apo_zero(t: _Terms) -> Losses:
+def _apo_zero(t: _Terms) -> PairLosses:
     return sigmoid(-t.rewards[0]) + sigmoid(t.rewards[1])
 
 
-def _apo_down(t: _Terms) -> Losses:
+def _apo_down(t: _Terms) -> PairLosses:
     return sigmoid(t.rewards[0]) + sigmoid(t.rewards[1] - t.rewards[0])
 
 
-def _discopop(t: _Terms) -> Losses:
+def _discopop(t: _Terms) -> PairLosses:
     gate = t.logit / t.tau
     # The gate goes inside the exponential, which would otherwise overflow just where the gate is 0.
     return -log_sigmoid(t.logit) * sigmoid(-gate) + jnp.exp(log_sigmoid(gate) - t.logit)
 
 
-def _udpo(t: _Terms) -> Losses:
+def _udpo(t: _Terms) -> PairLosses:
     odds = t.smoothing / (1 - t.smoothing)
     scale = (1 + odds**0.5) / (1 - odds**0.5)
     return -scale * jnp.logaddexp(log_sigmoid(t.logit), jnp.log(odds) + log_sigmoid(-t.logit))
@@ -173,7 +173,7 @@ def _udpo(t: _Terms) -> Losses:
 class Variant:
     """A loss, and which of the options it reads."""
 
-    formula: Callable[[_Terms], Losses]
+    formula: Callable[[_Terms], PairLosses]
     uses_smoothing: bool = False
     uses_divergence: bool = True
     uses_lengths: bool = False

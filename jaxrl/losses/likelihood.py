@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl.losses.weighted import WeightedSum, masked_sum, widen
-
-IGNORE = -100
-"""The label of a position that is not scored."""
+from jaxrl.ops.masking import IGNORE
 
 
 def sequence_logps(

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax.nn import log_sigmoid
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.losses.dpo import Losses, Pairs, check_dpo_options, logistic
-from jaxrl.losses.explicit import accepts_explicit_sharding
+from jaxrl.losses.dpo import PairLosses, Pairs, check_dpo_options, logistic
 from jaxrl.losses.weighted import widen
+from jaxrl.ops.explicit import accepts_explicit_sharding
 
 # The odds of a certain answer are infinite. Nearer to 0 than this, a float32 log-softmax is only rounding.
 _LARGEST_LOGP = -1e-7
@@ -25,7 +25,7 @@ def simpo_loss(
     simpo_gamma: float = 0.5,
     label_smoothing: float = 0.0,
     example_mask: Bool[Array, " batch"] | None = None,
-) -> Losses:
+) -> PairLosses:
     """The SimPO loss of each pair (Meng et al. 2024), from the summed log-probabilities of its answers.
 
     With `r = beta * logps / lengths`, it is `-log sigmoid(r_chosen - r_rejected - simpo_gamma)`. The defaults are
@@ -49,7 +49,7 @@ def orpo_loss(
     *,
     beta: float = 0.1,
     example_mask: Bool[Array, " batch"] | None = None,
-) -> Losses:
+) -> PairLosses:
     """The ORPO loss of each pair (Hong et al. 2024), from the summed log-probabilities of its answers.
 
     With `p = exp(logps / lengths)` and `odds = p / (1 - p)`, it is
@@ -75,7 +75,7 @@ def cpo_loss(
     label_smoothing: float = 0.0,
     chosen_lengths: Int[Array, " batch"] | None = None,
     example_mask: Bool[Array, " batch"] | None = None,
-) -> Losses:
+) -> PairLosses:
     """The CPO loss of each pair (Xu et al. 2024), from the summed log-probabilities of its answers.
 
     It is `-log sigmoid(beta * (chosen_logps - rejected_logps)) - cpo_alpha * chosen_logps`. Given `chosen_lengths`,

@@ -1,1 +1,1 @@
-"""Flax models, attention and generation, with Hugging Face import and export."""
+"""The Flax models, as pure functions of a dict of weights."""

@@ -16,11 +16,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Key
 
-from jaxrl.models.blockwise import LENGTH_MULTIPLES, Kernel
-from jaxrl.models.layers import Remat
+from jaxrl.devices.sharding import abstract_array
 from jaxrl.models.lora import Lora, is_factor
 from jaxrl.models.naming import Naming
-from jaxrl.models.sharding import described
+from jaxrl.ops.attention.attention import LENGTH_MULTIPLES, Kernel
+from jaxrl.ops.remat import Remat
 
 Params = dict[str, Any]
 
@@ -103,7 +103,7 @@ class Model(ABC, Generic[S]):
 
         def describe(param: nnx.Param) -> jax.ShapeDtypeStruct:
             shape, axes = param.shape, param.get_metadata("axes")
-            return described(mesh, shape, dtype, (None,) * (len(shape) - len(axes)) + axes)
+            return abstract_array(mesh, shape, dtype, (None,) * (len(shape) - len(axes)) + axes)
 
         return nnx.to_pure_dict(self._abstract[1], describe)
 

@@ -8,27 +8,33 @@ Each layer computes in the type of its input.
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, repeat
-from typing import Any, Literal, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, DTypeLike, Float, Int, Key, UInt32
 
-from jaxrl.models.sharding import columns_to_rows, constrain, gather_weight, moved, runs_on_cpu
+from jaxrl.devices.platform import runs_on_cpu
+from jaxrl.devices.sharding import columns_to_rows, constrain, gather_weight, moved
+from jaxrl.ops.remat import save_for_backward
 
 M = TypeVar("M", bound=nnx.Module)
-F = TypeVar("F", bound=Callable[..., Any])
-Remat = Literal["none", "elementwise", "full"]
 Heads = Float[Array, "rows length heads dim"]
 DropoutKey = Key[Array, ""] | None
 
-MASKED = -1e30
-"""The attention score of a hidden key. It is finite, so that a query with no keys gives no NaN."""
 
 _FEW_TOKENS = 32
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
 
 
 class Linear(nnx.Module):
@@ -50,12 +56,12 @@ class Linear(nnx.Module):
         flat = self._to_weights(x.reshape(-1, x.shape[-1]))
         y = project(flat, self.weight[...])
         if self.lora_scale:
-            y += project(costly(project(flat, self.lora_A[...]) * self.lora_scale), self.lora_B[...])
+            y += project(save_for_backward(project(flat, self.lora_A[...]) * self.lora_scale), self.lora_B[...])
         y = self._to_tokens(y).reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
     def _to_weights(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens inputs"]:
-        """Sends the tokens to weights that are `at_rest`. Other weights have come to the tokens."""
+        """Sends the tokens to weights that are `shard_for_decode`. Other weights have come to the tokens."""
         match self.weight.get_metadata("axes"):
             case ("resting", _):
                 return moved(x, ("batch", None), ("replica", None))
@@ -170,19 +176,6 @@ def _random_bits(key: Key[Array, ""], shape: tuple[int, ...]) -> UInt32[Array, "
         bits = (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)
         bits ^= bits >> 16
     return bits
-
-
-def costly(x: Array) -> Array:
-    """Marks what `remat="elementwise"` keeps for the backward pass: the results of projections and of attention."""
-    return checkpoint_name(x, "costly")
-
-
-def rematerialised(apply_layer: F, remat: Remat) -> F:
-    """`apply_layer`, the body of a scan, keeping only what `remat` allows for the backward pass."""
-    if remat == "none":
-        return apply_layer
-    kept = jax.checkpoint_policies.save_only_these_names(*(["costly"] if remat == "elementwise" else []))
-    return jax.checkpoint(apply_layer, policy=kept, prevent_cse=False)  # type: ignore[return-value]
 
 
 def gathered(module: M, dtype: DTypeLike) -> M:

@@ -3,11 +3,11 @@
 from typing import Any
 
 from jaxrl.models.base import Model
-from jaxrl.models.gemma3 import Gemma3Text
-from jaxrl.models.language_model import LanguageModel
+from jaxrl.models.decoder.gemma3 import Gemma3Text
+from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.models.decoder.spec import FAMILIES
 from jaxrl.models.seq2seq import spec as seq2seq
 from jaxrl.models.seq2seq.model import EncoderDecoder
-from jaxrl.models.spec import FAMILIES
 from jaxrl.models.vision import spec as vision
 from jaxrl.models.vision.model import VisionLanguageModel
 from jaxrl.models.xlnet.model import PermutationModel

@@ -3,12 +3,12 @@
 from typing import Any
 
 from jaxrl.errors import UserError
-from jaxrl.models.pretrained import Pretrained
+from jaxrl.hub.pretrained import Pretrained
 from jaxrl.objectives.base import Objective
+from jaxrl.objectives.dpo.encoder_decoder import EncoderDecoderDPO
 from jaxrl.objectives.dpo.objective import DPO
 from jaxrl.objectives.grpo.objective import GRPO
 from jaxrl.objectives.plm.objective import PLM
-from jaxrl.objectives.seq2seq.dpo import EncoderDecoderDPO
 from jaxrl.objectives.seq2seq.objective import Seq2Seq
 from jaxrl.objectives.sft import SFT
 

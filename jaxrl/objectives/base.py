@@ -10,19 +10,19 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Key
 
+from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.config import DataConfig
-from jaxrl.data.dataset import Dataset
-from jaxrl.data.drafts import Draft
-from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example, check_vocabulary
 from jaxrl.data.images.reader import ImageReader
-from jaxrl.data.packing import Grid
-from jaxrl.data.records import Record
-from jaxrl.data.source_config import SourceKeys
+from jaxrl.data.records.record import Record
+from jaxrl.data.sources.config import SourceKeys
+from jaxrl.data.store.dataset import Dataset
+from jaxrl.data.text.drafts import Draft
+from jaxrl.data.text.encoding import Encoder
 from jaxrl.errors import UserError
+from jaxrl.hub.pretrained import Pretrained
 from jaxrl.losses.weighted import Statistic, WeightedSum
 from jaxrl.models.base import Model, Params
-from jaxrl.models.pretrained import Pretrained
 from jaxrl.settings import Section
 
 RecordKind = Literal["preference", "sft", "prompt", "seq2seq", "text"]
@@ -34,7 +34,7 @@ class ObjectiveConfig(Section):
     free_on_resume: ClassVar[tuple[str, ...]] = ()
     """Keys that change speed or memory, and never the result."""
 
-    def settle(self, data: DataConfig) -> DataConfig:
+    def resolve_defaults(self, data: DataConfig) -> DataConfig:
         """`data` with this objective's defaults. A key that does not suit the objective raises `ValueError`."""
         if data.max_prompt_length and data.max_prompt_length >= data.max_length:
             raise ValueError(f"max_prompt_length leaves no room for an answer. Set it below {data.max_length}.")
@@ -48,7 +48,7 @@ class Microbatch(NamedTuple):
     """Arrays about the whole batch, which every device holds."""
 
 
-class Work(NamedTuple):
+class BatchStats(NamedTuple):
     """The size of a batch, for the metrics."""
 
     tokens: int
@@ -62,7 +62,7 @@ class Batch(NamedTuple):
     microbatches: list[Microbatch]
     weights: Mapping[str, float]
     """Each loss term's weight over the whole batch, so that no split of it changes the result."""
-    work: Work
+    work: BatchStats
     rollout: Any = None
     """What was sampled to make this batch, if anything."""
 
@@ -183,7 +183,7 @@ class Objective(ABC, Generic[C]):
         return 0
 
     def tile_flops(self, tiles: int) -> int:
-        """Their share of `Work.forward_flops`."""
+        """Their share of `BatchStats.forward_flops`."""
         return 0
 
     def abstract_carry(self, mesh: Mesh) -> Any:
@@ -221,7 +221,7 @@ class Objective(ABC, Generic[C]):
         """A stand-in as large as the limits allow, for planning without data."""
 
     @abstractmethod
-    def collate(self, examples: Sequence[Example], grid: Grid) -> Batch:
+    def collate(self, examples: Sequence[Example], grid: MicrobatchShape) -> Batch:
         """Runs on the host, ahead of the step."""
 
     @abstractmethod

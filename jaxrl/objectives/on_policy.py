@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.example import Example
-from jaxrl.data.packing import Grid
-from jaxrl.models.sampler import Completions, Sampling
+from jaxrl.inference.sampler import Completions, Sampling
 from jaxrl.objectives.base import Batch, C
-from jaxrl.objectives.decoder import DecoderObjective
+from jaxrl.objectives.formats.decoder import DecoderObjective
 
 RewardFunction = Callable[..., Any]
 
@@ -59,6 +59,6 @@ class OnPolicy(DecoderObjective[C]):
 
     @abstractmethod
     def batches(
-        self, prompts: Sequence[Example], completions: Completions, verdicts: Sequence[Any], grid: Grid
+        self, prompts: Sequence[Example], completions: Completions, verdicts: Sequence[Any], grid: MicrobatchShape
     ) -> list[Batch]:
         """One batch for each update. Each has a `rollout` with `warnings` and `samples`."""

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from typing import Literal
 
 from jaxrl.collate.rows import decoder_rows
+from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.config import SplittingKeys
-from jaxrl.data.drafts import Draft
-from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Example
-from jaxrl.data.packing import Grid
-from jaxrl.data.pairs import refuse_a_misnamed_prompt
-from jaxrl.data.records import Record
+from jaxrl.data.records.pairs import refuse_a_misnamed_prompt
+from jaxrl.data.records.record import Record
+from jaxrl.data.text.drafts import Draft
+from jaxrl.data.text.encoding import Encoder
 from jaxrl.errors import UserError
-from jaxrl.losses.likelihood import IGNORE
 from jaxrl.losses.weighted import masked_sum
 from jaxrl.models.base import Params
 from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, ObjectiveConfig, blank_example
-from jaxrl.objectives.decoder import DecoderObjective
+from jaxrl.objectives.formats.decoder import DecoderObjective
+from jaxrl.ops.masking import IGNORE
 
 
 class SFTConfig(ObjectiveConfig):
@@ -51,7 +51,7 @@ class SFT(DecoderObjective[SFTConfig]):
     def largest_example(self, row_length: int) -> Example:
         return blank_example(1, min(self.data.max_length, row_length) - 1)
 
-    def collate(self, examples: Sequence[Example], grid: Grid) -> Batch:
+    def collate(self, examples: Sequence[Example], grid: MicrobatchShape) -> Batch:
         return self.packed_batch(examples, grid, {}, {"tokens": sum(example.trained.sum() for example in examples)})
 
     def loss(self, params: Params, microbatch: Microbatch, context: Context) -> Losses:

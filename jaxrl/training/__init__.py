@@ -1,1 +1,1 @@
-"""The mesh, the one step, the one loop, checkpoints, metrics and TPU planning."""
+"""The config, the optimiser, the step, the loop, evaluation and callbacks."""

@@ -5,13 +5,13 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveInt, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from jaxrl.data.config import DataConfig
+from jaxrl.devices.joining import DistributedConfig
+from jaxrl.devices.mesh import MeshConfig
 from jaxrl.errors import suggest
-from jaxrl.models.config import ModelConfig
+from jaxrl.hub.config import ModelConfig
 from jaxrl.objectives import OBJECTIVES
 from jaxrl.objectives.base import ObjectiveConfig
 from jaxrl.settings import Section
-from jaxrl.training.joining import DistributedConfig
-from jaxrl.training.mesh import MeshConfig
 from jaxrl.training.optimizer import OptimizerConfig
 
 
@@ -93,7 +93,7 @@ class Config(Section):
     @field_validator("data")
     @classmethod
     def _suit_data_to_objective(cls, data: DataConfig, info: ValidationInfo) -> DataConfig:
-        return info.data["objective"].settle(data) if "objective" in info.data else data
+        return info.data["objective"].resolve_defaults(data) if "objective" in info.data else data
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -104,7 +104,7 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def meaning(config: Config) -> dict[str, Any]:
+def resume_settings(config: Config) -> dict[str, Any]:
     """The settings that decide what a run learns, by their dotted keys."""
     free = _FREE_ON_RESUME + tuple(f"objective.{key}" for key in config.objective.free_on_resume)
     settings = flatten(config.model_dump(mode="json"))

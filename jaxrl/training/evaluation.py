@@ -7,36 +7,36 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.data.dataset import Dataset
-from jaxrl.data.order import in_batches
+from jaxrl.data.batching.order import in_batches
+from jaxrl.data.store.dataset import Dataset
+from jaxrl.data.store.reading import Records
+from jaxrl.devices import stopping
+from jaxrl.devices.hosts import from_leader, leader_logger, run_on_all_hosts
+from jaxrl.devices.runtime import start_runtime
 from jaxrl.errors import UserError
+from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.losses.weighted import Statistic
 from jaxrl.models.base import Model, Params, merge
 from jaxrl.objectives.base import Losses
+from jaxrl.objectives.feed import Feed, Predictions
 from jaxrl.objectives.on_policy import TrainerState
+from jaxrl.runs.export import description_of, model_of, restore_weights
+from jaxrl.runs.folder import RunFolder
+from jaxrl.runs.log import write_lines
 from jaxrl.storage import locate
-from jaxrl.training import stopping
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import load_config
-from jaxrl.training.digests import identify_weights
-from jaxrl.training.export import description_of, model_of, restore_weights
-from jaxrl.training.feed import Feed, Predictions
 from jaxrl.training.feeds import make_feed
-from jaxrl.training.hosts import from_leader, leader_logger, together
 from jaxrl.training.job import Job
-from jaxrl.training.log import write_lines
 from jaxrl.training.metrics import Metrics, merged, pool
-from jaxrl.training.reading import Rows
 from jaxrl.training.reference import load_fixed
-from jaxrl.training.run_folder import RunFolder
-from jaxrl.training.runtime import start_runtime
-from jaxrl.training.step import Fixed, Programs
+from jaxrl.training.step import FrozenParams, Programs
 
 logger = leader_logger(__name__)
 
 
 def score_dataset(
-    programs: Programs, feed: Feed, dataset: Dataset, params: Params, fixed: Fixed, state: TrainerState
+    programs: Programs, feed: Feed, dataset: Dataset, params: Params, fixed: FrozenParams, state: TrainerState
 ) -> Predictions:
     """The loss and the objective's metrics, with the whole dataset weighted as one batch, and what was generated."""
     objective, policy, carry = programs.objective, merge(params, fixed.frozen), stopping.launch(programs.start_carry)
@@ -72,16 +72,16 @@ def score_dataset(
 
 
 def evaluate(
-    config: Config, run_dir: str | None = None, eval_data: Rows | None = None, predictions: str | None = None
+    config: Config, run_dir: str | None = None, eval_data: Records | None = None, predictions: str | None = None
 ) -> Metrics:
     """Scores `data.eval` with `model.name`, or with a run's newest weights. The reference is `model.name`.
 
     `predictions` names a file for what the model generates.
     """
-    start_runtime(config)
+    start_runtime(config.distributed, config.train.cache_dir)
     if run_dir is not None and config.data.eval_fraction and eval_data is None:
-        config = together(lambda: _with_the_split_of(RunFolder(run_dir), config))
-    job = together(lambda: Job(config, jax.devices()))
+        config = run_on_all_hosts(lambda: _with_the_split_of(RunFolder(run_dir), config))
+    job = run_on_all_hosts(lambda: Job(config, jax.devices()))
     if (dataset := job.read("eval", eval_data=eval_data).get("eval")) is None:
         raise UserError("data.eval is not set, so there is nothing to score. Set it, or data.eval_fraction.")
     programs = job.programs(steps=1)

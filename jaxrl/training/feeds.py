@@ -1,17 +1,17 @@
 """Which feed serves an objective."""
 
-from jaxrl.data.dataset import Dataset
-from jaxrl.data.packing import Grid
+from jaxrl.data.batching.packing import MicrobatchShape
+from jaxrl.data.store.dataset import Dataset
+from jaxrl.objectives.feed import Feed
+from jaxrl.objectives.grpo.feed import RolloutFeed
 from jaxrl.objectives.on_policy import OnPolicy
+from jaxrl.objectives.seq2seq.feed import PredictionFeed
 from jaxrl.objectives.seq2seq.objective import Seq2Seq
-from jaxrl.training.feed import Feed
 from jaxrl.training.job import Job
-from jaxrl.training.predictions import PredictionFeed
-from jaxrl.training.rollouts import RolloutFeed
 from jaxrl.training.step import Programs
 
 
-def make_feed(job: Job, programs: Programs, grid: Grid, *datasets: Dataset) -> Feed:
+def make_feed(job: Job, programs: Programs, grid: MicrobatchShape, *datasets: Dataset) -> Feed:
     """With no datasets, as in planning, it is sized by the config's limits."""
     if isinstance(job.objective, Seq2Seq):
         return PredictionFeed(job, grid, programs)

@@ -7,23 +7,23 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from jaxrl.data.dataset import Dataset
+from jaxrl.data.batching.order import Order
+from jaxrl.data.batching.packing import MicrobatchShape, best_row_length, round_up
 from jaxrl.data.images.reader import ImageReader
-from jaxrl.data.order import Order
-from jaxrl.data.packing import Grid, best_row_length, round_up
+from jaxrl.data.store.dataset import Dataset
+from jaxrl.data.store.reading import Records, read_datasets
+from jaxrl.devices.hosts import leader_logger, run_on_all_hosts
+from jaxrl.devices.mesh import make_mesh
+from jaxrl.devices.sharding import shard_count
 from jaxrl.errors import UserError
+from jaxrl.hub.pretrained import Pretrained
+from jaxrl.hub.weights.loading import load_weights
 from jaxrl.models.base import Params
-from jaxrl.models.pretrained import Pretrained
-from jaxrl.models.sharding import shard_count
-from jaxrl.models.weights import load_weights
 from jaxrl.objectives import objective_for
 from jaxrl.objectives.on_policy import OnPolicy, RewardFunction
 from jaxrl.settings import listed
 from jaxrl.training.config import Config
-from jaxrl.training.hosts import leader_logger, together
-from jaxrl.training.mesh import make_mesh
 from jaxrl.training.optimizer import make_optimizer, make_schedule
-from jaxrl.training.reading import Rows, read_datasets
 from jaxrl.training.step import Programs
 
 RewardFunctions = RewardFunction | Sequence[RewardFunction]
@@ -37,7 +37,9 @@ class Job:
     def __init__(self, config: Config, devices: Sequence[Any], reward_funcs: RewardFunctions | None = None) -> None:
         self.config = config
         self.mesh = make_mesh(config.mesh, devices)
-        self.pretrained = Pretrained(config.model)
+        self.pretrained = Pretrained(
+            config.model, config.data.processor_kwargs, config.data.model_dump(include={"src_lang", "tgt_lang"})
+        )
         self.model = self.pretrained.model(devices[0].platform, config.train.remat)
         images = ImageReader(self.pretrained, config.data, self.model.dtype) if self.pretrained.has_vision else None
         data = images.row_limits if images else config.data
@@ -59,7 +61,11 @@ class Job:
         return load_weights(self.pretrained, self.model, abstract, self.config.train.seed)
 
     def read(
-        self, *splits: str, train_data: Rows | None = None, eval_data: Rows | None = None, now: datetime | None = None
+        self,
+        *splits: str,
+        train_data: Records | None = None,
+        eval_data: Records | None = None,
+        now: datetime | None = None,
     ) -> dict[str, Dataset]:
         """Those of the splits `train` and `eval` that have data, encoded and checked, with their findings logged."""
 
@@ -75,7 +81,7 @@ class Job:
                     )
             return {split: self.objective.arrange(dataset) for split, dataset in datasets.items()}
 
-        return together(read)
+        return run_on_all_hosts(read)
 
     def order(self, dataset: Dataset) -> Order:
         seed = self.config.train.seed if self.objective.shuffles else None
@@ -103,7 +109,7 @@ class Job:
     def widest_row(self) -> int:
         return round_up(self.objective.widest_row, self.model.length_multiple)
 
-    def grid(self, programs: Programs, *datasets: Dataset) -> Grid:
+    def grid(self, programs: Programs, *datasets: Dataset) -> MicrobatchShape:
         """The one microbatch shape that serves all of `datasets`, chosen to suit the first."""
         rows, multiple = self.microbatch_rows, self.model.length_multiple
         dataset = max(datasets, key=lambda dataset: dataset.sizes.max())
@@ -125,4 +131,4 @@ class Job:
         else:
             length = round_up(longest, multiple)
         tiles = max(self.objective.tiles_per_row(dataset, length) for dataset in datasets)
-        return Grid(rows, length, programs.local_rows(rows), tiles)
+        return MicrobatchShape(rows, length, programs.local_rows(rows), tiles)

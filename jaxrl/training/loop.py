@@ -11,35 +11,35 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxrl.data.dataset import Dataset
-from jaxrl.data.order import prefetched
+from jaxrl.data.batching.order import prefetched
+from jaxrl.data.store.dataset import Dataset
+from jaxrl.devices import stopping
+from jaxrl.devices.hosts import from_leader, is_leader, leader_logger, require_agreement, run_on_all_hosts
+from jaxrl.devices.progress import progress_bar
+from jaxrl.devices.runtime import compiling_into
+from jaxrl.devices.slices import chip_of
 from jaxrl.errors import Stopped, UserError
+from jaxrl.hub.export import write_adapter, write_model
+from jaxrl.hub.new_tokens import untrained_token_warnings
+from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.models.base import Params, merge
-from jaxrl.models.new_tokens import untrained_token_warnings
+from jaxrl.models.undivided import sharding_warnings
 from jaxrl.objectives.base import Batch
+from jaxrl.objectives.feed import Pending
 from jaxrl.objectives.on_policy import TrainerState
+from jaxrl.runs.checkpoints import Checkpoint, Trees, restore_newest
+from jaxrl.runs.folder import RunFolder
+from jaxrl.runs.log import Log
+from jaxrl.runs.saver import Saver
 from jaxrl.storage import is_remote
-from jaxrl.training import stopping
-from jaxrl.training.checkpoints import Checkpoint, Trees, restore_newest
-from jaxrl.training.config import flatten, meaning
-from jaxrl.training.digests import identify_weights
+from jaxrl.tools.pages.report import RunReport
+from jaxrl.training.config import flatten, resume_settings
 from jaxrl.training.evaluation import score_dataset
-from jaxrl.training.export import write_adapter, write_model
-from jaxrl.training.feed import Pending
 from jaxrl.training.feeds import make_feed
-from jaxrl.training.hosts import from_leader, is_leader, leader_logger, require_agreement, together
 from jaxrl.training.job import Job
-from jaxrl.training.log import Log
-from jaxrl.training.mesh import sharding_warnings
 from jaxrl.training.metrics import Meter
-from jaxrl.training.pages.report import RunReport
 from jaxrl.training.profiler import Profiler
-from jaxrl.training.progress import progress_bar
 from jaxrl.training.reference import load_fixed
-from jaxrl.training.run_folder import RunFolder
-from jaxrl.training.runtime import compiling_into
-from jaxrl.training.saver import Saver
-from jaxrl.training.slices import chip_of
 from jaxrl.training.step import Accumulator, State
 
 logger = leader_logger(__name__)
@@ -77,7 +77,7 @@ class Run:
         del shared["train.cache_dir"]
         digests = {f"the {split} data": dataset.digest for split, dataset in self.datasets.items()}
         model = {"the model": [pretrained.digest, *pretrained.stop_ids], "the row length": self.grid.length}
-        return meaning(config) | shared | digests | model
+        return resume_settings(config) | shared | digests | model
 
     def complete(self) -> None:
         """Loads or restores the weights, takes the remaining steps, and exports the model."""
@@ -122,7 +122,7 @@ class Run:
         peak_flops = chip.peak_flops * job.mesh.size if chip else None
         self.meter = Meter(job.objective, tokens, peak_flops, min(self.settings.max_nonfinite_steps, self.steps))
         self.report = RunReport(self.folder.path, job, programs, self.grid, self.datasets, self.steps)
-        self.log = together(lambda: Log(self.folder.path, self.step) if is_leader() else None)
+        self.log = run_on_all_hosts(lambda: Log(self.folder.path, self.step) if is_leader() else None)
         self.saver = Saver(self.folder.checkpoints, self.step, self.settings.keep_checkpoints, self.settings.save_every)
         logger.info(
             f"{job.config.objective.name.upper()} on {self.order.examples} examples for {self.steps} steps. "

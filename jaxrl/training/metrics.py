@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrl.devices.hosts import leader_logger
 from jaxrl.errors import RunError
 from jaxrl.losses.weighted import Smallest, Statistic, WeightedSum
-from jaxrl.objectives.base import Batch, Losses, Objective, Work
-from jaxrl.training.hosts import leader_logger
+from jaxrl.objectives.base import Batch, BatchStats, Losses, Objective
 from jaxrl.training.step import Update
 
 Metrics = dict[str, float]
@@ -49,7 +49,7 @@ class _Step(NamedTuple):
     number: int
     update: Update
     losses: list[Losses]
-    work: Work
+    work: BatchStats
     rollout: Any
 
 
@@ -87,7 +87,7 @@ class Meter:
         self._steps = []
         seconds = time.perf_counter() - self._started
         applied = [step for step in steps if self._was_applied(step)]
-        work = Work(*(float(total) for total in np.sum([step.work for step in steps], axis=0, dtype=float)))  # type: ignore[arg-type]
+        work = BatchStats(*(float(total) for total in np.sum([step.work for step in steps], axis=0, dtype=float)))  # type: ignore[arg-type]
         metrics = {
             "loss": _mean([step.update.loss for step in applied]),
             "grad_norm": _mean([step.update.grad_norm for step in applied]),

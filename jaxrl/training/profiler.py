@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from etils import epath
 
+from jaxrl.devices import stopping
+from jaxrl.harmless import harmless
 from jaxrl.storage import copy_files
-from jaxrl.training import stopping
-from jaxrl.training.harmless import harmless
 
 
 class Profiler:

@@ -13,18 +13,17 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float
 
-from jaxrl.data.dataset import Dataset
-from jaxrl.data.order import in_batches
-from jaxrl.data.packing import Grid
+from jaxrl.data.batching.order import in_batches
+from jaxrl.data.batching.packing import MicrobatchShape
+from jaxrl.data.store.dataset import Dataset
+from jaxrl.devices.hosts import from_leader, leader_logger
+from jaxrl.devices.progress import progress_bar
 from jaxrl.errors import RunError
+from jaxrl.harmless import harmless
 from jaxrl.models.base import Params, merge
-from jaxrl.storage import publish, reading
-from jaxrl.training.harmless import harmless
-from jaxrl.training.hosts import from_leader, leader_logger
+from jaxrl.storage import cache_folder, publish, reading
 from jaxrl.training.job import Job
-from jaxrl.training.progress import progress_bar
-from jaxrl.training.runtime import cache_folder
-from jaxrl.training.step import Fixed, Programs
+from jaxrl.training.step import FrozenParams, Programs
 
 logger = leader_logger(__name__)
 
@@ -34,8 +33,8 @@ Scores = Float[np.ndarray, "examples answers"]
 
 
 def load_fixed(
-    job: Job, programs: Programs, grid: Grid, datasets: list[Dataset], cache: epath.Path | None = None
-) -> tuple[Fixed, list[Dataset]]:
+    job: Job, programs: Programs, grid: MicrobatchShape, datasets: list[Dataset], cache: epath.Path | None = None
+) -> tuple[FrozenParams, list[Dataset]]:
     """The frozen weights and the reference, and the datasets, which a reference that is not held has scored.
 
     `cache` is where scores are kept, if not in `train.cache_dir`.
@@ -54,7 +53,7 @@ def load_fixed(
 
     if job.objective.reference == "precomputed":
         datasets = [with_scores(dataset) for dataset in datasets]
-    return Fixed(frozen, load() if job.objective.reference == "held" else None), datasets
+    return FrozenParams(frozen, load() if job.objective.reference == "held" else None), datasets
 
 
 def _scores_name(job: Job, dataset: Dataset) -> str:
@@ -66,7 +65,7 @@ def _scores_name(job: Job, dataset: Dataset) -> str:
     return f"{key.hexdigest()}.npy.gz"
 
 
-def _score(job: Job, programs: Programs, grid: Grid, dataset: Dataset, params: Params) -> Scores:
+def _score(job: Job, programs: Programs, grid: MicrobatchShape, dataset: Dataset, params: Params) -> Scores:
     batches, done = [], 0
     with progress_bar("Scoring with the reference", len(dataset.examples)) as show:
         for examples in in_batches(dataset.examples, job.config.train.batch_size):

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from jaxrl.data.dataset import Dataset
+from jaxrl.data.store.dataset import Dataset
 from jaxrl.objectives.grpo.objective import GRPO
 from jaxrl.objectives.on_policy import RewardFunction
-from jaxrl.training.config import meaning
+from jaxrl.training.config import resume_settings
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
 
@@ -54,7 +54,7 @@ def sampling_of(job: Job) -> dict[str, Any] | None:
 def compare(old: dict[str, Any], new: dict[str, Any], has_as_many_records: Callable[[], bool]) -> Changes:
     """How the run of the manifest `new` differs from that of `old`."""
     # Not from config.yaml, which the user may have edited and passed back to us.
-    before, after = meaning(load_config(old["config"])), meaning(load_config(new["config"]))
+    before, after = resume_settings(load_config(old["config"])), resume_settings(load_config(new["config"]))
     keys = [key for key in before | after if before.get(key) != after.get(key)]
     refused = [f"{key} was {before.get(key)}, and is now {after.get(key)}" for key in keys]
     differing = {key for key, digest in old["digests"].items() if digest != new["digests"][key]}

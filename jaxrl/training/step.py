@@ -14,10 +14,12 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float, Int, Key
 
+from jaxrl.devices import stopping
+from jaxrl.devices.placement import on_devices, shardings_of
+from jaxrl.devices.platform import platform_of
+from jaxrl.devices.sharding import RULES
 from jaxrl.models.base import Params, merge
-from jaxrl.models.sharding import RULES, platform_of
 from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, Objective
-from jaxrl.training import stopping
 
 
 class State(NamedTuple):
@@ -26,7 +28,7 @@ class State(NamedTuple):
     optimizer: optax.OptState
 
 
-class Fixed(NamedTuple):
+class FrozenParams(NamedTuple):
     """The weights that no step changes."""
 
     frozen: Params
@@ -47,20 +49,6 @@ class Update(NamedTuple):
     learning_rate: Float[Array, ""]
 
 
-def shardings_of(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.sharding, tree)
-
-
-def on_devices(tree: Any, sharding: NamedSharding) -> Any:
-    """Each array of this host as its part of a global one. What lies on the mesh already stays."""
-
-    def place(x: Any) -> Array:
-        is_placed = isinstance(getattr(x, "sharding", None), NamedSharding)
-        return x if is_placed else jax.make_array_from_process_local_data(sharding, x)
-
-    return jax.tree.map(place, tree)
-
-
 class Programs:
     """Each method that is jitted here compiles once, when it is first called."""
 
@@ -78,7 +66,7 @@ class Programs:
         scalar: Any = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.everywhere)
         self.abstract_accumulator = Accumulator(scalar, params, objective.abstract_carry(mesh))
         self.abstract_reference, frozen = model.split(model.abstract_params(mesh, model.dtype))
-        self.abstract_fixed = Fixed(frozen, self.abstract_reference if objective.reference == "held" else None)
+        self.abstract_fixed = FrozenParams(frozen, self.abstract_reference if objective.reference == "held" else None)
         state, accumulator = shardings_of(self.abstract_state), shardings_of(self.abstract_accumulator)
 
         # XLA may skip a rounding to bfloat16 in the policy and not in its reference, and the two then differ by noise.
@@ -103,7 +91,7 @@ class Programs:
         self.answer_logps = jit(objective.answer_logps, out_shardings=self.everywhere)
 
     def add_batch(
-        self, accumulator: Accumulator, state: State, fixed: Fixed, batch: Batch, step: int = 0
+        self, accumulator: Accumulator, state: State, fixed: FrozenParams, batch: Batch, step: int = 0
     ) -> tuple[Accumulator, list[Losses]]:
         """Queues the microbatches, each while the one before it runs, and does not wait for the last."""
         weights = {name: np.float32(weight) for name, weight in batch.weights.items()}
@@ -141,7 +129,7 @@ class Programs:
         self,
         accumulator: Accumulator,
         state: State,
-        fixed: Fixed,
+        fixed: FrozenParams,
         microbatch: Microbatch,
         weights: Mapping[str, Float[Array, ""]],
         number: Int[Array, "2"],
@@ -164,13 +152,15 @@ class Programs:
         return Accumulator(accumulator.loss + loss, grads, losses.carry), losses._replace(carry=None)
 
     def _evaluate(
-        self, carry: Any, params: Params, fixed: Fixed, microbatch: Microbatch, number: Int[Array, ""]
+        self, carry: Any, params: Params, fixed: FrozenParams, microbatch: Microbatch, number: Int[Array, ""]
     ) -> tuple[Any, Losses]:
         context = Context(None, self._key(number, training=False), None, carry)
         losses = self._loss_function(fixed, microbatch, context)(params)
         return losses.carry, losses._replace(carry=None)
 
-    def _loss_function(self, fixed: Fixed, microbatch: Microbatch, context: Context) -> Callable[[Params], Losses]:
+    def _loss_function(
+        self, fixed: FrozenParams, microbatch: Microbatch, context: Context
+    ) -> Callable[[Params], Losses]:
         microbatch = microbatch._replace(rows=self.objective.model.precompute(fixed.frozen, microbatch.rows))
         context = context._replace(reference=fixed.reference and merge(fixed.reference, fixed.frozen))
         return lambda params: self.objective.loss(merge(params, fixed.frozen), microbatch, context)

@@ -8,21 +8,21 @@ from datetime import datetime
 
 import jax
 
+from jaxrl.data.store.reading import Records
+from jaxrl.devices.hosts import from_leader, leader_logger, run_on_all_hosts
+from jaxrl.devices.runtime import start_runtime
+from jaxrl.devices.stopping import Stop
 from jaxrl.errors import RunError, UserError
-from jaxrl.models.folder import is_whole
+from jaxrl.hub.folder import is_whole
+from jaxrl.runs.checkpoints import saved_steps
+from jaxrl.runs.export import restore_weights
+from jaxrl.runs.folder import RunFolder
+from jaxrl.runs.log import last_line
 from jaxrl.storage import reading
-from jaxrl.training.checkpoints import saved_steps
 from jaxrl.training.config_file import ConfigLike, load_config
-from jaxrl.training.export import restore_weights
-from jaxrl.training.hosts import from_leader, leader_logger, together
 from jaxrl.training.job import Job, RewardFunctions
-from jaxrl.training.log import last_line
 from jaxrl.training.loop import Run, write_results
 from jaxrl.training.metrics import Metrics
-from jaxrl.training.reading import Rows
-from jaxrl.training.run_folder import RunFolder
-from jaxrl.training.runtime import start_runtime
-from jaxrl.training.stopping import Stop
 
 logger = leader_logger(__name__)
 
@@ -40,8 +40,8 @@ class TrainResult:
 def train(
     config: ConfigLike,
     *,
-    train_data: Rows | None = None,
-    eval_data: Rows | None = None,
+    train_data: Records | None = None,
+    eval_data: Records | None = None,
     reward_funcs: RewardFunctions | None = None,
 ) -> TrainResult:
     """Trains a model, or resumes the run in `output_dir`. A run that has finished is left as it is.
@@ -55,8 +55,8 @@ def train(
     """
 
     def prepare() -> tuple[Run, datetime]:
-        folder = together(lambda: RunFolder(settings.output_dir or f"runs/{settings.objective.name}"))
-        job = together(lambda: Job(settings, jax.devices(), reward_funcs))
+        folder = run_on_all_hosts(lambda: RunFolder(settings.output_dir or f"runs/{settings.objective.name}"))
+        job = run_on_all_hosts(lambda: Job(settings, jax.devices(), reward_funcs))
         # A chat template may write the date, which must not change when the run resumes.
         started = datetime.fromisoformat(from_leader(folder.start_time))
         datasets = job.read("train", "eval", train_data=train_data, eval_data=eval_data, now=started)
@@ -66,7 +66,7 @@ def train(
 
     settings = load_config(config)
     with Stop() as stop, ExitStack() as stack, _explained_if_out_of_memory():
-        stop.anywhere(lambda: start_runtime(settings))
+        stop.anywhere(lambda: start_runtime(settings.distributed, settings.train.cache_dir))
         stop.anywhere(stop.include_other_hosts)
         run, started = stop.anywhere(prepare)
         folder = run.folder

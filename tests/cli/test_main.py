@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jaxrl.cli.reports import print_demo
-from jaxrl.training import demo
-from jaxrl.training.wording import plain
+from jaxrl.tools import demo
+from jaxrl.wording import plain
 from tests import tiny
 
 

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrl.collate.rows import decoder_rows, sum_by_answer
+from jaxrl.data.batching.packing import fill_rows
 from jaxrl.data.example import Example
-from jaxrl.data.packing import fill_rows
 
 LENGTH = 48
 SHAPES = st.lists(st.tuples(st.integers(1, 4), st.lists(st.integers(1, 4), min_size=1, max_size=3)), max_size=3)

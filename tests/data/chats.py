@@ -10,10 +10,10 @@ from types import SimpleNamespace
 from transformers import AutoTokenizer
 
 from jaxrl.data.config import DataConfig
-from jaxrl.models.language_model import LanguageModel
-from jaxrl.models.spec import read_spec
+from jaxrl.data.store.reading import read_datasets
+from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.models.decoder.spec import read_spec
 from jaxrl.objectives import OBJECTIVES
-from jaxrl.training.reading import read_datasets
 from tests import tiny
 from tests.tiny import assistant, user
 

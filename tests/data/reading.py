@@ -4,8 +4,9 @@ from datetime import datetime
 
 import jax
 
-from jaxrl.data.source_config import SourceConfig
-from jaxrl.data.sources import BadRow, open_sources
+from jaxrl.data.sources import open_sources
+from jaxrl.data.sources.base import BadRow
+from jaxrl.data.sources.config import SourceConfig
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
 

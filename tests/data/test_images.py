@@ -14,7 +14,7 @@ from PIL import Image
 from jaxrl import RunError, UserError
 from jaxrl.collate.rows import NEWLINE, TEXT
 from jaxrl.data.images.files import ImageFiles
-from jaxrl.data.records import Dropped, Record
+from jaxrl.data.records.record import Dropped, Record
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
 from tests import tiny, tiny_vision
@@ -263,7 +263,7 @@ def test_no_limit_breaks_a_block_or_parts_it_from_its_features(job, family, mode
             assert block
         assert "<image>" not in text
 
-        (sources,), (filled,), (pixels,), *_ = reader.pictures([[example]], example.prompt[None], example.tiles + 1)
+        (sources,), (filled,), (pixels,), *_ = reader.image_inputs([[example]], example.prompt[None], example.tiles + 1)
         assert ((sources != TEXT) == (example.prompt == IMAGE)).all()
         used = sources[(sources != TEXT) & (sources != NEWLINE)]
         assert len(set(used)) == len(used)

@@ -2,10 +2,10 @@
 
 import jax
 
-from jaxrl.models.config import ModelConfig
-from jaxrl.models.pretrained import Pretrained
-from jaxrl.models.weights import load_weights
-from jaxrl.training.mesh import MeshConfig, make_mesh
+from jaxrl.devices.mesh import MeshConfig, make_mesh
+from jaxrl.hub.config import ModelConfig
+from jaxrl.hub.pretrained import Pretrained
+from jaxrl.hub.weights.loading import load_weights
 
 TOKENS = [(7 * index * index + 1) % 263 for index in range(24)]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}

@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 from jaxrl.collate.rows import decoder_rows
-from jaxrl.data.packing import fill_rows
-from jaxrl.models.attention import attend_rows
-from jaxrl.models.decoder import KeyValues
+from jaxrl.data.batching.packing import fill_rows
+from jaxrl.devices.mesh import MeshConfig, make_mesh
+from jaxrl.models.decoder.attention import attend_rows
+from jaxrl.models.decoder.transformer import KeyValues
 from jaxrl.objectives.base import blank_example
-from jaxrl.training.mesh import MeshConfig, make_mesh
 
 
 @pytest.mark.parametrize("kernel", ["xla", "interpreted"])

@@ -10,12 +10,12 @@ from etils import epath
 
 from jaxrl import UserError
 from jaxrl.collate.rows import Packed, decoder_rows
-from jaxrl.models import saving
-from jaxrl.models.config import ModelConfig
-from jaxrl.models.language_model import LanguageModel
-from jaxrl.models.pretrained import Pretrained
-from jaxrl.training.export import write_model
-from jaxrl.training.mesh import MeshConfig, make_mesh
+from jaxrl.devices.mesh import MeshConfig, make_mesh
+from jaxrl.hub.config import ModelConfig
+from jaxrl.hub.export import write_model
+from jaxrl.hub.pretrained import Pretrained
+from jaxrl.hub.weights import saving
+from jaxrl.models.decoder.model import LanguageModel
 from tests import tiny
 from tests.models.loading import RECORDED, TOKENS, VARIATIONS, load
 

@@ -9,14 +9,14 @@ import pytest
 
 from jaxrl import UserError
 from jaxrl.collate.rows import decoder_rows
+from jaxrl.data.batching.packing import fill_rows
 from jaxrl.data.example import Example
-from jaxrl.data.packing import fill_rows
+from jaxrl.devices.mesh import MeshConfig
+from jaxrl.inference.sampler import Sampling, sample
 from jaxrl.models import layers
-from jaxrl.models.gemma3 import Gemma3Text
-from jaxrl.models.language_model import LanguageModel
-from jaxrl.models.sampler import Sampling, sample
-from jaxrl.models.spec import read_spec
-from jaxrl.training.mesh import MeshConfig
+from jaxrl.models.decoder.gemma3 import Gemma3Text
+from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.models.decoder.spec import read_spec
 from tests import tiny
 from tests.models.families import FAMILIES, RECORDED, write_family
 from tests.models.loading import TOKENS, load
@@ -65,7 +65,7 @@ def test_sampler_and_scorer_divide_the_capped_logits_by_the_temperature(tmp_path
     rows = decoder_rows(packed := fill_rows(groups, [[0, 1]], 48))
 
     def by_definition_and_scored(params):
-        logits = model.logits(params, model.read(params, rows.input_ids, rows.positions, rows.until)[0])
+        logits = model.logits(params, model.forward(params, rows.input_ids, rows.positions, rows.until)[0])
         tempered = jnp.take_along_axis(jax.nn.log_softmax(logits / 0.5), packed.tokens[..., None], -1)[..., 0]
         return tempered, model.score(params, rows, 0.5).logps
 

@@ -12,12 +12,12 @@ import pytest
 import jaxrl
 from docs import plm_mask
 from jaxrl import UserError
-from jaxrl.data.packing import Grid
+from jaxrl.data.batching.packing import MicrobatchShape
+from jaxrl.devices.tpu_compiler import collectives
+from jaxrl.tools.plan.planner import plan
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
-from jaxrl.training.plan import plan
-from jaxrl.training.step import Fixed, State
-from jaxrl.training.tpu_compiler import collectives
+from jaxrl.training.step import FrozenParams, State
 from tests import tiny, tiny_xlnet
 from tests.tiny_xlnet import PIECES
 from tests.training.runs import assert_same_run, interrupted
@@ -71,7 +71,7 @@ class Steps:
         examples = [self.dataset.examples[index] for index in self.job.order(self.dataset)[batch]]
         collated = self.job.objective.collate(examples, self.job.grid(self.programs, self.dataset))
         start, state = self.programs.start_accumulator()._replace(carry=self.memory), State(params or self.params, ())
-        (loss, _, self.memory), parts = self.programs.add_batch(start, state, Fixed({}, None), collated, step)
+        (loss, _, self.memory), parts = self.programs.add_batch(start, state, FrozenParams({}, None), collated, step)
         assert sum(part.terms["targets"].weight for part in parts) == collated.weights["targets"] == 4 * 6
         return float(loss)
 
@@ -146,7 +146,7 @@ def test_no_memory_travels_between_devices(plm):
     microbatch = job.objective.collate(dataset.examples[:4], job.grid(programs, dataset)).microbatches[0]
     carry, params = programs.abstract_accumulator.carry, programs.abstract_state.params
     assert carry.states.sharding.shard_shape(carry.states.shape) == (2, 2, 19, 16)
-    lowered = programs.evaluate.lower(carry, params, Fixed({}, None), programs.place(microbatch), np.uint32(0))
+    lowered = programs.evaluate.lower(carry, params, FrozenParams({}, None), programs.place(microbatch), np.uint32(0))
     moved = [array for arrays in collectives(lowered.compile().as_text()).values() for array in arrays]
     assert moved
     assert [array for array in moved if re.search(r"\b19\b", array)] == []
@@ -192,7 +192,7 @@ def test_shuffling_moves_whole_documents_by_the_seed(plm, caplog):
 def test_each_host_builds_its_own_rows_and_each_stream_has_one(plm):
     job, dataset = read(plm("train.batch_size=6"))
     examples = dataset.examples[:6]
-    hosts = [job.objective.collate(examples, Grid(4, 24, own)).microbatches for own in [(0, 1), (2, 3)]]
+    hosts = [job.objective.collate(examples, MicrobatchShape(4, 24, own)).microbatches for own in [(0, 1), (2, 3)]]
     rows = np.stack([np.concatenate([part.rows.input_ids for part in parts]) for parts in zip(*hosts, strict=True)], 1)
     assert rows.reshape(8, 24).tolist() == [example.prompt.tolist() for example in examples] + [[0] * 24] * 2
 

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from jaxrl.data.drafts import Tokens
-from jaxrl.data.encoding import Encoder
+from jaxrl.data.text.drafts import Tokens
+from jaxrl.data.text.encoding import Encoder
 from tests.models.loading import RECORDED, TOKENS
 from tests.objectives.gradients import assert_same, first_batch
 from tests.tiny import assistant, user

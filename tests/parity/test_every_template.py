@@ -11,8 +11,8 @@ import pytest
 
 from jaxrl import UserError
 from jaxrl.data.config import DataConfig
-from jaxrl.data.encoding import Encoder
-from jaxrl.data.records import Record
+from jaxrl.data.records.record import Record
+from jaxrl.data.text.encoding import Encoder
 from tests.data.chats import shown, tokenizer_with
 from tests.tiny import assistant, user
 

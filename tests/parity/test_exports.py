@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 from tests import tiny
-from tests.training.test_new_tokens import IDS, write_model_that_cannot_stop, write_model_with_new_tokens
+from tests.hub.test_new_tokens import IDS, write_model_that_cannot_stop, write_model_with_new_tokens
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("error:.*adapter keys")]
 

@@ -10,16 +10,16 @@ import pytest
 from etils import epath
 
 import jaxrl
-from jaxrl.models.config import ModelConfig
-from jaxrl.models.pretrained import Pretrained
-from jaxrl.models.sampler import Sampling
-from jaxrl.models.spec import read_spec
-from jaxrl.training.export import write_model
+from jaxrl.hub.config import ModelConfig
+from jaxrl.hub.export import write_model
+from jaxrl.hub.pretrained import Pretrained
+from jaxrl.inference.sampler import Sampling
+from jaxrl.models.decoder.spec import read_spec
 from jaxrl.training.job import Job
 from tests import tiny
+from tests.inference.test_sampler import PROMPTS, draw
 from tests.models.families import FAMILIES, RECORDED, YARN, write_family
 from tests.models.loading import TOKENS, load
-from tests.models.test_sampler import PROMPTS, draw
 
 pytestmark = pytest.mark.parity
 torch = pytest.importorskip("torch")
@@ -58,7 +58,7 @@ def assert_same_logits(folder, theirs):
     model, params, mesh = load(folder)
 
     def logits(params, ids):
-        hidden, _ = model.read(params, ids, jnp.arange(ids.size)[None], jnp.full_like(ids, ids.size))
+        hidden, _ = model.forward(params, ids, jnp.arange(ids.size)[None], jnp.full_like(ids, ids.size))
         return model.logits(params, hidden)
 
     error = np.abs(model.jit(logits, mesh)(params, np.array([TOKENS])) - theirs(torch.tensor([TOKENS])).logits.numpy())

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.models.sampler import Completions
+from jaxrl.inference.sampler import Completions
 from jaxrl.objectives.grpo.objective import GRPO
-from jaxrl.training.demo import MODEL
+from jaxrl.tools.demo import MODEL
 from tests import tiny
 from tests.parity.peer import trl_trainer
 

@@ -8,12 +8,12 @@ import pytest
 
 import jaxrl
 from jaxrl.data.seq2seq.collator import Seq2SeqCollator
-from jaxrl.models.seq2seq.generation import GenerationConfig, read_search
+from jaxrl.inference.search.config import GenerationConfig, read_search
 from jaxrl.models.seq2seq.positions import relative_buckets
 from jaxrl.training.config_file import load_config
 from jaxrl.training.evaluation import evaluate
-from tests.seq2seq import tiny
-from tests.seq2seq.running import Loaded
+from tests import tiny_seq2seq as tiny
+from tests.objectives.seq2seq.running import Loaded
 from tests.tiny import read_metrics
 
 pytestmark = pytest.mark.parity

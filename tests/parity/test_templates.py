@@ -8,8 +8,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from jaxrl.data.config import DataConfig
-from jaxrl.data.encoding import Encoder
-from jaxrl.data.records import Record
+from jaxrl.data.records.record import Record
+from jaxrl.data.text.encoding import Encoder
 from tests import tiny
 from tests.tiny import assistant, user
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.models.sampler import Sampling, keep_likely
-from jaxrl.training.demo import MODEL
+from jaxrl.inference.sampler import Sampling, keep_likely
+from jaxrl.tools.demo import MODEL
 from tests import tiny
 from tests.models.loading import RECORDED, TOKENS, VARIATIONS, load
 
@@ -18,7 +18,7 @@ def our_logits(name, ids):
     model, params, mesh = load(name)
 
     def run(params, ids):
-        hidden, _ = model.read(params, ids, jnp.arange(ids.size)[None], jnp.full_like(ids, ids.size))
+        hidden, _ = model.forward(params, ids, jnp.arange(ids.size)[None], jnp.full_like(ids, ids.size))
         return hidden @ model.bind(params).unembedding.T
 
     return model.jit(run, mesh)(params, np.array([ids]))

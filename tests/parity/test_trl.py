@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.training.demo import MODEL, preference_pairs
+from jaxrl.tools.demo import MODEL, preference_pairs
 from jaxrl.training.job import Job
 from tests import tiny
 from tests.parity.peer import trl_trainer

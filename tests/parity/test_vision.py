@@ -30,13 +30,13 @@ def our_logits(job, params, row):
     """The ids of a pair's prompt, and the logits after each."""
     example = job.read("train", train_data=[row])["train"].examples[0]
     ids, length = example.prompt[None], len(example.prompt)
-    pictures = job.objective.images.pictures([[example]], ids, example.tiles)
+    image_inputs = job.objective.images.image_inputs([[example]], ids, example.tiles)
 
-    def logits(params, ids, pictures):
-        hidden, _ = job.model.read(params, ids, np.arange(length)[None], np.full((1, length), length), pictures)
+    def logits(params, ids, image_inputs):
+        hidden, _ = job.model.forward(params, ids, np.arange(length)[None], np.full((1, length), length), image_inputs)
         return hidden[0] @ job.model.decoder(params).unembedding.T
 
-    return ids[0].tolist(), np.asarray(job.model.jit(logits, job.mesh)(params, ids, pictures))
+    return ids[0].tolist(), np.asarray(job.model.jit(logits, job.mesh)(params, ids, image_inputs))
 
 
 def their_logits(model, processor, row, **options):

@@ -6,8 +6,8 @@ import pytest
 
 import jaxrl
 from jaxrl.collate.permutation import permutation_batch
+from jaxrl.hub.weights.loading import tensors_of
 from jaxrl.losses.likelihood import cross_entropy
-from jaxrl.models.weights import tensors_of
 from jaxrl.objectives.base import Context
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from jaxrl.training.checkpoints import FORMAT_VERSION
+from jaxrl.runs.checkpoints import FORMAT_VERSION
 from tests import tiny
 
 STORED = Path(__file__).parent

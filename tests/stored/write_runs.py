@@ -12,8 +12,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import jaxrl
-from jaxrl.training.checkpoints import FORMAT_VERSION
-from jaxrl.training.export import export
+from jaxrl.runs.checkpoints import FORMAT_VERSION
+from jaxrl.runs.export import export
 from tests import tiny
 from tests.training.runs import interrupted
 

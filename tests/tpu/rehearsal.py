@@ -21,9 +21,9 @@ from pathlib import Path
 
 import yaml
 
+from tests.runs.cloud_storage import CloudStorage
 from tests.tpu.cloud import STAND_INS, TPU
 from tests.tpu.rehearsal_driver import EVALUATION_BEGINS, EVALUATION_ENDS
-from tests.training.cloud_storage import CloudStorage
 
 STEPS, EVAL_EVERY, BATCH_SIZE, EVAL_PAIRS = 6, 3, 4, 16
 # What the workers need of this machine's settings to reach the package index and the hub.

@@ -9,7 +9,7 @@ EVALUATION_BEGINS, EVALUATION_ENDS = "An evaluation begins.", "The evaluation ha
 
 def take_the_tpus_path():
     """A model gets the TPU's defaults, with the Pallas kernel in its interpreter."""
-    from jaxrl.models.pretrained import Pretrained
+    from jaxrl.hub.pretrained import Pretrained
 
     model_for = Pretrained.model
 

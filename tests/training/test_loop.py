@@ -16,11 +16,11 @@ from tensorboardX.proto.event_pb2 import Event
 
 import jaxrl
 from jaxrl import RunError, UserError
-from jaxrl.models.language_model import LanguageModel
+from jaxrl.devices.slices import chip_of
+from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.runs.folder import RunFolder
 from jaxrl.training import job, loop
 from jaxrl.training.evaluation import evaluate
-from jaxrl.training.run_folder import RunFolder
-from jaxrl.training.slices import chip_of
 from jaxrl.training.step import Programs
 from tests import tiny
 from tests.training.runs import assert_same_run, interrupted, snapshot

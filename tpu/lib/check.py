@@ -16,8 +16,8 @@ from pathlib import Path
 from jaxrl.cli.process import as_a_command
 from jaxrl.data.sources import open_sources
 from jaxrl.errors import UserError, suggest
-from jaxrl.models.config import ModelConfig
-from jaxrl.models.pretrained import Pretrained
+from jaxrl.hub.config import ModelConfig
+from jaxrl.hub.pretrained import Pretrained
 from jaxrl.objectives import objective_for
 from jaxrl.storage import is_remote
 from jaxrl.training.config import Config

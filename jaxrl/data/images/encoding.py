@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from datetime import datetime
 
-from jaxrl.data.drafts import Draft, Tokens
-from jaxrl.data.encoding import Encoder
 from jaxrl.data.images.fitting import ImageFitter
 from jaxrl.data.images.placeholders import attach_images
 from jaxrl.data.images.reader import ImageReader
-from jaxrl.data.messages import parts_of
-from jaxrl.data.records import Content, Messages, Record
-from jaxrl.data.templates import Templates
+from jaxrl.data.records.messages import parts_of
+from jaxrl.data.records.record import Content, Messages, Record
+from jaxrl.data.text.drafts import Draft, Tokens
+from jaxrl.data.text.encoding import Encoder
+from jaxrl.data.text.templates import Templates
 
 
 class VisionEncoder(Encoder):

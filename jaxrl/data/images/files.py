@@ -14,7 +14,7 @@ import numpy as np
 from etils import epath
 from PIL import Image, ImageOps
 
-from jaxrl.data.example import Picture
+from jaxrl.data.example import ImageInfo
 from jaxrl.errors import RunError
 from jaxrl.storage import is_remote, locate, reading, writing
 
@@ -32,7 +32,7 @@ class ImageFiles:
         # Many records often ask about the same image.
         self._check_file = functools.lru_cache(4096)(self._read_file)
 
-    def check(self, value: Any, folder: epath.Path | None) -> Picture:
+    def check(self, value: Any, folder: epath.Path | None) -> ImageInfo:
         """A path, bytes or a PIL image as a file that decodes. What is given in memory goes to a temporary file."""
         if (path := path_of(value)) is not None:
             if "://" in path and not is_remote(path):
@@ -51,7 +51,7 @@ class ImageFiles:
             copy.write_bytes(value)
         return picture._replace(path=os.fspath(copy))
 
-    def decode(self, picture: Picture) -> Image.Image:
+    def decode(self, picture: ImageInfo) -> Image.Image:
         try:
             with reading(picture.path):
                 contents = locate(picture.path).read_bytes()
@@ -65,7 +65,7 @@ class ImageFiles:
     def _scratch(self) -> TemporaryDirectory[str]:
         return TemporaryDirectory(prefix="jaxrl-images-")
 
-    def _read_file(self, path: str) -> Picture:
+    def _read_file(self, path: str) -> ImageInfo:
         try:
             with reading(file := locate(path)):
                 contents = file.read_bytes()
@@ -74,9 +74,9 @@ class ImageFiles:
             raise BadImage(f"cannot read {path:.200} ({cause}). {hint}") from error
         return self._describe(contents, path)._replace(path=os.fspath(file))
 
-    def _describe(self, contents: bytes, name: str) -> Picture:
+    def _describe(self, contents: bytes, name: str) -> ImageInfo:
         image = self._upright(lambda: Image.open(io.BytesIO(contents), formats=FORMATS), name)
-        return Picture("", hashlib.sha256(contents).hexdigest(), *image.size)
+        return ImageInfo("", hashlib.sha256(contents).hexdigest(), *image.size)
 
     def _upright(self, open_image: Callable[[], Image.Image], name: str) -> Image.Image:
         """The image as a viewer shows it, in RGB."""

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxrl.data.example import Example, Picture
-from jaxrl.data.fitting import LOST_LAST_TURNS, Answer, Fitter, Prompt, shorten, with_answers
+from jaxrl.data.example import Example, ImageInfo
 from jaxrl.data.images.reader import ImageReader
-from jaxrl.data.records import Dropped, Record
+from jaxrl.data.records.record import Dropped, Record
+from jaxrl.data.text.fitting import LOST_LAST_TURNS, Answer, Fitter, Prompt, shorten, with_answers
 from jaxrl.errors import UserError
 
 
@@ -29,21 +29,21 @@ class ImageFitter(Fitter):
         # A conversation gives up its last turns, with their images, before its first question is cut.
         for end in _turn_ends(answers):
             later = answers[0].ids[:end].count(self._image_token) if answers else 0
-            pictures = record.images[: in_prompt + later]
-            while length > (room := min(self._rooms(pictures, in_prompt, end).values(), default=length)):
-                if not self._shrink_the_largest(pictures):
+            image_inputs = record.images[: in_prompt + later]
+            while length > (room := min(self._rooms(image_inputs, in_prompt, end).values(), default=length)):
+                if not self._shrink_the_largest(image_inputs):
                     break
-            if length <= self._rooms(pictures, in_prompt, end).get("max_length", length):
+            if length <= self._rooms(image_inputs, in_prompt, end).get("max_length", length):
                 break
-        if any(picture.tiling for picture in pictures):
+        if any(picture.tiling for picture in image_inputs):
             record.notes.add("an image has fewer tiles, to fit the length limit")
         if any(end < len(answer.ids) for answer in answers):
             record.notes.add(LOST_LAST_TURNS)
         # Some of the question must be left.
         if length > room and (fixed := prompt.fixed(prompt.passages())) >= room:
-            raise self._too_long(record, pictures, in_prompt, end, fixed, length)
+            raise self._too_long(record, image_inputs, in_prompt, end, fixed, length)
         kept = shorten(record, prompt, room, room)
-        return self._expanded(with_answers(kept, answers, end) if answers else kept, pictures)
+        return self._expanded(with_answers(kept, answers, end) if answers else kept, image_inputs)
 
     def _check_placeholders(self, record: Record, prompt: Prompt, answers: Sequence[Answer]) -> None:
         if any((np.equal(ids, self._image_token) & trained).any() for ids, trained in answers):
@@ -55,28 +55,28 @@ class ImageFitter(Fitter):
                 "placeholder(s) before the last answer. Put each image into a user's turn, or mend the template."
             )
 
-    def _rooms(self, pictures: list[Picture], in_prompt: int, answer: int) -> dict[str, int]:
+    def _rooms(self, image_inputs: list[ImageInfo], in_prompt: int, answer: int) -> dict[str, int]:
         """How long the prompt may be under each limit, with one token for each of its images."""
-        growth = [picture.tokens - 1 for picture in pictures]
+        growth = [picture.tokens - 1 for picture in image_inputs]
         rooms = {"max_length": self.config.max_length - answer - sum(growth)} if answer else {}
         if self.config.max_prompt_length:
             rooms["max_prompt_length"] = self.config.max_prompt_length - sum(growth[:in_prompt])
         return rooms
 
-    def _shrink_the_largest(self, pictures: list[Picture]) -> bool:
-        for index in sorted(range(len(pictures)), key=lambda index: -pictures[index].tokens):
-            if smaller := self.reader.smaller(pictures[index]):
-                pictures[index] = smaller
+    def _shrink_the_largest(self, image_inputs: list[ImageInfo]) -> bool:
+        for index in sorted(range(len(image_inputs)), key=lambda index: -image_inputs[index].tokens):
+            if smaller := self.reader.smaller(image_inputs[index]):
+                image_inputs[index] = smaller
                 return True
         return False
 
     def _too_long(
-        self, record: Record, pictures: list[Picture], in_prompt: int, answer: int, fixed: int, length: int
+        self, record: Record, image_inputs: list[ImageInfo], in_prompt: int, answer: int, fixed: int, length: int
     ) -> Exception:
         if "drop" in (self.config.if_images_too_long, self.config.if_too_long):
             return Dropped("its images leave no room for its text, even with the fewest tiles")
-        key, room = min(self._rooms(pictures, in_prompt, answer).items(), key=lambda item: item[1])
-        counted, limit = pictures if key == "max_length" else pictures[:in_prompt], getattr(self.config, key)
+        key, room = min(self._rooms(image_inputs, in_prompt, answer).items(), key=lambda item: item[1])
+        counted, limit = image_inputs if key == "max_length" else image_inputs[:in_prompt], getattr(self.config, key)
         images = "the image takes" if len(counted) == 1 else f"the {len(counted)} images take"
         rest = f"the chat template {fixed - in_prompt}, the question {length - fixed}"
         rest += f", the answer {answer}" if key == "max_length" else ""
@@ -86,9 +86,9 @@ class ImageFitter(Fitter):
             "data.image_length_mode=text_only, or leave such records out with data.if_images_too_long=drop."
         )
 
-    def _expanded(self, example: Example, pictures: list[Picture]) -> Example:
+    def _expanded(self, example: Example, image_inputs: list[ImageInfo]) -> Example:
         """`example` with a block for each placeholder. An image whose turn was cut off goes with it."""
-        remaining, used = iter(pictures), []
+        remaining, used = iter(image_inputs), []
         parts, widths = [], []
         for ids in (example.prompt, *example.answers):
             places = np.flatnonzero(ids == self._image_token)

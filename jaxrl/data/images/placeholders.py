@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.data.example import Picture
+from jaxrl.data.example import ImageInfo
 from jaxrl.data.images.files import BadImage, path_of
 from jaxrl.data.images.reader import ImageReader
-from jaxrl.data.messages import parts_of
-from jaxrl.data.records import IMAGE_FIELDS, Content, Messages, Record, images_in
+from jaxrl.data.records.messages import parts_of
+from jaxrl.data.records.record import IMAGE_FIELDS, Content, Messages, Record, images_in
 
 _STORED = "image_sha256"
 
@@ -19,7 +19,7 @@ def attach_images(record: Record, content: Content, reader: ImageReader) -> Cont
     """`content` with one placeholder or image part for each image. The checked images go to `record.images`."""
     stand_ins: dict[int, Any] = {}
 
-    def check(name: str, value: Any) -> Picture:
+    def check(name: str, value: Any) -> ImageInfo:
         try:
             picture = reader.files.check(value, record.folder)
         except BadImage as problem:
@@ -45,9 +45,9 @@ def attach_images(record: Record, content: Content, reader: ImageReader) -> Cont
     return content
 
 
-def with_images_restored(record: Record, pictures: tuple[Picture, ...], reader: ImageReader) -> dict[str, Any]:
+def with_images_restored(record: Record, image_inputs: tuple[ImageInfo, ...], reader: ImageReader) -> dict[str, Any]:
     """The record's fields, with each image as a whole path, or as a PIL image if it was given in memory."""
-    by_digest = {picture.digest: picture for picture in pictures}
+    by_digest = {picture.digest: picture for picture in image_inputs}
 
     def restore(value: Any) -> Any:
         if not (isinstance(value, Mapping) and _STORED in value):
@@ -65,17 +65,21 @@ def _listed_images(record: Record) -> tuple[str, list[Any]]:
     return next(iter(given.items()), ("images", []))
 
 
-def _with_one_placeholder_each(content: Content, pictures: list[Picture], reader: ImageReader) -> Content:
+def _with_one_placeholder_each(content: Content, image_inputs: list[ImageInfo], reader: ImageReader) -> Content:
     """Undoes an earlier expansion. Where the text says nothing of its images, they open the first user's turn."""
     placeholder = reader.tiler.placeholder
     content = _rewritten(content, reader.tiler.collapse_blocks)
     places = _places(content, placeholder)
-    if not places and pictures:
-        return placeholder * len(pictures) + content if isinstance(content, str) else _opened(content, len(pictures))
+    if not places and image_inputs:
+        return (
+            placeholder * len(image_inputs) + content
+            if isinstance(content, str)
+            else _opened(content, len(image_inputs))
+        )
     count = sum(place is None for place in places)
-    if count <= len(pictures):
+    if count <= len(image_inputs):
         return content
-    sizes = [len(reader.layout(picture).sources) for picture in pictures]
+    sizes = [len(reader.layout(picture).sources) for picture in image_inputs]
     if count == sum(sizes):
         # Runs may touch, so they are told apart by their lengths.
         opens = (n == 0 for size in sizes for n in range(size))

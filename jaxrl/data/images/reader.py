@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import DTypeLike, Int
 
-from jaxrl.collate.rows import NEWLINE, TEXT, Pictures
+from jaxrl.collate.rows import NEWLINE, TEXT, ImageInputs
 from jaxrl.data.config import DataConfig
-from jaxrl.data.dataset import Dataset
-from jaxrl.data.example import Example, Picture
+from jaxrl.data.example import Example, ImageInfo
 from jaxrl.data.images.files import ImageFiles
-from jaxrl.data.images.tiling import TILERS, Layout, Tiler
-from jaxrl.models.pretrained import Pretrained
-from jaxrl.models.tokenizer import takes_parts
+from jaxrl.data.images.tiling import TILERS, ImageTokens, Tiler
+from jaxrl.data.store.dataset import Dataset
+from jaxrl.hub.pretrained import Pretrained
+from jaxrl.hub.tokenizer import takes_parts
 from jaxrl.models.vision.spec import VisionSpec
 
 
@@ -21,7 +21,6 @@ class ImageReader:
     def __init__(self, pretrained: Pretrained, config: DataConfig, dtype: DTypeLike) -> None:
         self.pretrained, self.config, self.dtype = pretrained, config, dtype
         self.spec: VisionSpec = pretrained.spec.vision
-        pretrained.processor_changes = config.processor_kwargs
         self.files = ImageFiles(config.max_image_pixels)
 
     @cached_property
@@ -40,26 +39,26 @@ class ImageReader:
         limits = self.config.model_dump(include={"max_length", "max_prompt_length"}, exclude_none=True)
         return self.config.model_copy(update={key: x + self.tiler.most_tokens - 1 for key, x in limits.items()})
 
-    def layout(self, picture: Picture) -> Layout:
+    def layout(self, picture: ImageInfo) -> ImageTokens:
         return self.tiler.layout(picture.width, picture.height, picture.tiling)
 
-    def tiled(self, picture: Picture, tiling: int) -> Picture:
+    def tiled(self, picture: ImageInfo, tiling: int) -> ImageInfo:
         layout = self.layout(picture._replace(tiling=tiling))
         return picture._replace(tiling=tiling, tiles=layout.tiles, tokens=len(layout.ids))
 
-    def smaller(self, picture: Picture) -> Picture | None:
+    def smaller(self, picture: ImageInfo) -> ImageInfo | None:
         """The next tiling that takes fewer tokens, if there is one."""
         others = (self.tiled(picture, tiling) for tiling in range(picture.tiling + 1, len(self.tiler.tilings)))
         return next((other for other in others if other.tokens < picture.tokens), None)
 
-    def pictures(
+    def image_inputs(
         self,
         rows: Sequence[Sequence[Example]],
         tokens: Int[np.ndarray, "rows length"],
         tiles: int,
         *,
         decode: bool = True,
-    ) -> Pictures:
+    ) -> ImageInputs:
         """The images of rows that hold these examples as `tokens`, with room for that many tiles each."""
         side = self.spec.tower.tile_size
         sources, filled = np.full(tokens.shape, TEXT, np.int32), np.zeros(len(rows), np.int32)
@@ -75,7 +74,7 @@ class ImageReader:
                 filled[row] += picture.tiles
             if found:
                 sources[row, tokens[row] == self.spec.image_token] = np.concatenate(found)
-        return Pictures(sources, filled, pixels)  # type: ignore[arg-type]
+        return ImageInputs(sources, filled, pixels)  # type: ignore[arg-type]
 
 
 def most_tiles(dataset: Dataset, row_length: int, per_row: int) -> int:

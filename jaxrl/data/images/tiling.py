@@ -15,12 +15,12 @@ from PIL import Image
 
 from jaxrl.collate.rows import NEWLINE
 from jaxrl.errors import UserError
-from jaxrl.models.pretrained import Pretrained
-from jaxrl.models.vision.processor import load_image_processor
+from jaxrl.hub.pretrained import Pretrained
+from jaxrl.hub.processor import load_image_processor
 from jaxrl.models.vision.spec import VisionSpec
 
 
-class Layout(NamedTuple):
+class ImageTokens(NamedTuple):
     tiles: int
     ids: Int[np.ndarray, " block"]
     """What takes the place of the image's placeholder."""
@@ -83,16 +83,16 @@ class Tiler(ABC):
         return pixels
 
     @abstractmethod
-    def _layout(self, width: int, height: int, tiling: int) -> Layout: ...
+    def _layout(self, width: int, height: int, tiling: int) -> ImageTokens: ...
 
-    def _plain(self, tiles: int, sources: np.ndarray) -> Layout:
-        return Layout(tiles, np.full(len(sources), self.spec.image_token, np.int32), sources)
+    def _plain(self, tiles: int, sources: np.ndarray) -> ImageTokens:
+        return ImageTokens(tiles, np.full(len(sources), self.spec.image_token, np.int32), sources)
 
 
 class LlavaTiler(Tiler):
     """One tile, whatever the image."""
 
-    def _layout(self, width: int, height: int, tiling: int) -> Layout:
+    def _layout(self, width: int, height: int, tiling: int) -> ImageTokens:
         return self._plain(1, np.arange(self.spec.tokens_per_tile))
 
 
@@ -114,7 +114,7 @@ class LlavaNextTiler(Tiler):
     def _in_use(self, pixels: np.ndarray, tiles: int) -> np.ndarray:
         return pixels[:1] if tiles == 1 else super()._in_use(pixels, tiles)
 
-    def _layout(self, width: int, height: int, tiling: int) -> Layout:
+    def _layout(self, width: int, height: int, tiling: int) -> ImageTokens:
         from transformers.image_processing_utils import select_best_resolution
 
         side, overview = self.spec.tower.side, np.arange(self.spec.tokens_per_tile)
@@ -158,7 +158,7 @@ class Idefics3Tiler(Tiler):
         block = rf"(?:{self._EDGE}<row_\d+_col_\d+>{run}\n*)*{self._EDGE}{self._OVERVIEW}{run}{self._EDGE}"
         return re.sub(block, lambda _: self.placeholder, text)
 
-    def _layout(self, width: int, height: int, tiling: int) -> Layout:
+    def _layout(self, width: int, height: int, tiling: int) -> ImageTokens:
         changes, side = self.tilings[tiling], self.spec.tower.tile_size
         if self.processor.do_resize or not self.processor.do_image_splitting or changes:
             _, rows, columns = self.processor.get_number_of_image_patches(height, width, changes)
@@ -172,7 +172,7 @@ class Idefics3Tiler(Tiler):
         text = "".join(lines) + "\n" * bool(lines) + f"{self._EDGE}{self._OVERVIEW}{run}{self._EDGE}"
         ids = self.pretrained.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         tiles = 1 + rows * columns
-        return Layout(tiles, np.array(ids, np.int32), np.arange(tiles * self.spec.tokens_per_tile))
+        return ImageTokens(tiles, np.array(ids, np.int32), np.arange(tiles * self.spec.tokens_per_tile))
 
 
 TILERS: dict[str, type[Tiler]] = {"idefics3": Idefics3Tiler, "llava": LlavaTiler, "llava_next": LlavaNextTiler}

@@ -12,11 +12,11 @@ from jaxtyping import Array
 from jaxrl.collate.rows import PADDING
 from jaxrl.collate.seq2seq import Padded, Seq2SeqRows, seq2seq_inputs
 from jaxrl.data.config import DataConfig
-from jaxrl.data.drafts import Tokens
 from jaxrl.data.example import Example
-from jaxrl.data.records import Dropped, Record
+from jaxrl.data.records.record import Dropped, Record
 from jaxrl.data.seq2seq.encoding import Seq2SeqEncoder
-from jaxrl.data.seq2seq.padding import fill_rows, longest, narrowest
+from jaxrl.data.seq2seq.padding import longest, narrowest, pad_rows
+from jaxrl.data.text.drafts import Tokens
 from jaxrl.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class Seq2SeqCollator:
             raise UserError(f"Row {has_target[False]} has no target, but row {has_target[True]} has. Give all one.")
 
         widths = longest(examples) if self._padding == "longest" else narrowest(self._config.widths, examples)
-        sources, targets, _ = fill_rows(examples, [*range(len(rows)), *filler], widths)
+        sources, targets, _ = pad_rows(examples, [*range(len(rows)), *filler], widths)
         targets = targets and Padded(targets.tokens[:, 0], targets.lengths[:, 0])
         ids = np.array([*map(_id_of, records), *filler], np.int32)
         return _collate(Seq2SeqRows(sources, targets, ids), *self._special_ids)  # type: ignore[arg-type]

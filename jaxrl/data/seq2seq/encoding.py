@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxrl.data.config import DataConfig
-from jaxrl.data.drafts import Draft, Tokens
-from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Cut, Example
-from jaxrl.data.records import Dropped, Record
+from jaxrl.data.records.record import Dropped, Record
 from jaxrl.data.seq2seq.fields import is_tokenised, is_translation, read_texts, read_tokens
-from jaxrl.data.seq2seq.frames import Frame, language_ids, read_frames
+from jaxrl.data.seq2seq.frames import Frame, read_frames
+from jaxrl.data.text.drafts import Draft, Tokens
+from jaxrl.data.text.encoding import Encoder
 from jaxrl.errors import UserError
+from jaxrl.hub.tokenizer import language_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

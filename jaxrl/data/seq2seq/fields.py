@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxrl.data.records import Dropped, Record
+from jaxrl.data.records.record import Dropped, Record
 from jaxrl.data.seq2seq.config import Seq2SeqKeys
 from jaxrl.errors import suggest
-from jaxrl.losses.likelihood import IGNORE
+from jaxrl.ops.masking import IGNORE
 
 TRANSLATION = "translation"
 

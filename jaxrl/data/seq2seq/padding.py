@@ -33,7 +33,7 @@ def pad_tokens(rows: Sequence[Ids], width: int) -> Padded:
     return Padded(tokens, np.array([len(ids) for ids in rows], np.int32))  # type: ignore[arg-type]
 
 
-def fill_rows(examples: Sequence[Example], numbers: Sequence[int], widths: Widths) -> Seq2SeqRows:
+def pad_rows(examples: Sequence[Example], numbers: Sequence[int], widths: Widths) -> Seq2SeqRows:
     """A row for each of `numbers`, where `PADDING` stands for filler. Targets are `[rows, answers, width]`."""
     nothing, answers = np.zeros(0, np.int32), len(examples[0].answers)
     chosen = [Example(nothing, (nothing,) * answers) if number == PADDING else examples[number] for number in numbers]

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from jaxrl.data.columns import FIELDS
-from jaxrl.data.source_config import SourceConfig
+from jaxrl.data.records.columns import FIELDS
 from jaxrl.data.sources.base import BadRow, Source
+from jaxrl.data.sources.config import SourceConfig
 from jaxrl.data.sources.hub import dataset_rows, hub_source
 from jaxrl.data.sources.paths import aligned_validation, file_sources
 from jaxrl.data.sources.sides import Sides

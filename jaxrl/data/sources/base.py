@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from jaxrl.data.records import Record
+from jaxrl.data.records.record import Record
 
 MAX_CHARACTERS = 2**24
 MAX_DEPTH = 64

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from jaxrl.data.source_config import SourceConfig
 from jaxrl.data.sources.base import Rows, Source
-from jaxrl.data.sources.floats import with_short_floats
+from jaxrl.data.sources.config import SourceConfig
 from jaxrl.data.sources.outages import raise_if_outage
+from jaxrl.data.sources.readers.floats import with_short_floats
 from jaxrl.data.sources.splits import choose_split
 from jaxrl.errors import RunError, UserError
 from jaxrl.storage import locate, reading

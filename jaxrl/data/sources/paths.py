@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 from jaxrl.data.sources.base import Source
 from jaxrl.data.sources.file import File
-from jaxrl.data.sources.formats import SUFFIXES, file_source
-from jaxrl.data.sources.plain_text import aligned
+from jaxrl.data.sources.readers.formats import SUFFIXES, file_source
+from jaxrl.data.sources.readers.plain_text import aligned
 from jaxrl.data.sources.sides import SOURCE_AND_TARGET, Sides
 from jaxrl.data.sources.splits import SPLIT_NAMES, choose_split
 from jaxrl.errors import UserError

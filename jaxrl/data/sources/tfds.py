@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.data.source_config import SourceConfig
 from jaxrl.data.sources.base import Broken, Rows, Source
+from jaxrl.data.sources.config import SourceConfig
 from jaxrl.data.sources.file import File
 from jaxrl.data.sources.outages import raise_if_outage
-from jaxrl.data.sources.parquet import parquet_rows
+from jaxrl.data.sources.readers.parquet import parquet_rows
 from jaxrl.data.sources.splits import choose_split
 from jaxrl.errors import RunError, UserError
 from jaxrl.storage import is_remote, locate, reading

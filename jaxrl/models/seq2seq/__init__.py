@@ -1,1 +1,1 @@
-"""T5, BART and mBART as one encoder-decoder, and the searches that generate with it."""
+"""T5, BART and mBART as one encoder-decoder."""

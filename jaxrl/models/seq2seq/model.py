@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from jaxrl.losses.likelihood import IGNORE
-from jaxrl.losses.projection import TokenScores, token_scores
+from jaxrl.devices.sharding import constrain, shard_count
 from jaxrl.models.base import Model, Params
 from jaxrl.models.layers import dropout_keys
 from jaxrl.models.naming import Naming
 from jaxrl.models.seq2seq.names import bart_naming, t5_naming
 from jaxrl.models.seq2seq.spec import EncoderDecoderSpec, StackSpec, read_spec
 from jaxrl.models.seq2seq.transformer import Encoded, Hidden, Sight, Transformer
-from jaxrl.models.sharding import constrain, shard_count
+from jaxrl.ops.masking import IGNORE
+from jaxrl.ops.output_head import TokenScores, token_scores
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class EncoderDecoder(Model[EncoderDecoderSpec]):
         embedded = module.embed(input_ids[:, None], self.dtype)
         return Encoded(module.encoder(embedded, visible, None, self.remat, key), Sight(visible))
 
-    def read(self, params: Params, batch: Mapping[str, Array], key: Key[Array, ""] | None = None) -> Hidden:
+    def forward(self, params: Params, batch: Mapping[str, Array], key: Key[Array, ""] | None = None) -> Hidden:
         """What the head turns into logits. `decoder_input_ids` is `[rows, answers, length]`; a `key` gives dropout."""
         module, keys, ids = self.bind(params), dropout_keys(key), batch["decoder_input_ids"]
         source = self.encode(params, batch["input_ids"], batch["attention_mask"], next(keys))

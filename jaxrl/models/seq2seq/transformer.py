@@ -12,24 +12,22 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
+from jaxrl.devices.sharding import constrain
 from jaxrl.models.layers import (
-    MASKED,
+    ACTIVATIONS,
     DropoutKey,
     Embedding,
     LayerNorm,
     Linear,
-    Remat,
     RMSNorm,
-    costly,
     dropout,
     dropout_keys,
     gathered,
-    rematerialised,
 )
 from jaxrl.models.seq2seq.positions import LearnedPositions, RelativeBias
 from jaxrl.models.seq2seq.spec import EncoderDecoderSpec, StackSpec
-from jaxrl.models.sharding import constrain
-from jaxrl.models.spec import ACTIVATIONS
+from jaxrl.ops.masking import MASKED
+from jaxrl.ops.remat import Remat, rematerialised, save_for_backward
 
 Hidden = Float[Array, "rows answers length embed"]
 Heads = Float[Array, "rows heads tokens dim"]
@@ -75,11 +73,11 @@ class Attention(nnx.Module):
         scores = jnp.where(sight.visible, scores if sight.bias is None else scores + sight.bias, MASKED)
         weights = dropout(jax.nn.softmax(scores).astype(x.dtype), self.rate, key)
         mixed = jnp.einsum("rhqk,rhkd->rhqd", weights, memory.values)
-        return self.out_proj(costly(mixed.swapaxes(1, 2).reshape(*x.shape[:-1], -1)))
+        return self.out_proj(save_for_backward(mixed.swapaxes(1, 2).reshape(*x.shape[:-1], -1)))
 
     def _split(self, x: Float[Array, "rows ... inner"]) -> Heads:
         heads = x.reshape(len(x), -1, x.shape[-1] // self.head_dim, self.head_dim).swapaxes(1, 2)
-        return costly(constrain(heads, "batch", "heads", None, None))
+        return save_for_backward(constrain(heads, "batch", "heads", None, None))
 
 
 class MLP(nnx.Module):
@@ -91,7 +89,7 @@ class MLP(nnx.Module):
 
     def __call__(self, x: Hidden, key: DropoutKey) -> Hidden:
         def widened(linear: Linear) -> Array:
-            return costly(constrain(linear(x), "batch", None, None, "mlp"))
+            return save_for_backward(constrain(linear(x), "batch", None, None, "mlp"))
 
         inner = ACTIVATIONS[self.activation](widened(self.fc1))
         return self.fc2(dropout(inner if self.gated is None else inner * widened(self.gated), self.rate, key))
@@ -124,7 +122,7 @@ class Layer(nnx.Module):
 
         def add(x: Hidden, branch: Callable[[Hidden], Hidden], norm: Callable[[Hidden], Hidden]) -> Hidden:
             x += dropout(branch(norm(x) if self.norm_first else x), self.rate, next(keys))
-            x = costly(constrain(x, "batch", None, None, None))
+            x = save_for_backward(constrain(x, "batch", None, None, None))
             return x if self.norm_first else norm(x)
 
         x = add(x, attend_to_self, self.self_attn_layer_norm)

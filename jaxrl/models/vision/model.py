@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxrl.collate.rows import NEWLINE, TEXT, Pictures, map_pictures
+from jaxrl.collate.rows import NEWLINE, TEXT, ImageInputs, map_image_inputs
+from jaxrl.devices.sharding import constrain
 from jaxrl.models.base import Params
-from jaxrl.models.decoder import Decoder, Inserted
-from jaxrl.models.language_model import LanguageModel
+from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.models.decoder.transformer import Decoder, Inserted
 from jaxrl.models.layers import Linear, gathered
 from jaxrl.models.naming import Naming
-from jaxrl.models.sharding import constrain
 from jaxrl.models.vision.names import naming_of
 from jaxrl.models.vision.spec import ACTIVATIONS, VisionLanguageSpec, VisionSpec, read_spec
 from jaxrl.models.vision.tower import Tower
@@ -83,19 +83,21 @@ class VisionLanguageModel(LanguageModel):
     def decoder(self, params: Params) -> Decoder:
         return self.bind(params).text
 
-    def see(self, params: Params, pictures: Pictures) -> Pictures:
-        """`pictures` with features in place of pixels. Only the tower's weights are read."""
-        if pictures.pixels is None:
-            return pictures
+    def encode_images(self, params: Params, image_inputs: ImageInputs) -> ImageInputs:
+        """`image_inputs` with features in place of pixels. Only the tower's weights are read."""
+        if image_inputs.pixels is None:
+            return image_inputs
         tower = self.bind_part("vision", params)
-        return pictures._replace(pixels=None, features=tower(pictures.pixels, pictures.filled, self.dtype, self.remat))
+        return image_inputs._replace(
+            pixels=None, features=tower(image_inputs.pixels, image_inputs.filled, self.dtype, self.remat)
+        )
 
     def precompute(self, frozen: Params, rows: T) -> T:
-        return map_pictures(partial(self.see, frozen), rows) if self.tower_is_frozen else rows
+        return map_image_inputs(partial(self.encode_images, frozen), rows) if self.tower_is_frozen else rows
 
-    def embed_pictures(self, params: Params, pictures: Pictures) -> Inserted:
-        modules, sources = self.bind(params), pictures.sources
-        embeddings = gathered(modules.connector, self.dtype)(self.see(params, pictures).features)
+    def embed_images(self, params: Params, image_inputs: ImageInputs) -> Inserted:
+        modules, sources = self.bind(params), image_inputs.sources
+        embeddings = gathered(modules.connector, self.dtype)(self.encode_images(params, image_inputs).features)
         embeddings = constrain(embeddings.reshape(len(embeddings), -1, self.spec.width), "batch", None, None)
         # In the concatenated layout, a pair's images serve two rows.
         embeddings = jnp.tile(embeddings, (len(sources) // len(embeddings), 1, 1))

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import jax
 from jaxtyping import Array
 
-from jaxrl.models import spec as text
-from jaxrl.models.spec import DecoderSpec, implemented, parse_config
+from jaxrl.models.configs import implemented, parse_config
+from jaxrl.models.decoder import spec as text
+from jaxrl.models.decoder.spec import DecoderSpec
 
 Family = Literal["idefics3", "llava", "llava_next"]
 

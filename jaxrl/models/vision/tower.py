@@ -8,9 +8,10 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
-from jaxrl.models.layers import LayerNorm, Linear, Remat, costly, gathered, project, rematerialised
-from jaxrl.models.sharding import constrain, shard_count
+from jaxrl.devices.sharding import constrain, shard_count
+from jaxrl.models.layers import LayerNorm, Linear, gathered, project
 from jaxrl.models.vision.spec import ACTIVATIONS, TowerSpec
+from jaxrl.ops.remat import Remat, rematerialised, save_for_backward
 
 Patches = Float[Array, "rows patches width"]
 
@@ -52,12 +53,12 @@ class Attention(nnx.Module):
 
         def by_head(linear: Linear) -> Float[Array, "turns rows together patches dim"]:
             heads = linear(x).reshape(*x.shape[:2], together, self.heads // together, -1).transpose(3, 0, 2, 1, 4)
-            return costly(constrain(heads, None, "batch", "heads", None, None))
+            return save_for_backward(constrain(heads, None, "batch", "heads", None, None))
 
         mixed = lax.map(
             jax.checkpoint(_attend, prevent_cse=False), tuple(map(by_head, (self.q_proj, self.k_proj, self.v_proj)))
         )
-        return self.out_proj(costly(mixed.transpose(1, 3, 2, 0, 4).reshape(x.shape)))
+        return self.out_proj(save_for_backward(mixed.transpose(1, 3, 2, 0, 4).reshape(x.shape)))
 
 
 def _attend(heads: tuple[Array, ...]) -> Float[Array, "rows heads patches dim"]:
@@ -73,7 +74,7 @@ class MLP(nnx.Module):
         self.activation = spec.activation
 
     def __call__(self, x: Patches) -> Patches:
-        return self.fc2(ACTIVATIONS[self.activation](costly(constrain(self.fc1(x), "batch", None, "mlp"))))
+        return self.fc2(ACTIVATIONS[self.activation](save_for_backward(constrain(self.fc1(x), "batch", None, "mlp"))))
 
 
 class TowerLayer(nnx.Module):
@@ -84,7 +85,7 @@ class TowerLayer(nnx.Module):
         self.mlp = MLP(spec)
 
     def __call__(self, x: Patches) -> Patches:
-        x = costly(constrain(x + self.self_attn(self.layer_norm1(x)), "batch", None, None))
+        x = save_for_backward(constrain(x + self.self_attn(self.layer_norm1(x)), "batch", None, None))
         return constrain(x + self.mlp(self.layer_norm2(x)), "batch", None, None)
 
 

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.models.layers import MASKED, DropoutKey, LayerNorm, costly, dropout, dropout_keys
-from jaxrl.models.sharding import constrain
+from jaxrl.devices.sharding import constrain
+from jaxrl.models.layers import DropoutKey, LayerNorm, dropout, dropout_keys
 from jaxrl.models.xlnet.spec import XLNetSpec
+from jaxrl.ops.masking import MASKED
+from jaxrl.ops.remat import save_for_backward
 
 Heads = Float[Array, "rows heads length dim"]
 
@@ -66,18 +68,20 @@ class RelativeAttention(nnx.Module):
         length, keys = relations.content.visible.shape[1], dropout_keys(key)
         seen = jnp.concatenate([memory, x[:, :length]], axis=1)
         q, k, v = (
-            costly(constrain(_to_heads(source, weight[...]), "batch", "heads", None, None))
+            save_for_backward(constrain(_to_heads(source, weight[...]), "batch", "heads", None, None))
             for source, weight in [(x, self.q), (seen, self.k), (seen, self.v)]
         )
         # Distances are projected once for each direction, not once for each row.
-        forwards, backwards = costly(_to_heads(relations.distances, self.r[...]))
+        forwards, backwards = save_for_backward(_to_heads(relations.distances, self.r[...]))
         r = jnp.where(relations.is_reversed[:, None, None, None], backwards, forwards)
         content = self._attend(q[:, :, :length], k, v, r, relations.content, next(keys))
         query = self._attend(q[:, :, length:], k, v, r, relations.query, next(keys))
         mixed = jnp.concatenate([content, query], axis=2)
-        mixed = costly(mixed.swapaxes(1, 2).reshape(-1, self.o[0].size))
+        mixed = save_for_backward(mixed.swapaxes(1, 2).reshape(-1, self.o[0].size))
         output = jnp.einsum("th,eh->te", mixed, self.o[...].reshape(x.shape[-1], -1)).reshape(x.shape)
-        return self.layer_norm(costly(constrain(x + dropout(output, self.rate, next(keys)), "batch", None, None)))
+        return self.layer_norm(
+            save_for_backward(constrain(x + dropout(output, self.rate, next(keys)), "batch", None, None))
+        )
 
     def _attend(self, q: Heads, k: Heads, v: Heads, r: Heads, stream: Stream, key: DropoutKey) -> Heads:
         def biased(bias: nnx.Param) -> Heads:

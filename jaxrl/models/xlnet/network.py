@@ -7,23 +7,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, DTypeLike, Float, Int
 
+from jaxrl.devices.sharding import constrain
 from jaxrl.models.layers import (
+    ACTIVATIONS,
     DropoutKey,
     Embedding,
     LayerNorm,
     Linear,
-    Remat,
     all_logits,
-    costly,
     dropout,
     dropout_keys,
     gathered,
-    rematerialised,
 )
-from jaxrl.models.sharding import constrain
-from jaxrl.models.spec import ACTIVATIONS
 from jaxrl.models.xlnet.attention import Relations, RelativeAttention
 from jaxrl.models.xlnet.spec import XLNetSpec
+from jaxrl.ops.remat import Remat, rematerialised, save_for_backward
 
 Hidden = Float[Array, "rows length embed"]
 
@@ -37,9 +35,9 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: Hidden, key: DropoutKey) -> Hidden:
         keys = dropout_keys(key)
-        inner = ACTIVATIONS[self.activation](costly(constrain(self.layer_1(x), "batch", None, "mlp")))
+        inner = ACTIVATIONS[self.activation](save_for_backward(constrain(self.layer_1(x), "batch", None, "mlp")))
         output = dropout(self.layer_2(dropout(inner, self.rate, next(keys))), self.rate, next(keys))
-        return self.layer_norm(costly(constrain(x + output, "batch", None, None)))
+        return self.layer_norm(save_for_backward(constrain(x + output, "batch", None, None)))
 
 
 class Layer(nnx.Module):

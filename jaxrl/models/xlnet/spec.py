@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxrl.errors import UserError
-from jaxrl.models.spec import ACTIVATIONS, implemented, parse_config
+from jaxrl.models.configs import implemented, parse_config
+from jaxrl.models.layers import ACTIVATIONS
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from jaxtyping import Array, Float
 
 from jaxrl.data.example import Example
 from jaxrl.losses.dpo import VARIANTS
-from jaxrl.losses.projection import TokenScores
 from jaxrl.losses.weighted import WeightedSum
 from jaxrl.models.base import Params
 from jaxrl.objectives.base import Context, Losses, Microbatch, Objective
 from jaxrl.objectives.dpo.config import DPOConfig
 from jaxrl.objectives.dpo.terms import preference_losses
+from jaxrl.ops.output_head import TokenScores
 
 
 class PreferenceObjective(Objective[DPOConfig]):

@@ -94,7 +94,7 @@ class DPOConfig(ObjectiveConfig):
         self.refuse_unread(is_read, "this loss_type and f_divergence_type")
         return self
 
-    def settle(self, data: DataConfig) -> DataConfig:
+    def resolve_defaults(self, data: DataConfig) -> DataConfig:
         if self.layout == "concatenated" and data.row_length:
             raise ValueError("the concatenated layout pads each row to data.max_length. Leave data.row_length out.")
-        return super().settle(data)
+        return super().resolve_defaults(data)

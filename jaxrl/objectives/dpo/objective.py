@@ -9,19 +9,19 @@ from jaxtyping import Array, Float
 
 from jaxrl.collate.pairs import concatenated_inputs
 from jaxrl.collate.rows import PADDING, PROMPT, Packed, decoder_rows, sum_by_answer
-from jaxrl.data.drafts import Draft
-from jaxrl.data.encoding import Encoder
+from jaxrl.data.batching.packing import MicrobatchShape, RowMembers, fill_rows
 from jaxrl.data.example import Example
-from jaxrl.data.packing import Grid, Row, fill_rows
-from jaxrl.data.pairs import read_pair
-from jaxrl.data.records import Record
-from jaxrl.losses.likelihood import IGNORE
-from jaxrl.losses.projection import TokenScores
+from jaxrl.data.records.pairs import read_pair
+from jaxrl.data.records.record import Record
+from jaxrl.data.text.drafts import Draft
+from jaxrl.data.text.encoding import Encoder
 from jaxrl.models.base import Params
 from jaxrl.objectives.base import Batch, Microbatch, blank_example
-from jaxrl.objectives.decoder import DecoderObjective
 from jaxrl.objectives.dpo.base import PreferenceObjective
 from jaxrl.objectives.dpo.config import DPOConfig
+from jaxrl.objectives.formats.decoder import DecoderObjective
+from jaxrl.ops.masking import IGNORE
+from jaxrl.ops.output_head import TokenScores
 
 
 class DPO(DecoderObjective[DPOConfig], PreferenceObjective):
@@ -57,7 +57,7 @@ class DPO(DecoderObjective[DPOConfig], PreferenceObjective):
         answer = longest // 2 if self._concatenates else min(longest - 1, row_length - longest)
         return blank_example(longest - answer, answer, answer)
 
-    def collate(self, examples: Sequence[Example], grid: Grid) -> Batch:
+    def collate(self, examples: Sequence[Example], grid: MicrobatchShape) -> Batch:
         shared, weights = self.about_pairs(examples)
         if not self._concatenates:
             return self.packed_batch(examples, grid, shared, weights)
@@ -94,7 +94,9 @@ class DPO(DecoderObjective[DPOConfig], PreferenceObjective):
             prompts = prompts.at[len(prompts) // 2 :].set(False)
         return packed._replace(trained=packed.trained | prompts)
 
-    def _side_by_side(self, apart: Sequence[Example], rows: list[Row], grid: Grid) -> tuple[dict[str, Any], Any]:
+    def _side_by_side(
+        self, apart: Sequence[Example], rows: list[RowMembers], grid: MicrobatchShape
+    ) -> tuple[dict[str, Any], Any]:
         """The batch that `concatenated_inputs` takes, with one pair a row, and each pair's pictures once."""
         batch = {"pair": np.array([row[0] if row else PADDING for row in rows], np.int32)}
         chosen = self.fill(apart[::2], rows, grid)
@@ -102,10 +104,10 @@ class DPO(DecoderObjective[DPOConfig], PreferenceObjective):
             batch[f"{name}_input_ids"] = np.asarray(filled.tokens)
             batch[f"{name}_attention_mask"] = np.asarray(filled.example != PADDING)
             batch[f"{name}_labels"] = np.where(filled.trained, filled.tokens, IGNORE)
-        return batch, chosen.pictures
+        return batch, chosen.image_inputs
 
     def _stacked(self, rows: Any) -> Packed:
-        batch, pictures = rows
+        batch, image_inputs = rows
         stacked = concatenated_inputs(batch)
         trained = stacked["concatenated_labels"] != IGNORE
         side = jnp.arange(2).repeat(len(trained) // 2)
@@ -117,7 +119,7 @@ class DPO(DecoderObjective[DPOConfig], PreferenceObjective):
             example=jnp.where(is_real, stacked["pair"][:, None], PADDING),
             answer=jnp.where(in_answer, side[:, None], PROMPT),
             trained=trained,
-            pictures=pictures and pictures._replace(sources=jnp.concatenate([pictures.sources] * 2)),
+            image_inputs=image_inputs and image_inputs._replace(sources=jnp.concatenate([image_inputs.sources] * 2)),
         )
 
 

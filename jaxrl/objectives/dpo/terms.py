@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl.losses.dpo import dpo_loss
-from jaxrl.losses.projection import TokenScores
 from jaxrl.losses.reference_free import cpo_loss, log_odds_ratio, per_token, simpo_loss
 from jaxrl.losses.weighted import WeightedSum, masked_sum
 from jaxrl.objectives.base import Losses
 from jaxrl.objectives.dpo.config import SFT_TERM, DPOConfig
+from jaxrl.ops.output_head import TokenScores
 
 PerAnswer = Float[Array, "pairs 2"]
 """The arrays span the whole batch. The pairs of other microbatches have lengths of 0."""

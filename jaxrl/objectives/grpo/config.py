@@ -131,7 +131,7 @@ class GRPOConfig(ObjectiveConfig):
             raise ValueError("top_k=1 makes all completions of a prompt equal. Raise it, or leave it out.")
         return self
 
-    def settle(self, data: DataConfig) -> DataConfig:
+    def resolve_defaults(self, data: DataConfig) -> DataConfig:
         completion, prompt = self.max_completion_length, data.max_prompt_length
         if "max_length" not in data.model_fields_set:
             length = (prompt or _DEFAULT_PROMPT_LENGTH) + completion

@@ -10,21 +10,21 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxrl.collate.rows import Packed
-from jaxrl.data.dataset import Dataset
-from jaxrl.data.drafts import Draft
-from jaxrl.data.encoding import Encoder
+from jaxrl.data.batching.packing import MicrobatchShape, RowMembers, pack
 from jaxrl.data.example import Example
 from jaxrl.data.images.placeholders import with_images_restored
-from jaxrl.data.packing import Grid, Row, pack
-from jaxrl.data.records import Record
+from jaxrl.data.records.record import Record
+from jaxrl.data.store.dataset import Dataset
+from jaxrl.data.text.drafts import Draft
+from jaxrl.data.text.encoding import Encoder
 from jaxrl.errors import UserError
+from jaxrl.inference.sampler import Completions, Sampling
 from jaxrl.losses.advantages import group_advantages
 from jaxrl.losses.grpo import VARIANTS
 from jaxrl.models.base import Params
-from jaxrl.models.sampler import Completions, Sampling
 from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, blank_example
 from jaxrl.objectives.grpo.config import GRPOConfig
-from jaxrl.objectives.grpo.rewards import Rewards
+from jaxrl.objectives.grpo.rewards.scoring import Rewards
 from jaxrl.objectives.grpo.rollout import Rollout, summarise
 from jaxrl.objectives.grpo.update import TERM, SampledRows, policy_loss
 from jaxrl.objectives.on_policy import OnPolicy, TrainerState
@@ -144,7 +144,7 @@ class GRPO(OnPolicy[GRPOConfig]):
         return {"rewards": rewards, "logged": notes.metrics, "samples": samples}
 
     def batches(
-        self, prompts: Sequence[Example], completions: Completions, verdicts: Sequence[Any], grid: Grid
+        self, prompts: Sequence[Example], completions: Completions, verdicts: Sequence[Any], grid: MicrobatchShape
     ) -> list[Batch]:
         config, rollout = self.config, self._rollout(completions, verdicts)
         lengths = rollout.lengths * rollout.finished if config.mask_truncated_completions else rollout.lengths
@@ -173,18 +173,18 @@ class GRPO(OnPolicy[GRPOConfig]):
         blank = blank_example(prompt, *[completion] * count)
         return Group(blank.prompt, blank.answers, blank.trained, values=np.zeros((len(blank.trained), 2)))
 
-    def collate(self, examples: Sequence[Example], grid: Grid) -> Batch:
+    def collate(self, examples: Sequence[Example], grid: MicrobatchShape) -> Batch:
         return self.packed_batch(examples, grid, {"is_fresh": np.array(True)}, {TERM: 0.0})
 
-    def fill(self, examples: Sequence[Any], rows: list[Row], grid: Grid) -> SampledRows:
+    def fill(self, examples: Sequence[Any], rows: list[RowMembers], grid: MicrobatchShape) -> SampledRows:
         packed, values = super().fill(examples, rows, grid), np.zeros((len(rows), grid.length, 2), np.float32)
         values[packed.trained] = np.concatenate([np.zeros((0, 2)), *(examples[n].values for row in rows for n in row)])
-        if packed.pictures and not self.rows_hold_pixels:
+        if packed.image_inputs and not self.rows_hold_pixels:
             places = np.zeros((len(rows), grid.tiles, 2), np.int32)
             for own, row in zip(places, rows, strict=True):
                 found = [(examples[n].number, tile) for n in row for tile in range(examples[n].tiles)]
                 own[: len(found)] = np.reshape(found, (-1, 2))
-            packed = packed._replace(pictures=packed.pictures._replace(places=places))
+            packed = packed._replace(image_inputs=packed.image_inputs._replace(places=places))
         return SampledRows(packed, *np.moveaxis(values, -1, 0))
 
     def packed(self, rows: SampledRows) -> Packed:
@@ -238,7 +238,7 @@ class GRPO(OnPolicy[GRPOConfig]):
 
 
 def _groups(
-    prompt: Example, drawn: Completions, lengths: np.ndarray, advantages: np.ndarray, grid: Grid
+    prompt: Example, drawn: Completions, lengths: np.ndarray, advantages: np.ndarray, grid: MicrobatchShape
 ) -> Iterator[Group]:
     """A prompt's completions, spilt over as few rows as they need. One of length 0 is masked."""
     members = np.flatnonzero(lengths)

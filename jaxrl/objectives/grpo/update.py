@@ -10,7 +10,7 @@ from jaxrl.collate.rows import Packed, by_answer, decoder_rows
 from jaxrl.losses.grpo import VARIANTS, PolicyTerms, grpo_loss, kl_to_reference, policy_terms, vespo_weight
 from jaxrl.losses.weighted import Largest, Smallest, Statistic, masked_sum
 from jaxrl.models.base import Params
-from jaxrl.models.language_model import LanguageModel
+from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.base import Losses
 from jaxrl.objectives.grpo.config import GRPOConfig
 

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 from pydantic import NonNegativeInt, PositiveInt
 
 from jaxrl.collate.permutation import split_row
+from jaxrl.data.batching.streams import ADDED_TOKENS
 from jaxrl.data.config import DataConfig
-from jaxrl.data.streams import ADDED_TOKENS
 from jaxrl.objectives.base import ObjectiveConfig
 
 _DEFAULT_LENGTH = 512
@@ -58,7 +58,7 @@ class PLMConfig(ObjectiveConfig):
             raise ValueError(f"with max_length {length}, objective.{error}") from error
         return Sizes(reuse_len, reuse_len * 3 // 2 if self.mem_len is None else self.mem_len, num_predict)
 
-    def settle(self, data: DataConfig) -> DataConfig:
+    def resolve_defaults(self, data: DataConfig) -> DataConfig:
         length = data.max_length if "max_length" in data.model_fields_set else _DEFAULT_LENGTH
         self.sizes(length)
         shuffle = data.shuffle and "shuffle" in data.model_fields_set

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Bool
 
-from jaxrl.data.dataset import Dataset, Examples
-from jaxrl.data.drafts import Draft, Tokens
+from jaxrl.data.batching.streams import StreamRow, Streams, StreamShape, join_lines, word_start_table
 from jaxrl.data.example import Example, Ids
-from jaxrl.data.records import Dropped, Record
-from jaxrl.data.selection import shuffle_groups
-from jaxrl.data.streams import Layout, StreamRow, Streams, join_lines, word_start_table
+from jaxrl.data.records.record import Dropped, Record
+from jaxrl.data.store.dataset import Dataset, Examples
+from jaxrl.data.store.selection import shuffle_groups
+from jaxrl.data.text.drafts import Draft, Tokens
 from jaxrl.errors import UserError
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Corpus:
 
         return Draft([text], finish)
 
-    def arrange(self, lines: Dataset, layout: Layout, seed: int, *, shuffle: bool) -> Dataset:
+    def arrange(self, lines: Dataset, layout: StreamShape, seed: int, *, shuffle: bool) -> Dataset:
         """The first row of every stream, then the second of each, and so on. A row's place is its first line's."""
         is_last = _ends_a_document(lines)
         if shuffle and is_last.sum() == 1:

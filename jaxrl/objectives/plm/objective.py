@@ -11,23 +11,24 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Key
 
 from jaxrl.collate.permutation import PermutationBatch, permutation_batch
-from jaxrl.data.dataset import Dataset
-from jaxrl.data.drafts import Draft
-from jaxrl.data.encoding import Encoder
-from jaxrl.data.packing import Grid
-from jaxrl.data.records import Record
-from jaxrl.data.streams import Layout, StreamRow
+from jaxrl.data.batching.packing import MicrobatchShape
+from jaxrl.data.batching.streams import StreamRow, StreamShape
+from jaxrl.data.records.record import Record
+from jaxrl.data.store.dataset import Dataset
+from jaxrl.data.text.drafts import Draft
+from jaxrl.data.text.encoding import Encoder
+from jaxrl.devices.sharding import abstract_array
 from jaxrl.errors import UserError
-from jaxrl.losses.likelihood import IGNORE, cross_entropy
+from jaxrl.losses.likelihood import cross_entropy
 from jaxrl.losses.weighted import masked_sum
 from jaxrl.models.base import Params
-from jaxrl.models.sharding import described
 from jaxrl.models.xlnet.memory import AXES, Memory
 from jaxrl.models.xlnet.model import PermutationModel
-from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, Objective, Work
+from jaxrl.objectives.base import Batch, BatchStats, Context, Losses, Microbatch, Objective
 from jaxrl.objectives.plm.config import PLMConfig, Sizes
 from jaxrl.objectives.plm.corpus import Corpus, RowExample
-from jaxrl.objectives.plm.turns import Turn
+from jaxrl.objectives.plm.microbatches import StreamMicrobatch
+from jaxrl.ops.masking import IGNORE
 
 TERM = "targets"
 
@@ -80,13 +81,13 @@ class PLM(Objective[PLMConfig]):
         if not self.sizes.mem_len:
             return None
         empty = jax.eval_shape(lambda: self.model.empty_memory(self.batch_size, self.sizes.mem_len))
-        return jax.tree.map(lambda x, axes: described(mesh, x.shape, x.dtype, axes), empty, AXES)
+        return jax.tree.map(lambda x, axes: abstract_array(mesh, x.shape, x.dtype, axes), empty, AXES)
 
     def encode(self, record: Record, encoder: Encoder) -> Draft:
         return self.corpus.encode(record)
 
     def arrange(self, dataset: Dataset) -> Dataset:
-        layout = Layout(
+        layout = StreamShape(
             streams=self.batch_size,
             length=self.data.max_length,
             reuse_len=self.sizes.reuse_len,
@@ -101,7 +102,7 @@ class PLM(Objective[PLMConfig]):
         ids, no = np.zeros(row_length, np.int32), np.array(False)
         return RowExample(ids, row=StreamRow(ids, ids, ids > 0, no, no))
 
-    def collate(self, examples: Sequence[Any], grid: Grid) -> Batch:
+    def collate(self, examples: Sequence[Any], grid: MicrobatchShape) -> Batch:
         """`examples` holds the next row of every stream, in the streams' order."""
         count, rows = -(-self.batch_size // grid.rows), [example.row for example in examples]
         rows += [self.largest_example(grid.length).row] * (count * grid.rows - len(rows))
@@ -109,18 +110,18 @@ class PLM(Objective[PLMConfig]):
         special = {"sep_id": rows[0].input_ids[-2], "cls_id": rows[0].input_ids[-1]}
         microbatches = []
         for index in range(count):
-            own = Turn(index, grid.rows, self.batch_size).members()[list(grid.local_rows)]
+            own = StreamMicrobatch(index, grid.rows, self.batch_size).members()[list(grid.local_rows)]
             stacked = StreamRow(*map(np.stack, zip(*(rows[stream] for stream in own), strict=True)))
             microbatches.append(Microbatch(stacked, special | {"index": np.int32(index)}))
         tokens = self.batch_size * grid.length
         flops = self.batch_size * self.model.forward_flops(grid.length, self.sizes.mem_len, self.sizes.num_predict)
-        work = Work(tokens, tokens, len(rows) * grid.length, flops)
+        work = BatchStats(tokens, tokens, len(rows) * grid.length, flops)
         return Batch(microbatches, {TERM: self.batch_size * self.sizes.num_predict}, work)
 
     def draw(self, microbatch: Microbatch, key: Key[Array, ""]) -> PermutationBatch:
         """Each row's targets and order, which follow from the step's key and its stream."""
         rows = microbatch.rows
-        streams = Turn(microbatch.shared["index"], len(rows.input_ids), self.batch_size).members()
+        streams = StreamMicrobatch(microbatch.shared["index"], len(rows.input_ids), self.batch_size).members()
         return permutation_batch(
             jax.vmap(jax.random.fold_in, (None, 0))(key, streams),
             rows.input_ids,
@@ -134,7 +135,7 @@ class PLM(Objective[PLMConfig]):
 
     def loss(self, params: Params, microbatch: Microbatch, context: Context) -> Losses:
         rows, sizes = microbatch.rows, self.sizes
-        turn = Turn(microbatch.shared["index"], len(rows.input_ids), self.batch_size)
+        turn = StreamMicrobatch(microbatch.shared["index"], len(rows.input_ids), self.batch_size)
         streams, batch = turn.members(), self.draw(microbatch, context.key)
         memory = turn.read(context.carry) if sizes.mem_len else self.model.empty_memory(turn.rows, 0)
         logits, memory = self.model.predict(

@@ -1,1 +1,1 @@
-"""The objectives of encoder-decoder models."""
+"""Teaching an encoder-decoder to write each source's target."""

@@ -5,17 +5,17 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from jaxrl.data.drafts import Draft
+from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.example import Example
-from jaxrl.data.packing import Grid
-from jaxrl.data.records import Record
+from jaxrl.data.records.record import Record
 from jaxrl.data.seq2seq.encoding import Seq2SeqEncoder
-from jaxrl.losses.likelihood import IGNORE
+from jaxrl.data.text.drafts import Draft
+from jaxrl.inference.search.config import GenerationConfig
 from jaxrl.losses.weighted import masked_sum
 from jaxrl.models.base import Params
-from jaxrl.models.seq2seq.generation import GenerationConfig
 from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, ObjectiveConfig, blank_example
-from jaxrl.objectives.seq2seq.base import EncoderDecoderObjective
+from jaxrl.objectives.formats.encoder_decoder import EncoderDecoderObjective
+from jaxrl.ops.masking import IGNORE
 
 
 class Seq2SeqConfig(ObjectiveConfig):
@@ -48,7 +48,7 @@ class Seq2Seq(EncoderDecoderObjective[Seq2SeqConfig]):
     def largest_example(self, row_length: int) -> Example:
         return blank_example(self.data.max_source_length, self.data.max_target_length)
 
-    def collate(self, examples: Sequence[Example], grid: Grid) -> Batch:
+    def collate(self, examples: Sequence[Example], grid: MicrobatchShape) -> Batch:
         return self.bucketed_batch(examples, grid, {}, {"tokens": sum(len(example.trained) for example in examples)})
 
     def loss(self, params: Params, microbatch: Microbatch, context: Context) -> Losses:

@@ -1,0 +1,1 @@
+"""Which examples make a batch, and how they are laid into rows."""

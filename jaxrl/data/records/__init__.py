@@ -1,0 +1,1 @@
+"""Records of any layout, rewritten with TRL's fields and one form of a message."""

@@ -1,0 +1,129 @@
+"""The one form of a message, into which every source is read before a chat template sees it.
+
+A message is a dict with `role` and `content`, which is text. It has the following keys only where they apply:
+
+- `parts`: the content as text and images, if it was given so.
+- `reasoning_content` and `tool_calls`.
+- `trained`: the user's own mark. Without one, the assistant's turns are trained on and no others.
+- any other key, as it was given. The template may read it, and else it is reported.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxrl.data.records.tools import read_calls, without_nulls
+
+if TYPE_CHECKING:
+    from jaxrl.data.records.record import Record
+
+Message = dict[str, Any]
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+SYSTEM_ROLES, RESULT_ROLES = ("system", "developer"), ("tool", "ipython")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+THINK, END_THINK = "<think>", "</think>"
+
+_CALL_KEYS = ("tool_calls", "function_call")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+# Each tool's flag, and the value with which it means "train on this turn".
+_FLAGS = dict.fromkeys(["weight", "loss", "train", "training", "trained", "step_loss_mask"], True) | {"masked": False}
+_READ = {"role", "content", "parts", *REASONING_KEYS, *_CALL_KEYS, *_FLAGS}
+
+
+def read_message(record: "Record", name: str, given: Any) -> Message | None:
+    """The message in the one form, or None if its content is null."""
+    if not isinstance(given, Mapping) or "role" not in given or not given.keys() & {"content", "parts", *_CALL_KEYS}:
+        raise record.error(name, f'expected {{"role": ..., "content": ...}}, but found {given!r:.60}.')
+    role, content = given["role"], given.get("content")
+    if role not in ROLES:
+        raise record.error(name, f"unknown role {role!r:.30}. Use one of {', '.join(ROLES)}.")
+    message = {"role": role}
+    if given.keys() != {"role", "content"}:
+        # Tables give every message every key, with nulls that a template would take for values.
+        filled = {key: value for key, value in given.items() if value is not None}
+        message |= {key: without_nulls(value) for key, value in filled.items() if key not in _READ}
+        message |= _reasoning(record, name, filled) | _calls(record, name, filled) | _mark(record, name, filled)
+        if content is not None and "parts" in filled:
+            raise record.error(name, "it has both content and parts. Keep one of them.")
+        content = filled.get("content", filled.get("parts"))
+    if content is None:
+        return message | {"content": ""} if message.keys() & {"tool_calls", "reasoning_content"} else None
+    if isinstance(content, np.ndarray):
+        content = content.tolist()
+    if role in RESULT_ROLES and not isinstance(content, str) and not _is_in_parts(content):
+        content = json.dumps(without_nulls(content), ensure_ascii=False, default=str)
+    if isinstance(content, list):
+        message["parts"] = [_part(record, name, part) for part in content]
+        content = "".join(part.get("text", "") for part in message["parts"])
+    message["content"] = record.text(f"{name}.content", content)
+    return message
+
+
+def parts_of(message: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return message.get("parts") or [{"type": "text", "text": message["content"]}]
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("trained", True)
+
+
+def with_content(message: Message, content: str) -> Message:
+    """The message with that text in place of its own text, images and reasoning."""
+    kept = {key: value for key, value in message.items() if key not in ("parts", "reasoning_content")}
+    return kept | {"content": content}
+
+
+def split_reasoning(message: Message) -> tuple[str, str]:
+    """An assistant's reasoning, from its own key or from between `<think>` tags, and the rest of its text."""
+    if "reasoning_content" in message or message["role"] != "assistant" or END_THINK not in message["content"]:
+        return message.get("reasoning_content", ""), message["content"]
+    reasoning, _, text = message["content"].partition(END_THINK)
+    return reasoning.strip().removeprefix(THINK).strip(), text.lstrip()
+
+
+def _reasoning(record: "Record", name: str, given: Mapping[str, Any]) -> Message:
+    texts = {record.text(f"{name}.{key}", given[key]) for key in REASONING_KEYS if key in given} - {""}
+    if len(texts) > 1:
+        raise record.error(name, f"it has different texts in two of {', '.join(REASONING_KEYS)}. Keep one.")
+    return {"reasoning_content": texts.pop()} if texts else {}
+
+
+def _calls(record: "Record", name: str, given: Mapping[str, Any]) -> Message:
+    calls = [call for key in _CALL_KEYS if key in given for call in read_calls(record, f"{name}.{key}", given[key])]
+    return {"tool_calls": calls} if calls else {}
+
+
+def _mark(record: "Record", name: str, given: Mapping[str, Any]) -> Message:
+    marks = set()
+    for key in sorted(given.keys() & _FLAGS):
+        spelling = str(given[key]).lower()
+        if spelling not in ("0", "0.0", "false", "1", "1.0", "true"):
+            problem = f"expected 0, 1, true or false, but found {given[key]!r:.30}."
+            raise record.error(f"{name}.{key}", f"{problem} A turn is either trained on or not.")
+        marks.add((spelling in ("1", "1.0", "true")) == _FLAGS[key])
+    if len(marks) > 1:
+        raise record.error(name, f"{' and '.join(sorted(given.keys() & _FLAGS))} contradict each other. Keep one.")
+    return {"trained": marks.pop()} if marks else {}
+
+
+def _is_in_parts(content: Any) -> bool:
+    """A tool's result may be any list, and so only one of typed parts is read as parts."""
+    if not isinstance(content, list) or not content:
+        return False
+    return all(isinstance(part, Mapping) and part.get("type") in (*_TEXT_PARTS, "image") for part in content)
+
+
+def _part(record: "Record", name: str, part: Any) -> dict[str, Any]:
+    def first_of(*keys: str) -> Any:
+        return next((part[key] for key in keys if part.get(key) is not None), None)
+
+    kind = first_of("type") if isinstance(part, Mapping) else None
+    if kind in _TEXT_PARTS or (isinstance(part, Mapping) and part.keys() == {"text"}):
+        return {"type": "text", "text": record.text(name, first_of("text", "value", "content"))}
+    if kind != "image":
+        raise record.error(name, f'each part needs "type": "text" or "image", but found {part!r:.60}.')
+    image = first_of("image", "path", "url", "value")
+    return {"type": "image"} | ({} if image is None else {"image": image})

@@ -1,0 +1,90 @@
+"""A row of the user's data, which knows where it came from and checks its own fields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from etils import epath
+
+from jaxrl.data.records.messages import Message, read_message
+from jaxrl.errors import UserError
+
+if TYPE_CHECKING:
+    from jaxrl.data.example import ImageInfo
+
+Messages = list[Message]
+Content = str | Messages
+"""Plain text, or a conversation."""
+
+IMAGE_FIELDS = ("image", "images")
+
+
+class Dropped(Exception):
+    """A record that is well formed but cannot be trained on. The message is the reason, for the report."""
+
+
+class NoRoom(Dropped):
+    """A record that no cut can bring within the length limits."""
+
+
+@dataclass
+class Record:
+    fields: Mapping[str, Any]
+    number: int
+    place: str
+    """Such as `train.jsonl line 212`."""
+    folder: epath.Path | None = None
+    """Where its data file lies, which is where its images' paths start."""
+    notes: set[str] = field(default_factory=set)
+    """What was cut from it, or is suspicious about it."""
+    used: set[str] = field(default_factory=set)
+    images: list["ImageInfo"] = field(default_factory=list)
+    """Once they are checked, in the order of their places in the text."""
+
+    def has(self, name: str) -> bool:
+        return self.fields.get(name) is not None
+
+    def take(self, name: str) -> Any:
+        """A field's value or None, remembering that the field is not ignored."""
+        self.used.add(name)
+        return self.fields.get(name)
+
+    def error(self, name: str, problem: str) -> UserError:
+        return UserError(f"{self.place}, field {name!r}: {problem}")
+
+    def content(self, name: str) -> Content:
+        """The field as text or as messages. A null drops the record."""
+        if name not in self.fields:
+            remedy = f"Add it, or name one of {list(self.fields)} in data.columns: {{{name}: NAME}}."
+            raise self.error(name, f"it is missing. {remedy}")
+        value = self.take(name)
+        if value is None:
+            raise Dropped(f"{name} is null")
+        if isinstance(value, list | tuple):
+            return [self._message(f"{name}[{index}]", message) for index, message in enumerate(value)]
+        return self.text(name, value, "text or a list of messages")
+
+    def text(self, name: str, value: Any, expected: str = "text") -> str:
+        """`value`, which stands in that field, as text that can be tokenised."""
+        if isinstance(value, int) and not isinstance(value, bool):
+            return str(value)
+        if not isinstance(value, str):
+            raise self.error(name, f"expected {expected}, but found {value!r:.60}. Write it as a string, in quotes.")
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise self.error(name, f"character {error.start + 1} is half of a surrogate pair. Remove it.") from error
+        return value
+
+    def _message(self, name: str, given: Any) -> Message:
+        if (message := read_message(self, name, given)) is None:
+            raise Dropped("a message's content is null")
+        return message
+
+
+def images_in(value: Any) -> list[Any]:
+    """The images in a field. For none, a table has an empty cell and pandas NaN."""
+    is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    blank = (str, float, type(None))
+    return [x for x in (value if is_list else [value]) if not isinstance(x, blank) or (x and x == x)]

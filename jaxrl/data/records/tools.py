@@ -1,0 +1,116 @@
+"""Tools and their calls in one form: OpenAI's, with each call's arguments as a dict."""
+
+import ast
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from jaxrl.data.records.record import Record
+
+_NULLS = "nulls in tools or their calls are left out, as a table's padding: write them as JSON text to keep them"
+
+
+def read_tools(record: "Record", tools: Any) -> list[Any] | None:
+    """The schemas of a record's tools, each as `{"type": "function", "function": ...}`."""
+    schemas = []
+    for tool in _objects(record, "tools", tools):
+        is_bare = "name" in tool and "type" not in tool
+        schemas.append({"type": "function", "function": tool} if is_bare else tool)
+    return schemas or None
+
+
+def read_calls(record: "Record", name: str, calls: Any) -> list[dict[str, Any]]:
+    """Each call as `{"type": "function", "function": {"name": ..., "arguments": ...}}`, with its `id` if it has one."""
+    read = []
+    for call in _objects(record, name, calls):
+        if isinstance(call.get("function"), Mapping):
+            function, outer = call["function"], call
+        else:
+            outer = {key: call[key] for key in ("id", "type") if key in call}
+            function = {key: value for key, value in call.items() if key not in outer}
+        if not isinstance(function.get("name"), str):
+            raise record.error(name, f'expected {{"name": ..., "arguments": ...}}, but found {call!r:.60}.')
+        # Llama writes `parameters`. The order is fixed, since some templates print the whole object.
+        key = "parameters" if "arguments" not in function else "arguments"
+        function = {"name": function["name"], "arguments": _arguments(record, function.get(key))} | {
+            other: value for other, value in function.items() if other not in ("name", key)
+        }
+        read.append({"type": "function"} | outer | {"function": function})
+    return read
+
+
+def without_nulls(value: Any) -> Any:
+    """`value` in plain lists and dicts. Arrow gives every object the keys of all the others, with nulls."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+def parsed(record: "Record", name: str, value: Any) -> Any:
+    """A value that may be JSON text, as tables store what varies in shape. An empty cell is None."""
+    if isinstance(value, float) and np.isnan(value):
+        return None
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else None
+    except (ValueError, RecursionError) as error:
+        # pandas writes a cell as Python. `literal_eval` runs no code.
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(value.strip())
+        raise record.error(name, f"not valid JSON ({error}). Write it as JSON.") from error
+
+
+def _objects(record: "Record", name: str, value: Any) -> list[dict[str, Any]]:
+    """One object or a list of them, any of which may be JSON text."""
+    if isinstance(value, str | float):
+        value = parsed(record, name, value)
+        return [] if value is None else _checked(record, name, value)
+    objects = []
+    for item in value if isinstance(value, list | tuple | np.ndarray) else [value]:
+        if isinstance(item, str):
+            objects += _objects(record, name, item)
+        elif item is not None:
+            objects += _checked(record, name, without_nulls(item))
+            if _holds_a_null(item):
+                record.notes.add(_NULLS)
+    return objects
+
+
+def _checked(record: "Record", name: str, value: Any) -> list[dict[str, Any]]:
+    objects = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, dict) for item in objects):
+        raise record.error(name, f"expected a list of objects, but found {value!r:.60}.")
+    return objects
+
+
+def _holds_a_null(value: Any, keys: tuple[str, ...] | None = ("function", "arguments", "parameters")) -> bool:
+    """Whether a null stands where it could have been meant, which is inside arguments or parameters."""
+    if isinstance(value, list | tuple | np.ndarray):
+        return any(_holds_a_null(item, None) for item in value)
+    if not isinstance(value, Mapping):
+        return False
+    if keys is None:
+        return any(item is None or _holds_a_null(item, None) for item in value.values())
+    return any(_holds_a_null(value.get(key), keys if key == "function" else None) for key in keys)
+
+
+def _arguments(record: "Record", arguments: Any) -> Any:
+    if arguments is None or arguments == "":
+        return {}
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(arguments), dict):
+                return value
+    if not isinstance(arguments, dict):
+        # A rejected answer may be malformed on purpose.
+        record.notes.add("a call's arguments are not a JSON object, and go to the chat template as they are")
+    return arguments

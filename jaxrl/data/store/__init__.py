@@ -1,0 +1,1 @@
+"""From sources to cached examples, and the datasets that are drawn from them."""

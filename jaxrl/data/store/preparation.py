@@ -1,0 +1,172 @@
+"""One pass over sources: each record is reshaped, encoded, checked and stored, a batch at a time."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jaxrl.data.example import Example
+from jaxrl.data.records.columns import Renaming
+from jaxrl.data.records.pairs import read_pair
+from jaxrl.data.records.record import IMAGE_FIELDS, Dropped, NoRoom, Record
+from jaxrl.data.records.shapes import Shape, reshape
+from jaxrl.data.records.turns import role_of, words_of
+from jaxrl.data.sources.base import BadRow, Source
+from jaxrl.data.store.report import DROPPED, SKIPPED, FileReport
+from jaxrl.data.store.selection import key_of
+from jaxrl.data.store.store import Store, StoreWriter
+from jaxrl.data.text.drafts import Draft, Tokens
+from jaxrl.data.text.encoding import Encoder
+from jaxrl.data.text.overlong import require_whole, too_long
+from jaxrl.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_NEWS = 30
+_RECORDS_AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 2**21
+
+
+class _Drafted(NamedTuple):
+    record: Record
+    shape: Shape
+    draft: Draft
+
+
+class _Lost(NamedTuple):
+    number: int
+    cause: Dropped | UserError
+
+
+_Batch = list[_Drafted | _Lost]
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """How an objective's records become examples."""
+
+    kind: str
+    encoder: Encoder
+    encode: Callable[[Record, Encoder], Draft]
+    checked: Callable[[Example, Record], Example]
+    size: Callable[[Example], int]
+    skip_bad_rows: bool
+
+    def write(self, sources: Sequence[Source], renaming: Renaming, writer: StoreWriter) -> Store:
+        reports = [FileReport(source.name, source.unit) for source in sources]
+        columns: dict[str, None] = {}
+        news = time.monotonic() + _SECONDS_BETWEEN_NEWS
+        for file, (source, report) in enumerate(zip(sources, reports, strict=True)):
+            shapes: dict[str, None] = {}
+            unused: set[str] = set()
+            for record, shape, examples in self._examples(source, renaming, report, writer):
+                key = self._prompt_key(record, examples[0])
+                for example in examples:
+                    writer.add(example, file, record.number, self.size(example), key)
+                report.kept += 1
+                shapes[shape.name] = None
+                columns |= dict.fromkeys(record.fields)
+                unused.update(shape.ignored, filter(record.has, record.fields.keys() - record.used))
+                for note in sorted(record.notes):
+                    report.findings.setdefault(note, []).append(record.number)
+                if time.monotonic() > news:
+                    logger.info(f"Tokenising {record.place}.")
+                    news += _SECONDS_BETWEEN_NEWS
+            report.shapes, report.unused_fields, report.remarks = list(shapes), sorted(unused), list(source.remarks)
+        if problem := renaming.absent():
+            raise UserError(f"{sources[0].name}: {problem}")
+        return writer.finish(reports, [source.folder for source in sources], list(columns))
+
+    def _examples(
+        self, source: Source, renaming: Renaming, report: FileReport, writer: StoreWriter
+    ) -> Iterator[tuple[Record, Shape, list[Example]]]:
+        for batch, tokens in self._tokenised(_in_batches(self._draft(row, renaming, writer) for row in source)):
+            report.read += len(batch)
+            for item in batch:
+                if isinstance(item, _Lost):
+                    self._lose(item, renaming, report)
+                    continue
+                try:
+                    examples = self._finish(item, [next(tokens) for _ in item.draft.texts])
+                except (Dropped, UserError) as cause:
+                    self._lose(_Lost(item.record.number, cause), renaming, report)
+                else:
+                    # What the model cannot read is a fault of the config, and so is never skipped.
+                    yield item.record, item.shape, [self.checked(example, item.record) for example in examples]
+
+    def _finish(self, item: _Drafted, tokens: list[Tokens]) -> Iterable[Example]:
+        if_too_long, limits = self.encoder.config.if_too_long, self.encoder.limits
+        try:
+            example = item.draft.finish(tokens)
+        except NoRoom as cause:
+            if if_too_long == "refuse":
+                raise too_long(item.record, str(cause), limits) from cause
+            raise
+        require_whole(item.record, example, if_too_long, limits)
+        return item.draft.split(example) if item.draft.split else [example]
+
+    def _tokenised(self, batches: Iterator[_Batch]) -> Iterator[tuple[_Batch, Iterator[Tokens]]]:
+        """The tokenizer needs no GIL, so it works on one batch while Python finishes the last and drafts the next."""
+        with ThreadPoolExecutor(1) as pool:
+            pending: deque[tuple[_Batch, Future[list[Tokens]]]] = deque()
+            for batch in batches:
+                texts = [text for item in batch if isinstance(item, _Drafted) for text in item.draft.texts]
+                pending.append((batch, pool.submit(self.encoder.tokenize, texts)))
+                if len(pending) > 1:
+                    batch, tokens = pending.popleft()
+                    yield batch, iter(tokens.result())
+            for batch, tokens in pending:
+                yield batch, iter(tokens.result())
+
+    def _draft(self, row: Record | BadRow, renaming: Renaming, writer: StoreWriter) -> _Drafted | _Lost:
+        if isinstance(row, BadRow):
+            return _Lost(row.number, UserError(row.message))
+        try:
+            shape = reshape(row, renaming, self.kind, bool(self.encoder.tokenizer.chat_template))
+            # Even if this record is dropped, the outcome depends on files that may change.
+            writer.is_reusable &= not any(map(row.has, IMAGE_FIELDS))
+            return _Drafted(row, shape, self.encode(row, self.encoder))
+        except (Dropped, UserError) as cause:
+            return _Lost(row.number, cause)
+
+    def _lose(self, lost: _Lost, renaming: Renaming, report: FileReport) -> None:
+        if isinstance(lost.cause, Dropped):
+            report.findings.setdefault(f"{DROPPED}{lost.cause}", []).append(lost.number)
+        elif self.skip_bad_rows:
+            report.findings.setdefault(SKIPPED, []).append(lost.number)
+            report.errors.append(str(lost.cause))
+        elif problem := renaming.absent():
+            raise UserError(f"{lost.cause}\n{problem}") from lost.cause
+        elif report.kept:
+            raise UserError(f"{lost.cause} To skip such rows, set data.skip_bad_rows=true.") from lost.cause
+        else:
+            raise lost.cause
+
+    def _prompt_key(self, record: Record, example: Example) -> int:
+        """Equal for records that ask the same. A decoder's tokens would not do, as long answers cut the prompt."""
+        if self.kind not in ("preference", "sft"):
+            asked = example.prompt.tobytes()
+        elif "prompt" in record.used and record.has("prompt"):
+            asked = words_of(record.fields["prompt"]).encode()
+        else:
+            whole = next(record.fields[name] for name in ("chosen", "messages", "text") if name in record.used)
+            if role_of(whole, -1) == "assistant":
+                whole = whole[:-1]
+            elif self.kind == "preference":
+                whole = read_pair(record)[0]
+            asked = words_of(whole).encode()
+        return key_of(asked + "".join(image.digest for image in example.images).encode())
+
+
+def _in_batches(items: Iterator[_Drafted | _Lost]) -> Iterator[_Batch]:
+    batch, characters = [], 0
+    for item in items:
+        batch.append(item)
+        characters += sum(map(len, item.draft.texts)) if isinstance(item, _Drafted) else 0
+        if len(batch) == _RECORDS_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, characters = [], 0
+    yield batch

@@ -1,0 +1,1 @@
+"""Text and conversations to token ids, within the length limits."""

@@ -1,0 +1,246 @@
+"""Text and messages to the token ids of a prompt and its answers."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxrl.data.config import DataConfig
+from jaxrl.data.example import Example
+from jaxrl.data.records.pairs import common_length
+from jaxrl.data.records.record import IMAGE_FIELDS, Content, Dropped, Messages, Record, images_in
+from jaxrl.data.text.coverage import check_context, note_unread_keys
+from jaxrl.data.text.dialects import Span
+from jaxrl.data.text.drafts import Draft, Tokens
+from jaxrl.data.text.fitting import Answer, Fitter, Passage, Prompt
+from jaxrl.data.text.overlong import with_old_turns_as_cut, within_reach, without_old_turns
+from jaxrl.data.text.scoring import is_empty, scored_turns
+from jaxrl.data.text.templates import Template, Templates
+from jaxrl.data.text.transcripts import ENDS_DIFFERENTLY, marked_transcript, transcript
+from jaxrl.hub.tokenizer import marker_ids
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class Encoder:
+    """Gives TRL's token ids for whatever fits `data.max_length`, and notes on the record what it cuts."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: DataConfig, now: datetime | None = None) -> None:
+        """`now` is the time for templates that write the date."""
+        self.tokenizer, self.config, self.now = tokenizer, config, now or datetime.now()
+        self.fitter = Fitter(config)
+        self.limits = {"max_length": config.max_length, "max_prompt_length": config.max_prompt_length}
+        """The keys that a record's length is held to."""
+        self._templates = Templates(tokenizer, config.chat_template_kwargs, self.now)
+        bos = tokenizer.bos_token_id
+        self._bos = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
+        self._eos = tokenizer.eos_token or ""
+        self._special = self._pattern_of(tokenizer.all_special_tokens)
+        self._markers = marker_ids(tokenizer)
+        self._protected: list[int] = []
+        """Tokens that are never cut, even from a message's own text."""
+
+    def tokenize(self, texts: Sequence[str]) -> list[Tokens]:
+        """The tokenizer adds nothing: a template writes its own BOS, and plain text gets exactly one of each."""
+        if not texts:
+            return []
+        encoded = self.tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
+        encodings = encoded.encodings or [None] * len(texts)
+        return [Tokens(ids, encoding) for ids, encoding in zip(encoded["input_ids"], encodings, strict=True)]
+
+    def finish(self, draft: Draft) -> Example:
+        """One example on its own."""
+        return draft.finish(self.tokenize(draft.texts))
+
+    def answers(self, record: Record, prompt: Content, answers: Mapping[str, Content]) -> Draft:
+        """A prompt with answers, which are named by their fields."""
+        for name, answer in answers.items():
+            self._check_answer(record, prompt, name, answer)
+        limit = self.config.max_length
+        clipped = [within_reach(record, answer, limit, is_answer=True) for answer in answers.values()]
+        return self._answers(record, within_reach(record, prompt, limit), clipped)
+
+    def conversation(self, record: Record, messages: Messages) -> Draft:
+        """A conversation, of which only the assistant's turns are scored."""
+        end = scored_turns(record, messages)[-1] + 1
+        kept: Any = within_reach(record, messages[:end], self.config.max_length)
+        return self._conversation(record, kept, messages[end:])
+
+    def text(self, record: Record, text: str) -> Draft:
+        """Plain text, all of which is scored but the first token."""
+
+        def finish(tokens: Sequence[Tokens]) -> Example:
+            ids = self._opened(text, tokens[0]).ids
+            if is_empty(text) or len(ids) < 2:
+                raise Dropped("the text is empty")
+            return self.fitter.fit_text(record, ids)
+
+        self._refuse_images(record, text)
+        if self.config.split_long_text:
+            return Draft([self._closed(text)], finish, partial(self.fitter.split_text, bos=self._bos))
+        return Draft([self._closed(str(within_reach(record, text, self.config.max_length)))], finish)
+
+    def prompt(self, record: Record, prompt: Content) -> Draft:
+        """A prompt to sample from, within `data.max_prompt_length`."""
+        limit = self.config.max_prompt_length
+        return self._answers(record, within_reach(record, prompt, limit) if limit else prompt, [])
+
+    def _answers(self, record: Record, prompt: Content, answers: Sequence[Any]) -> Draft:
+        template = None
+        spans: list[list[Span]] = [[] for _ in answers]
+        if isinstance(prompt, str):
+            self._refuse_images(record, prompt)
+            texts = [prompt, *(self._closed(prompt + answer) for answer in answers)]
+        elif not prompt:
+            raise Dropped("the prompt is empty")
+        else:
+            template = self._template(record, prompt, *answers)
+            texts = [template.render(prompt, as_prompt=True)]
+            for number, answer in enumerate(answers):
+                scored = scored_turns(record, prompt + answer, first=len(prompt))
+                text, spans[number] = transcript(template, prompt + answer, scored)
+                check_context(template, (prompt + answer)[: scored[-1]], scored, text)
+                texts.append(text)
+            if not answers:
+                check_context(template, prompt, (), texts[0])
+
+        def finish(tokens: Sequence[Tokens]) -> Example:
+            opening, *wholes = (self._opened(prompt, each) for each in tokens)
+            if not opening.ids:
+                raise Dropped("the prompt is empty")
+            if is_empty(prompt):
+                record.notes.add("the prompt is empty")
+            alone, tails = self._parted(record, prompt, answers, opening.ids, wholes, spans)
+            if isinstance(prompt, list):
+                excess = self.fitter.excess(len(alone), max((len(tail.ids) for tail in tails), default=0))
+                if shorter := without_old_turns(record, prompt, texts[0], opening, excess):
+                    example = self.finish(self._answers(record, shorter.messages, answers))
+                    return with_old_turns_as_cut(example, alone, shorter.start, with_answer=False)
+            passages = partial(self._passages, template, prompt, texts[0], opening, len(alone))
+            example = self.fitter.fit(record, Prompt(alone, passages), tails)
+            if len(tails) > 1 and example.answers[0].tobytes() == example.answers[1].tobytes():
+                are_equal = tails[0].ids == tails[1].ids
+                record.notes.add("the answers are equal" if are_equal else "the answers differ only after the cut")
+            return example
+
+        return Draft(texts, finish)
+
+    def _parted(
+        self,
+        record: Record,
+        prompt: Content,
+        answers: Sequence[Any],
+        opening: list[int],
+        wholes: Sequence[Tokens],
+        spans: Sequence[list[Span]],
+    ) -> tuple[list[int], list[Answer]]:
+        """The prompt's tokens and each answer's. Tokens can merge, so the answers start at the first that differs."""
+        shared = common_length(opening, *(whole.ids for whole in wholes))
+        if shared == 0 and isinstance(prompt, str):
+            return opening, [Answer.all_trained(x.ids) for x in self.tokenize(list(map(self._closed, answers)))]
+        if shared == 0:
+            problem = "the chat template starts it differently once it has an answer. Mend the template."
+            raise record.error("prompt", problem)
+        if shared < len(opening) and not isinstance(prompt, str):
+            record.notes.add(ENDS_DIFFERENTLY)
+        tails = []
+        for answer, whole, scored in zip(answers, wholes, spans, strict=True):
+            tail = Answer.all_trained(whole.ids[shared:])
+            if not tail.ids:
+                raise Dropped("an answer has no tokens")
+            if scored and len(answer) > 1:
+                tail = Answer(tail.ids, whole.overlapping(scored)[shared:])
+            tails.append(tail)
+        if tails and not isinstance(prompt, str):
+            self._note_a_missing_end(record, tails[0].ids)
+        return opening[:shared], tails
+
+    def _conversation(self, record: Record, messages: Messages, unscored: Messages) -> Draft:
+        """`messages` ends with a scored turn. A template with marks sees the `unscored` turns after it too."""
+        scored, template = scored_turns(record, messages), self._template(record, messages)
+        text, spans = marked_transcript(template, messages + unscored, scored) or transcript(template, messages, scored)
+        check_context(template, messages, scored, text)
+
+        def finish(tokens: Sequence[Tokens]) -> Example:
+            whole = self._opened(messages, tokens[0])
+            trained = whole.overlapping(spans)
+            places = np.flatnonzero(trained[1:]) + 1
+            if not len(places):
+                raise Dropped("an answer has no tokens")
+            start, end = int(places[0]), int(places[-1]) + 1
+            if shorter := without_old_turns(record, messages, text, whole, self.fitter.excess(start, end - start)):
+                example = self.finish(self._conversation(record, shorter.messages, unscored))
+                return with_old_turns_as_cut(example, whole.ids[:end], shorter.start, with_answer=True)
+            self._note_a_missing_end(record, (whole.ids[place] for place in places[::-1]))
+            passages = partial(self._passages, template, messages[: scored[0]], text, whole, start)
+            answer = Answer(whole.ids[start:end], trained[start:end])
+            return self.fitter.fit(record, Prompt(whole.ids[:start], passages), [answer])
+
+        return Draft([text], finish)
+
+    def _check_answer(self, record: Record, prompt: Content, name: str, answer: Content) -> None:
+        if isinstance(prompt, str) != isinstance(answer, str):
+            raise record.error(name, "it and the prompt must both be text, or both be lists of messages.")
+        if isinstance(answer, list) and answer and answer[0]["role"] != "assistant":
+            raise record.error(name, f"it starts with a {answer[0]['role']} turn. Move that turn to the prompt.")
+        if answer == []:
+            raise Dropped("an answer has no tokens")
+        if is_empty(answer):
+            record.notes.add(f"{name} is empty")
+
+    def _note_a_missing_end(self, record: Record, scored: Iterable[int]) -> None:
+        if self._markers.isdisjoint(scored):
+            remedy = "mend that with model.chat_template_path"
+            record.notes.add(f"no end token is scored, so stopping is not learnt: {remedy}")
+
+    def _passages(
+        self, template: Template | None, prompt: Any, text: str, tokens: Tokens, length: int
+    ) -> list[Passage]:
+        """The prompt's own text among the first `length` of the `tokens` of `text`."""
+        ids = tokens.ids[:length]
+        if template is None:
+            passages = [Passage(np.flatnonzero(~np.isin(ids, self.tokenizer.all_special_ids)))]
+        else:
+            agreed = common_length(text, template.render(prompt, as_prompt=True))
+            removable, passages = ~np.isin(ids, self._protected), []
+            for (start, end), is_system in template.content_spans(prompt):
+                inside = tokens.inside((start, min(end, agreed)))[:length]
+                passages.append(Passage(np.flatnonzero(inside & removable), is_system))
+        return [passage for passage in passages if len(passage.places)]
+
+    @staticmethod
+    def _pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+    def _refuse_images(self, record: Record, content: Content) -> None:
+        remedy = "this model reads text only. Remove the images, or choose a vision-language model."
+        for name in IMAGE_FIELDS:
+            if name in record.fields and images_in(record.fields[name]):
+                raise record.error(name, remedy)
+        if isinstance(content, list) and any("text" not in part for turn in content for part in turn.get("parts", ())):
+            raise record.error("content", remedy)
+
+    def _template(self, record: Record, prompt: Messages, *answers: Messages) -> Template:
+        """The record's template, once its messages are checked."""
+        messages = [message for part in (prompt, *answers) for message in part]
+        self._refuse_images(record, messages)
+        template = self._templates.of(record)
+        if any(self._special.search(message["content"]) for message in messages):
+            record.notes.add("a message holds a special token, which the model reads as that token")
+        if any(len(message) > 2 for message in messages):
+            for answer in answers or [[]]:
+                note_unread_keys(template, prompt + answer)
+        return template
+
+    def _opened(self, content: Content, tokens: Tokens) -> Tokens:
+        """The tokens of `content`, with the BOS that plain text lacks."""
+        if not isinstance(content, str) or tokens.ids[:1] == self._bos:
+            return tokens
+        return Tokens(self._bos + tokens.ids, tokens.encoding)
+
+    def _closed(self, text: str) -> str:
+        return text if text.rstrip().endswith(self._eos) else text + self._eos

@@ -1,0 +1,1 @@
+"""Meshes, sharding rules, hosts, chips and signals."""

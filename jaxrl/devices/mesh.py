@@ -1,0 +1,85 @@
+"""The device mesh."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh
+from pydantic import model_validator
+
+from jaxrl.devices.hosts import leader_logger
+from jaxrl.devices.sharding import MESH_AXES
+from jaxrl.errors import UserError
+from jaxrl.settings import Section
+
+logger = leader_logger(__name__)
+
+
+class MeshConfig(Section):
+    data: int = 1
+    """Devices that split the batch and each hold a copy of the weights."""
+    fsdp: int = -1
+    """Devices that split both the batch and the weights. On any one axis, -1 takes all that are left."""
+    tensor: int = 1
+    """Devices that split each layer's heads and MLP."""
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        sizes = [self.data, self.fsdp, self.tensor]
+        if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
+            raise ValueError(f"each size must be positive, or -1 on one axis only, but they are {self}.")
+        return self
+
+
+def make_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
+    """`devices` on the axes `data`, `fsdp` and `tensor`, with the fastest links along the last."""
+    sizes = [getattr(config, axis) for axis in MESH_AXES]
+    named = math.prod(size for size in sizes if size > 0)
+    # On one CPU host the devices are simulated, so a mesh may leave some out. An idle chip is a mistake.
+    if -1 not in sizes and devices[0].platform == "cpu" and jax.process_count() == 1:
+        devices = devices[:named]
+    sizes = [len(devices) // named if size == -1 else size for size in sizes]
+    if math.prod(sizes) != len(devices):
+        raise UserError(
+            f"mesh: {config} does not fit {len(devices)} devices. Make the sizes multiply to that, or set one to -1."
+        )
+    return Mesh(_arrange_slices(sizes, devices), MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def group_by_slice(devices: Sequence[Any]) -> list[list[Any]]:
+    """The chips of each TPU slice. Other devices count as one slice."""
+    if devices[0].platform != "tpu":
+        return [list(devices)]
+    slices = defaultdict(list)
+    for device in devices:
+        slices[getattr(device, "slice_index", 0)].append(device)
+    return [slices[index] for index in sorted(slices)]
+
+
+def _arrange_slices(sizes: Sequence[int], devices: Sequence[Any]) -> np.ndarray:
+    """The network between slices is slow, so `data` crosses it, which moves only gradients."""
+    data, fsdp, tensor = sizes
+    slices = group_by_slice(devices)
+    along_data = math.gcd(data, len(slices))
+    along_fsdp = len(slices) // along_data
+    if len({len(chips) for chips in slices}) > 1:
+        raise UserError(f"The TPU slices have {[len(chips) for chips in slices]} chips. Use slices of one size.")
+    remedy = f"Set mesh.data={len(slices)} mesh.fsdp=-1, and keep mesh.tensor within a slice of {len(slices[0])} chips."
+    if fsdp % along_fsdp:
+        raise UserError(f"mesh: tensor={tensor} would split each layer over several TPU slices. {remedy}")
+    if along_fsdp > 1:
+        logger.warning(f"mesh.fsdp spans {along_fsdp} TPU slices, so weights cross the slow network. {remedy}")
+    blocks = [_arrange_slice((data // along_data, fsdp // along_fsdp, tensor), chips) for chips in slices]
+    return np.concatenate([np.hstack(blocks[n : n + along_fsdp]) for n in range(0, len(blocks), along_fsdp)])
+
+
+def _arrange_slice(sizes: Sequence[int], devices: Sequence[Any]) -> np.ndarray:
+    try:
+        return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    except (TypeError, ValueError):
+        # JAX cannot split every side of a torus, such as the 28 of v5p-896. Host by host, `tensor` stays close.
+        return np.reshape(sorted(devices, key=lambda device: (device.process_index, device.id)), sizes)

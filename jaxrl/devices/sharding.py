@@ -1,0 +1,98 @@
+"""The one table from the axes of arrays to the axes of the mesh."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, DTypeLike
+
+MESH_AXES = ("data", "fsdp", "tensor")
+
+RULES: dict[str | None, tuple[str, ...]] = {
+    "batch": ("data", "fsdp"),
+    "replica": ("data",),
+    # Weights are split along the model's width, and gathered a layer at a time.
+    "embed": ("fsdp",),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    # Tables are split along the width alone, because the loss walks through their vocabulary in blocks.
+    "table": ("fsdp", "tensor"),
+    # In decoding, each matrix is split along its other axis, and the few tokens travel in its place.
+    "resting": ("fsdp", "tensor"),
+    None: (),
+}
+
+
+def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:
+    """Into how many parts `mesh` splits `axis`."""
+    return math.prod(mesh.shape[name] for name in RULES[axis])
+
+
+def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Sequence[str | None]) -> PartitionSpec:
+    """Splits each axis over as many of its mesh axes as divide it, so that any model runs on any mesh.
+
+    A layer's matrix whose width `fsdp` does not divide is split along its other side, if `fsdp` divides that.
+    """
+
+    def dividing(size: int, names: tuple[str, ...]) -> tuple[str, ...] | None:
+        while size % math.prod(mesh.shape[name] for name in names):
+            names = names[:-1]
+        return names or None
+
+    spec = [dividing(size, RULES[axis]) for size, axis in zip(shape, axes, strict=True)]
+    if "embed" in axes and spec[axes.index("embed")] is None:
+        for index, axis in enumerate(axes):
+            # `tensor` comes first, so that gathering along `fsdp` leaves each device its own heads.
+            both = (*(spec[index] or ()), *RULES["embed"])
+            if axis in ("heads", "mlp") and dividing(shape[index], both) == both:
+                spec[index] = both
+                break
+    return PartitionSpec(*spec)
+
+
+def abstract_array(
+    mesh: Mesh, shape: Sequence[int], dtype: DTypeLike, axes: Sequence[str | None]
+) -> jax.ShapeDtypeStruct:
+    """An array on `mesh`, with nothing allocated."""
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, partition(mesh, shape, axes)))
+
+
+def bytes_on_a_device(tree: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def constrain(x: Array, *axes: str | None) -> Array:
+    """Tells the compiler how `x` is split over the current mesh, if there is one."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return x if mesh.empty else jax.lax.with_sharding_constraint(x, partition(mesh, x.shape, axes))
+
+
+def moved(x: Array, before: Sequence[str | None], after: Sequence[str | None]) -> Array:
+    """Changes how `x` is split at just this place. One constraint alone would spread to whatever made `x`."""
+    return constrain(constrain(x, *before), *after)
+
+
+def columns_to_rows(x: Array) -> Array:
+    """From `[rows, length, columns]` split by its columns to whole rows. In one move, every device would gather all."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.empty and x.shape[-1] % mesh.shape["fsdp"]:
+        # The columns are not split, so each device should compute its own rows, and not everyone's.
+        return constrain(x, "batch", None, None)
+    return constrain(moved(x, ("replica", None, "table"), ("batch", None, "heads")), "batch", None, None)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def gather_weight(weight: Array, axes: tuple[str | None, ...]) -> Array:
+    """`weight` whole along `embed`. Its gradient goes straight to the shards, as a reduce-scatter.
+
+    Under a plain constraint the gradient would be whole too, and an all-reduce moves twice the bytes.
+    """
+    return moved(weight, axes, [None if axis == "embed" else axis for axis in axes])
+
+
+gather_weight.defvjp(
+    lambda weight, axes: (gather_weight(weight, axes), None), lambda axes, _, grad: (constrain(grad, *axes),)
+)

@@ -1,0 +1,1 @@
+"""Reading and writing folders in the Hugging Face format."""

@@ -1,0 +1,130 @@
+"""LoRA adapters in PEFT's folder format."""
+
+import re
+from collections.abc import Collection, Iterator
+from functools import cached_property, partial
+from typing import Any
+
+from jaxrl.errors import UserError
+from jaxrl.hub.files import Files
+from jaxrl.hub.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from jaxrl.hub.weights.stored import Stored
+from jaxrl.hub.weights.tensor_format import read_header
+from jaxrl.hub.weights.weight_file import WeightFile
+from jaxrl.models.base import Model
+from jaxrl.models.lora import EMBEDDING, PARTS, Lora
+from jaxrl.models.naming import Naming
+
+PREFIX = "base_model.model."
+
+# PEFT's settings that change what an adapter computes. Each must be unset.
+_UNIMPLEMENTED = (
+    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "layers_to_transform", "layer_replication"),
+    *("lora_bias", "fan_in_fan_out", "target_parameters", "alora_invocation_tokens"),
+    *("use_qalora", "arrow_config", "use_bdlora", "megatron_config", "kasa_config"),
+)
+# Others, such as PiSSA and Astra, also rewrite the base weights, so the adapter is of no use on the base that it names.
+_HARMLESS_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+class Adapter:
+    def __init__(self, files: Files) -> None:
+        self.files = files
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        if (settings := self.files.read_json(ADAPTER_CONFIG)) is None:
+            raise UserError(f"{self.files.key}: {self.files.name} has no {ADAPTER_CONFIG}. Name a PEFT LoRA adapter.")
+        refused = [key for key in _UNIMPLEMENTED if settings.get(key)]
+        refused += [
+            key for key, value in [("peft_type", "LORA"), ("bias", "none")] if settings.get(key, value) != value
+        ]
+        if str(settings.get("init_lora_weights", True)).lower() not in _HARMLESS_STARTS:
+            refused.append("init_lora_weights")
+        if refused:
+            raise UserError(
+                f"The adapter {self.files.name} has {refused[0]}={settings[refused[0]]!r}, which jaxrl does not "
+                "implement. Merge it into its model with PEFT, and start from that."
+            )
+        return settings
+
+    @property
+    def token_ids(self) -> dict[str, tuple[int, ...]]:
+        """The tokens whose rows the adapter holds, by table."""
+        indices = self.settings.get("trainable_token_indices") or {}
+        tables = indices if isinstance(indices, dict) else {EMBEDDING: indices}
+        return {table.rpartition(".")[2]: tuple(ids) for table, ids in tables.items() if ids}
+
+    @cached_property
+    def weight_file(self) -> WeightFile:
+        if ADAPTER_WEIGHTS not in self.files.names:
+            raise UserError(
+                f"{self.files.key}: {self.files.name} has no {ADAPTER_WEIGHTS}. Pickled weights are never read: "
+                "load the adapter in PEFT and write it again with save_pretrained."
+            )
+        return self.files.open([ADAPTER_WEIGHTS])[0]
+
+    def open_weights(self, naming: Naming) -> Stored:
+        return Stored(self.files.cache_if_small([self.weight_file]), partial(_own_name, naming))
+
+    def _tensor_names(self, naming: Naming) -> list[str]:
+        return [_own_name(naming, name) for name in read_header(self.weight_file)]
+
+    def warnings(self, naming: Naming) -> Iterator[str]:
+        """Where training on from this adapter differs from what PEFT would do."""
+        if self.settings.get("lora_dropout"):
+            yield "The adapter asks for lora_dropout. jaxrl trains it without."
+        if unused := [name for name in self._tensor_names(naming) if re.search(naming.unused, name)]:
+            yield f"{len(unused)} of the adapter's tensors are left out, as their layers are not run: {unused[0]}."
+
+    def lora(self, naming: Naming) -> Lora:
+        """The adapted layers are those that have tensors, whatever patterns chose them."""
+        settings = self.settings
+        names = [name for name in self._tensor_names(naming) if not re.search(naming.unused, name)]
+        if foreign := [name for name in names if not name.endswith(tuple(PARTS.values()))]:
+            raise UserError(
+                f"The adapter {self.files.name} holds {foreign[0]}, which is no part of LoRA. Merge it into its model "
+                "with PEFT, and start from that."
+            )
+        layers = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
+        # Stacked layers are adapted alike, so the first stands for all.
+        targets = tuple(sorted({re.sub(r"\.\d+\.", ".0.", name, count=1) for name in layers}))
+        # A tied head may be listed too, but has no rows of its own.
+        held = {name.split(".")[-3] for name in names if name.endswith(PARTS["token_rows"])}
+        token_rows = tuple((x, ids) for x, ids in sorted(self.token_ids.items()) if x in held or x == EMBEDDING)
+        rank, alpha = settings.get("r", 8), settings.get("lora_alpha", 8)
+        return Lora(rank, alpha, bool(settings.get("use_rslora")), targets, token_rows)
+
+
+def _own_name(naming: Naming, stored_name: str) -> str:
+    return naming.current(stored_name.removeprefix(PREFIX))
+
+
+def _target_modules(naming: Naming, names: Collection[str]) -> list[str]:
+    """The adapted layers among the tensors `names`: by their last parts where those pick no others, or else in full."""
+    adapted = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
+    others = {name.removesuffix(".weight") for name in names if ".lora_" not in name} - adapted
+    ends = {name.rpartition(".")[2] for name in adapted}
+    # transformers' model may hold layers that ours never runs.
+    is_exact = naming.unused == Naming.unused and not any(name.rpartition(".")[2] in ends for name in others)
+    return sorted(ends if is_exact else adapted)
+
+
+def adapter_settings(model: Model[Any], names: Collection[str], base: str, revision: str | None) -> dict[str, Any]:
+    """The contents of `adapter_config.json`. `names` are those of all the model's tensors, with LoRA's."""
+    lora = model.lora
+    assert lora
+    return {
+        "peft_type": "LORA",
+        "task_type": model.peft_task,
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+        "use_rslora": lora.use_rslora,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": _target_modules(model.naming, names),
+        "trainable_token_indices": dict(lora.token_rows) or None,
+        "inference_mode": True,
+    }

@@ -1,0 +1,268 @@
+"""A Hugging Face model: its settings, tokenizer and weights, each read when it is first needed."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from etils import epath
+
+from jaxrl.errors import UserError
+from jaxrl.hub.adapter import Adapter
+from jaxrl.hub.config import LoraConfig, ModelConfig
+from jaxrl.hub.files import Files
+from jaxrl.hub.folder import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    as_json,
+    replace_description,
+)
+from jaxrl.hub.processor import processor_files
+from jaxrl.hub.tokenizer import end_of_turn, load_tokenizer, tokenizer_files
+from jaxrl.hub.weights.stored import Stored
+from jaxrl.hub.weights.weight_file import WeightFile
+from jaxrl.models.base import Model
+from jaxrl.models.configs import implemented
+from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.models.lora import EMBEDDING, HEAD, Lora
+from jaxrl.models.naming import Naming
+from jaxrl.models.registry import MODELS
+from jaxrl.models.vision.model import VisionLanguageModel
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
+
+
+class Pretrained:
+    def __init__(
+        self,
+        config: ModelConfig,
+        processor_changes: Mapping[str, Any] | None = None,
+        languages: Mapping[str, str | None] | None = None,
+    ) -> None:
+        """An export keeps the changes to the image processor's settings, and the `src_lang` and `tgt_lang` given."""
+        self.config = config
+        self.processor_changes = dict(processor_changes or {})
+        self._languages = {key: code for key, code in (languages or {}).items() if code}
+        self.files = Files(config.name, "model.name", config.revision)
+        self.adapter = Adapter(Files(config.adapter, "model.adapter")) if config.adapter else None
+        if not self.adapter and CONFIG not in self.files.names and ADAPTER_CONFIG in self.files.names:
+            self.adapter = Adapter(self.files)
+            if not (base := self.adapter.settings.get("base_model_name_or_path")):
+                raise UserError(f"model.name: {config.name} is an adapter. Set model.adapter to it, and name its base.")
+            self.files = Files(base, f"The base model of {config.name}", self.adapter.settings.get("revision"))
+        self.name = self.files.name
+
+    @property
+    def address(self) -> str:
+        """The name, in a form that holds in any working directory."""
+        return os.path.abspath(self.files.folder) if self.files.is_local else self.name
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The contents of `config.json`."""
+        if (settings := self.files.read_json(CONFIG)) is None:
+            is_a_run = "model" in self.files.names
+            remedy = f"Name {self.name.rstrip('/')}/model." if is_a_run else "Name a model in the Hugging Face format."
+            raise UserError(f"model.name: {self.name} has no config.json. {remedy}")
+        return settings
+
+    @cached_property
+    def model_class(self) -> type[Model[Any]]:
+        return MODELS[implemented("model_type", self.settings.get("model_type"), MODELS)]
+
+    @cached_property
+    def _stored_spec(self) -> Any:
+        return self.model_class.read_spec(self.settings)
+
+    @cached_property
+    def spec(self) -> Any:
+        return replace(self._stored_spec, vocabulary=self.new_tokens.stop) if self.new_tokens else self._stored_spec
+
+    @cached_property
+    def new_tokens(self) -> range:
+        """The ids beyond the rows in the files, for which the config or the adapter gives the model rows."""
+        rows = self._stored_spec.vocabulary
+        adapted = [id for ids in self.adapter.token_ids.values() for id in ids] if self.adapter else []
+        new = range(rows, max(adapted, default=0) + 1)
+        if not self.config.resize_token_embeddings:
+            return new
+        self._require_decoder("model.resize_token_embeddings")
+        wanted = range(rows, max(self.tokenizer.get_vocab().values()) + 1)
+        if not wanted:
+            raise UserError(f"model.resize_token_embeddings: {self.name} has a row for every token. Leave it out.")
+        if self.adapter and wanted != new:
+            raise UserError("model.resize_token_embeddings cannot add rows to an adapter. Start from the merged model.")
+        return wanted
+
+    def _require_decoder(self, key: str) -> None:
+        if not issubclass(self.model_class, LanguageModel):
+            raise UserError(f"{key} is implemented for decoders, and {self.name} is none. Leave it out.")
+
+    def model(self, platform: str, remat: str = "auto") -> Model[Any]:
+        """The model as the config has it run on `platform`: cpu, gpu or tpu."""
+        model = self.model_class.for_platform(self.spec, platform, self.config.dtype, remat)
+        if self.config.freeze_vision and not self.has_vision:
+            raise UserError(f"model.freeze_vision: {self.name} has no vision tower. Leave it out.")
+        return replace(model, lora=self._lora(model.naming), frozen_parts=("vision",) * self.config.freeze_vision)
+
+    def _lora(self, naming: Naming) -> Lora | None:
+        asked = self.config.lora
+        if self.adapter is None:
+            if asked is None:
+                return None
+            return Lora(asked.rank, asked.alpha, asked.use_rslora, asked.target_modules, self._rows(asked))
+        lora = self.adapter.lora(naming)
+        if asked and (asked.rank, asked.alpha, asked.use_rslora) != (lora.rank, lora.alpha, lora.use_rslora):
+            raise UserError(
+                f"model.lora differs from the adapter, which has rank {lora.rank} and alpha {lora.alpha}. Leave it out."
+            )
+        for key in ("target_modules", "trainable_token_indices"):
+            if asked and getattr(asked, key):
+                raise UserError(f"model.lora.{key} has no effect on an adapter that exists. Leave it out.")
+        if lora.token_rows:
+            self._require_decoder("An adapter with trainable_token_indices")
+        if self.config.freeze_vision and any("vision" in target for target in lora.targets or ()):
+            raise UserError(
+                "The adapter covers the vision tower, which would then be trained. Leave model.freeze_vision out."
+            )
+        return lora
+
+    def _rows(self, asked: LoraConfig) -> tuple[tuple[str, tuple[int, ...]], ...]:
+        """The rows that a new adapter trains, by table."""
+        if not (ids := tuple(sorted({*(asked.trainable_token_indices or ()), *self.new_tokens}))):
+            return ()
+        self._require_decoder("model.lora.trainable_token_indices")
+        if ids[-1] >= self.spec.vocabulary:
+            raise UserError(
+                f"model.lora.trainable_token_indices has {ids[-1]}, but the model has only {self.spec.vocabulary} "
+                "tokens. For new ones, set model.resize_token_embeddings=true."
+            )
+        return ((EMBEDDING, ids),) if self.spec.tied else ((EMBEDDING, ids), (HEAD, ids))
+
+    @cached_property
+    def generation_settings(self) -> dict[str, Any]:
+        """The contents of `generation_config.json`, or else what `config.json` says about generating."""
+        if settings := self.files.read_json(GENERATION_CONFIG):
+            return settings
+        from transformers import GenerationConfig
+
+        keys = {
+            key for key in vars(GenerationConfig()) if key not in _INCIDENTAL and not key.startswith(("_", "output"))
+        }
+        settings = self.settings.get("text_config", {}) | self.settings
+        return {key: value for key, value in settings.items() if key in keys and value is not None}
+
+    @property
+    def _tokenizer_source(self) -> Files:
+        """An adapter, if it was saved with a tokenizer."""
+        return self.adapter.files if self.adapter and self.adapter.files.has("tokenizer_config.json") else self.files
+
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        return load_tokenizer(self._tokenizer_source, self.config.chat_template_path, self.has_vision)
+
+    @property
+    def has_vision(self) -> bool:
+        return issubclass(self.model_class, VisionLanguageModel)
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        """Every token that ends a completion."""
+        ids = {*self._named_stop_ids, self.tokenizer.eos_token_id, end_of_turn(self.tokenizer)}
+        return tuple(sorted(id for id in ids if id is not None))
+
+    @property
+    def _named_stop_ids(self) -> list[int]:
+        named = self.generation_settings.get("eos_token_id")
+        return [] if named is None else named if isinstance(named, list) else [named]
+
+    @cached_property
+    def weight_files(self) -> list[WeightFile]:
+        if WEIGHTS in self.files.names:
+            return self.files.open([WEIGHTS])
+        index = self.files.read_json(WEIGHTS_INDEX)
+        if not index or not index.get("weight_map"):
+            raise UserError(
+                f"model.name: {self.name} has no {WEIGHTS}. Pickled weights are never read: "
+                "load the model in transformers and write it again with save_pretrained."
+            )
+        names = sorted(set(index["weight_map"].values()))
+        if missing := [name for name in names if not self.files.has(name)]:
+            raise UserError(f"model.name: {self.name} lacks {', '.join(missing)}. Copy or download the model again.")
+        return self.files.open(names)
+
+    def open_weights(self, model: Model[Any], *, may_cache: bool = True) -> Stored:
+        """The tensors in the files, with rows for any new tokens that `model` has."""
+        files = self.files.cache_if_small(self.weight_files) if may_cache else self.weight_files
+        stored = Stored(files, model.naming.current)
+        if model.spec.vocabulary > self._stored_spec.vocabulary:
+            stored.grow_tables(self._stored_spec.vocabulary, model.spec.vocabulary)
+        return stored
+
+    @property
+    def digested_files(self) -> list[WeightFile]:
+        """The files whose SHA-256 goes into `digest`."""
+        files = [] if self.config.from_scratch else self.weight_files
+        return [*files, self.adapter.weight_file] if self.adapter else files
+
+    @cached_property
+    def base_digest(self) -> str:
+        """Identifies the weights and the architecture, wherever their files lie."""
+        files = [] if self.config.from_scratch else [file.sha256 for file in self.weight_files]
+        # Not from the spec, whose fields may change from one release to the next.
+        settings = {key: value for key, value in self.settings.items() if key not in _INCIDENTAL}
+        return hashlib.sha256(json.dumps([settings, files], sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies the function that the model computes, with its adapter if it has one."""
+        additions: list[object] = []
+        if self.adapter:
+            lora = self.adapter.lora(self.model_class(self.spec).naming)
+            additions += [self.adapter.weight_file.sha256, lora.scale, *lora.token_rows]
+        if self.new_tokens:
+            additions.append(self.new_tokens.stop)
+        if not additions:
+            return self.base_digest
+        return hashlib.sha256(" ".join(map(str, [self.base_digest, *additions])).encode()).hexdigest()
+
+    def text_files(self) -> dict[str, bytes]:
+        """The tokenizer's files and the generation config, which a model's folder and an adapter's both get."""
+        generation = dict(self.generation_settings)
+        # A template may end a turn with a token at which the starting model does not stop.
+        if taught := [id for id in self.stop_ids if id not in self._named_stop_ids]:
+            generation["eos_token_id"] = [*self._named_stop_ids, *taught]
+            # With this flag, transformers may make the settings anew from `config.json`.
+            generation.pop("_from_model_config", None)
+        files = tokenizer_files(self._tokenizer_source, self.tokenizer, self._languages)
+        return files | {GENERATION_CONFIG: as_json(generation)}
+
+    def save_description(self, folder: epath.Path, dtype: str) -> None:
+        """Writes everything but the weights, in place of any description that is there. `config.json` comes last."""
+        settings = {key: value for key, value in self.settings.items() if key != "torch_dtype"} | {"dtype": dtype}
+        if self.new_tokens:
+            settings = _with_vocabulary(settings, self.new_tokens.stop)
+        files = processor_files(self.files, self.processor_changes) if "vision_config" in settings else {}
+        # LLaVA-NeXT's config repeats its processor's grids.
+        settings |= {key: x for key, x in self.processor_changes.items() if key == "image_grid_pinpoints"}
+        files[CONFIG] = settings
+        replace_description(folder, self.text_files() | {name: as_json(contents) for name, contents in files.items()})
+
+
+def _with_vocabulary(settings: dict[str, Any], size: int) -> dict[str, Any]:
+    """A vision-language model has the size in its `text_config`, and may repeat it outside."""
+    changed = dict(settings)
+    if "text_config" in settings:
+        changed["text_config"] = settings["text_config"] | {"vocab_size": size}
+    if "text_config" not in settings or "vocab_size" in settings:
+        changed["vocab_size"] = size
+    return changed

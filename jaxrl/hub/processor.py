@@ -1,0 +1,42 @@
+"""transformers' image processors, and their files."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxrl.errors import UserError, suggest
+from jaxrl.hub.files import Files
+
+
+def load_image_processor(files: Files, changes: Mapping[str, Any]) -> Any:
+    """The model's processor on its Pillow back end, with `changes` to its settings."""
+    from transformers import AutoImageProcessor
+
+    def load(**changes: Any) -> Any:
+        return AutoImageProcessor.from_pretrained(**files.for_transformers, backend="pil", **changes)
+
+    try:
+        processor = load()
+    except Exception as error:
+        raise UserError(
+            f"model.name: cannot load the image processor of {files.name}. Check its files.\n{error}"
+        ) from error
+    known = [key for key in processor.valid_kwargs.__annotations__ if getattr(processor, key, None) is not None]
+    if unknown := next((key for key in changes if key not in known), None):
+        raise UserError(
+            f"data.processor_kwargs.{unknown} is not a setting of this processor. {suggest(unknown, known)}"
+        )
+    try:
+        return load(**changes) if changes else processor
+    except Exception as error:
+        raise UserError(f"data.processor_kwargs: the image processor refuses these settings ({error}).") from error
+
+
+def processor_files(files: Files, changes: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The contents of the processor's files, with `changes`. The chat template is saved with the tokenizer."""
+    found = {}
+    for name in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
+        if settings := files.read_json(name):
+            settings.pop("chat_template", None)
+            (settings if name == "preprocessor_config.json" else settings.get("image_processor", {})).update(changes)
+            found[name] = settings
+    return found

@@ -1,0 +1,1 @@
+"""A model's weights, between safetensors files and the devices' shards."""

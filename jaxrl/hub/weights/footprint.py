@@ -1,0 +1,49 @@
+"""What reading and exporting a model's weights takes on a host, beside what its devices hold."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrl.hub.repository import fits_the_cache
+from jaxrl.hub.weights.loading import factors_and_rest, tensors_of
+from jaxrl.hub.weights.saving import CONCURRENT_UPLOADS, group_into_files, needs_starting_weights
+from jaxrl.hub.weights.weight_file import BLOCK_BYTES, CONCURRENT_READS
+from jaxrl.models.base import Model
+
+
+class Footprint(NamedTuple):
+    """Estimates of the peaks, in bytes."""
+
+    load_disk: int
+    load_memory: int
+    export_disk: int
+    """Of the leader, as is `export_memory`. Other hosts hold nothing of an export."""
+    export_memory: int
+
+
+def host_footprint(
+    model: Model[Any], mesh: Mesh, hosts: int, *, hub_bytes: int, free_disk: int, to_bucket: bool
+) -> Footprint:
+    """For float32 weights and a float32 export. `hub_bytes` is the size of the files on the hub, or else 0."""
+    itemsize = np.dtype(np.float32).itemsize
+
+    def held_by_a_host(weight: jax.ShapeDtypeStruct) -> int:
+        on_its_devices = math.prod(weight.sharding.shard_shape(weight.shape)) * mesh.size // hosts
+        return min(on_its_devices, weight.size) * itemsize
+
+    shapes = {name: tensor.shape for name, tensor in tensors_of(model, factors_and_rest(model.shapes)[1]).items()}
+    files = [sum(map(math.prod, group.values())) * itemsize for group in group_into_files(shapes, np.float32)]
+    largest_tensor = max(map(math.prod, shapes.values())) * itemsize
+    in_flight = min(CONCURRENT_READS * BLOCK_BYTES, sum(files))
+    files_at_once = min(1 + CONCURRENT_UPLOADS if to_bucket else 1, len(files))
+    # A merge holds a tensor as stored, in float32, and with its update.
+    working = 3 * largest_tensor * files_at_once if needs_starting_weights(model) else largest_tensor
+    return Footprint(
+        load_disk=hub_bytes if fits_the_cache(hub_bytes, free_disk) else 0,
+        load_memory=max(map(held_by_a_host, jax.tree.leaves(model.abstract_params(mesh)))) + in_flight,
+        export_disk=0 if to_bucket else sum(files),
+        export_memory=files_at_once * max(files) + working,
+    )

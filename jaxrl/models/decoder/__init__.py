@@ -1,0 +1,1 @@
+"""The one decoder, of which every text family is a variation."""

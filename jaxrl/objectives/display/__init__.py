@@ -1,0 +1,1 @@
+"""A batch's rows as plain data, which the terminal and the pages render."""

@@ -1,0 +1,1 @@
+"""Reward functions: the built-in ones, the user's, and calling them."""

@@ -1,0 +1,116 @@
+"""Comparing mathematical answers with math-verify, in processes of its own.
+
+Its own time limits need the main thread and SIGALRM, and cannot end a long call into C. The processes are new
+programs, since a fork of the run would hold its TPU.
+"""
+
+import functools
+import importlib.util
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from jaxrl.errors import RunError, UserError
+from jaxrl.objectives.grpo.rewards.answers import (
+    after_last_word,
+    has_words,
+    marked_answer,
+    plain_number,
+    without_headings,
+)
+
+CPU_SECONDS = 5.0
+_MOST_WORKERS = 16
+_PAIRS_FOR_A_WORKER = 16
+_DELIMITED = re.compile(r"(?<!\\)\$.+(?<!\\)\$|\\[(\[]", re.DOTALL)
+
+Question = tuple[str, str | None]
+
+
+def for_parsing(text: str) -> str:
+    r"""The text's answer in delimiters. Without them, math-verify reads `2\sqrt{3}` as 2."""
+    text = without_headings(text)
+    text = (marked_answer(text) or text).strip()
+    if (number := plain_number(text)) is not None and not re.search(r"[.%]", text):
+        return f"${number}$"
+    if _DELIMITED.search(text):
+        return text
+    if not has_words(text) or "\\" in text.partition(" ")[0] or len(text.split()) == 1:
+        return f"${text.removesuffix('.').strip('$')}$"
+    formula = after_last_word(text).strip(" \n:*").removesuffix(".")
+    return f"${formula}$" if re.search(r"[\\^]|\d[a-z]\b", formula) else text
+
+
+class _Worker:
+    def __init__(self) -> None:
+        # `-P` keeps the worker's folder, whose modules have common names, off its path.
+        command = [sys.executable, "-P", os.fspath(Path(__file__).with_name("math_worker.py")), str(CPU_SECONDS)]
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
+        self.stop = weakref.finalize(self, _stop, self._process, os.getpid())
+
+    def ask(self, question: Question) -> None:
+        print(json.dumps(question), file=self._process.stdin, flush=True)
+
+    def reply(self) -> bool | None:
+        assert self._process.stdout
+        if not (line := self._process.stdout.readline()):
+            raise ChildProcessError("math-verify's process has ended")
+        return json.loads(line)
+
+
+def _stop(process: subprocess.Popen[str], owner: int) -> None:
+    # A reward's process pool may have forked us.
+    if os.getpid() == owner:
+        with suppress(OSError), process:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+class MathVerifier:
+    def __init__(self) -> None:
+        if importlib.util.find_spec("math_verify") is None:
+            raise UserError("objective.rewards: math needs the math-verify package. Install it, or jaxrl's math extra.")
+        self._workers: list[_Worker] = []
+        self._lock = threading.Lock()
+        self.can_read = functools.lru_cache(2**16)(self._can_read)
+
+    def _can_read(self, answer: str) -> bool:
+        if plain_number(marked_answer(answer) or answer) is not None:
+            return True
+        try:
+            return bool(self._ask([(for_parsing(answer), None)])[0])
+        except OSError as error:
+            raise RunError("math-verify's process has ended. Check that `import math_verify` works.") from error
+
+    def compare(self, answers: Sequence[str], completions: Sequence[str]) -> list[bool | None]:
+        """Whether each completion gives its answer. None where that was not decided within the time limit."""
+        return self._ask(list(zip(map(for_parsing, answers), map(for_parsing, completions), strict=True)))
+
+    def _ask(self, questions: Sequence[Question]) -> list[bool | None]:
+        distinct = list(dict.fromkeys(questions))
+        verdicts: dict[Question, bool | None] = {}
+        count = min(len(distinct) // _PAIRS_FOR_A_WORKER + 1, os.cpu_count() or 1, _MOST_WORKERS)
+        with self._lock:
+            try:
+                while len(self._workers) < count:
+                    self._workers.append(_Worker())
+                for start in range(0, len(distinct), len(self._workers)):
+                    turns = list(zip(self._workers, distinct[start : start + len(self._workers)], strict=False))
+                    for worker, question in turns:
+                        worker.ask(question)
+                    for worker, question in turns:
+                        verdicts[question] = worker.reply()
+            except BaseException:
+                # Their next replies would be to the questions that were interrupted.
+                while self._workers:
+                    self._workers.pop().stop()
+                raise
+        return [verdicts[question] for question in questions]

@@ -1,0 +1,161 @@
+"""Reward functions with TRL's signature: calling them, and checking what they return."""
+
+import copy
+import functools
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrl.data.records.record import Record
+from jaxrl.errors import UserError
+from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.grpo.rewards import built_in
+from jaxrl.objectives.grpo.rewards.calling import FAILURES, Call, RewardUnavailable, describe, is_mistake
+from jaxrl.objectives.grpo.rewards.loading import load_reward
+from jaxrl.objectives.on_policy import RewardFunction, TrainerState
+
+logger = logging.getLogger(__name__)
+
+RewardColumns = dict[str, list[Any]]
+"""Keyword arguments with one value for each completion."""
+
+FIRST_WAIT_SECONDS = 2.0
+_LONGEST_WAIT_SECONDS = 120.0
+_RUN_METRICS = ("step", "epoch", "loss", "grad_norm", "learning_rate", "step_time", "num_tokens")
+_OWN_METRICS = (*_RUN_METRICS, "reward", "entropy", "kl")
+
+
+class Notes:
+    """What reward functions log through TRL's `log_metric` and `log_extra`."""
+
+    def __init__(self) -> None:
+        self.metrics: list[tuple[str, float]] = []
+        self.extra: dict[str, list[str]] = {}
+
+    def log_metric(self, name: str, value: float) -> None:
+        if name in _OWN_METRICS:
+            raise ValueError(f"the trainer logs {name} itself: choose another name")
+        self.metrics.append((str(name), float(value)))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        self.extra["extra/step" if column == "step" else str(column)] = [str(value) for value in values]
+
+
+class Rewards:
+    def __init__(self, config: GRPOConfig, functions: Sequence[RewardFunction] | None) -> None:
+        configs = () if functions else config.rewards
+        self._retries, self._timeout = config.reward_retries, config.reward_timeout
+        named = [(_name_of(function), function) for function in functions or ()]
+        named += [(reward.name.rpartition(":")[2], load_reward(reward, config)) for reward in configs]
+        if not named:
+            raise UserError(
+                "objective.rewards is required. Name a built-in, such as final_number, or file.py:function."
+            )
+        self.functions: dict[str, RewardFunction] = {}
+        for number, (name, function) in enumerate(named, 1):
+            if not callable(function):
+                raise UserError(f"The reward {function!r:.60} is not a function. Give functions with TRL's signature.")
+            self.functions[f"{name}_{number}" if name in self.functions else name] = function
+        self.columns: dict[str, None] = {}
+        """Every field of any record. A function gets them all, whichever records a batch holds."""
+        self.weights = np.array(config.reward_weights or [1.0] * len(named))
+        if len(self.weights) != len(named):
+            raise UserError(f"objective.reward_weights needs one weight for each of {list(self.functions)}.")
+
+    def check(self, record: Record) -> None:
+        """Refuses or drops a record that a built-in reward could not score."""
+        for function in self.functions.values():
+            if isinstance(function, built_in.Match):
+                function.check(record)
+
+    def __call__(
+        self, columns: RewardColumns, places: list[str], state: TrainerState
+    ) -> tuple[list[list[float | None]], Notes]:
+        """Each function's rewards, and what the functions logged. `places` says where each prompt came from."""
+
+        def start(name: str, rows: slice = slice(None)) -> tuple[Call, Notes]:
+            # A copy, since a function may edit its arguments, and the records serve again next epoch.
+            arguments, own = {key: copy.deepcopy(values[rows]) for key, values in columns.items()}, Notes()
+            extras = {"trainer_state": state, "log_metric": own.log_metric, "log_extra": own.log_extra}
+            return Call(self.functions[name], arguments | extras, self._timeout), own
+
+        # All are started before any is awaited, so that asynchronous ones overlap.
+        running = {name: start(name) for name in self.functions}
+        rewards, notes = [], Notes()
+        for name, (call, own) in running.items():
+            for retry in itertools.count():
+                try:
+                    values = call.result()
+                    break
+                except FAILURES as error:
+                    if retry == self._retries:
+                        raise _failure(name, error, functools.partial(start, name), places) from error
+                    seconds = min(FIRST_WAIT_SECONDS * 4 ** min(retry, 10), _LONGEST_WAIT_SECONDS)
+                    logger.warning(f"The reward {name} raised {describe(error)}. Trying again in {seconds:g} s.")
+                time.sleep(seconds)
+                call, own = start(name)
+            rewards.append(_checked(name, values, places))
+            notes.metrics += own.metrics
+            notes.extra |= own.extra
+        return rewards, notes
+
+
+def _failure(
+    name: str, error: BaseException, start: Callable[[slice], tuple[Call, Notes]], places: list[str]
+) -> UserError:
+    """The error for a reward whose last try failed. A mistake is traced to the first group that shows it alone."""
+    problem = f"The reward {name} raised {describe(error)}"
+    if not is_mistake(error):
+        return RewardUnavailable(
+            f"{problem} on {_batch_of(places)}. Check what it depends on, "
+            "or raise objective.reward_retries or objective.reward_timeout."
+        )
+    for place in dict.fromkeys(places):
+        first = places.index(place)
+        try:
+            start(slice(first, first + places.count(place)))[0].result()
+        except FAILURES:
+            return UserError(f"{problem} on {place}. Mend it.")
+    return UserError(f"{problem} on {_batch_of(places)}. Mend it.")
+
+
+def _batch_of(places: list[str]) -> str:
+    return f"the batch that starts with {places[0]}"
+
+
+def _checked(name: str, values: Any, places: list[str]) -> list[float | None]:
+    try:
+        count = -1 if isinstance(values, str | dict) else len(values)
+    except TypeError:
+        count = -1
+    if count != len(places):
+        found = f"{count} values" if count >= 0 else f"{values!r:.60}"
+        raise UserError(
+            f"The reward {name} returned {found} for the {len(places)} completions of {_batch_of(places)}. "
+            "Return a list with one value for each."
+        )
+    for value, place in zip(values, places, strict=True):
+        if value is not None and not _is_finite_number(value):
+            raise UserError(
+                f"The reward {name} returned {value!r:.60} on {place}. "
+                "Return a finite number, or None where the reward does not apply."
+            )
+    return [None if value is None else float(value) for value in values]
+
+
+def _is_finite_number(value: Any) -> bool:
+    try:
+        # Advantages are computed in float32, from squares.
+        return not isinstance(value, str | bytes) and math.isfinite(value) and abs(float(value)) < 1e18
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+def _name_of(function: RewardFunction) -> str:
+    function = function.func if isinstance(function, functools.partial) else function
+    return getattr(function, "__name__", type(function).__name__)

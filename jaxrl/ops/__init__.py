@@ -1,0 +1,1 @@
+"""Kernels: attention and the output head."""

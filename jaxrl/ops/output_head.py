@@ -1,0 +1,250 @@
+"""Log-probabilities straight from hidden states, without ever holding all the logits.
+
+Logits exist one tile at a time, a chunk of positions by a block of the vocabulary, and the backward pass
+computes each tile again. Each row's targets are first moved to its front, so that the loop over chunks
+stops at the last target: a prompt costs no projection.
+"""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Bool, DTypeLike, Float, Int
+
+from jaxrl.losses.likelihood import out_of_vocabulary
+from jaxrl.ops.explicit import accepts_explicit_sharding
+from jaxrl.ops.masking import IGNORE
+from jaxrl.ops.soft_cap import soft_cap_slope, soft_capped
+from jaxrl.ops.varying import varying_alike
+
+_MAX_BLOCK = 8192
+_MIN_CHUNK, _MAX_CHUNK = 128, 1024
+
+
+class TokenScores(NamedTuple):
+    """What the model says at each position, 0 where there is no target. Only `logps` has a gradient."""
+
+    logps: Float[Array, "*batch"]
+    entropy: Float[Array, "*batch"]
+    mean_logit: Float[Array, "*batch"]
+    is_top: Float[Array, "*batch"]
+
+
+@accepts_explicit_sharding
+def token_logps(
+    hidden: Float[Array, "*batch embed"],
+    unembedding: Float[Array, "vocab embed"],
+    targets: Int[Array, "*batch"],
+    *,
+    final_logit_softcapping: float | None = None,
+) -> Float[Array, "*batch"]:
+    """`log_softmax(hidden @ unembedding.T)` at `targets`, in float32; 0 where the target is -100. It does not shift.
+
+    Neither this nor its gradient builds the `[*batch, vocab]` logits, and a frozen `unembedding` costs no gradient.
+    With `final_logit_softcapping=c`, as in Gemma 2, the logits are `c * tanh(logits / c)`.
+
+    The products take their operands in `hidden`'s dtype. float32 is multiplied in full precision, on a TPU too,
+    unless `jax.default_matmul_precision` says otherwise; bfloat16 is faster there.
+
+    >>> round(float(token_logps(jnp.ones((1, 3)), jnp.ones((4, 3)), jnp.array([2]))[0]), 4)
+    -1.3863
+    """
+    return token_scores(hidden, unembedding, targets, soft_cap=final_logit_softcapping).logps
+
+
+def token_scores(
+    hidden: Float[Array, "*batch embed"],
+    unembedding: Float[Array, "vocab embed"],
+    targets: Int[Array, "*batch"],
+    *,
+    soft_cap: float | None = None,
+) -> TokenScores:
+    """`token_logps`, with the statistics that the same pass over the logits gives."""
+    if hidden.shape[:-1] != targets.shape or unembedding.shape[1:] != hidden.shape[-1:]:
+        raise ValueError(
+            "Expected hidden [..., D], unembedding [V, D] and targets [...], "
+            f"but got {hidden.shape}, {unembedding.shape} and {targets.shape}."
+        )
+    if soft_cap is not None and not 0 < soft_cap < math.inf:
+        raise ValueError(f"A soft cap must be finite and greater than 0, but is {soft_cap}. Pass None for no cap.")
+    shape = targets.shape
+    length = shape[-1] if shape else 1
+    hidden, targets = jnp.reshape(hidden, (-1, length, hidden.shape[-1])), jnp.reshape(targets, (-1, length))
+    scored = targets != IGNORE
+    # Rows are sorted one by one, so nothing moves between the devices that hold them.
+    order = jnp.argsort(~scored, axis=1, stable=True)
+    hidden = jnp.take_along_axis(jnp.where(scored[..., None], hidden, 0), order[..., None], axis=1)
+    spare = -length % _chunk_size(length)
+    arrays = varying_alike(
+        jnp.pad(hidden, ((0, 0), (0, spare), (0, 0))),
+        jnp.asarray(unembedding),
+        jnp.pad(jnp.take_along_axis(targets, order, axis=1), ((0, 0), (0, spare)), constant_values=IGNORE),
+    )
+    scores = _score_tiles(*arrays, soft_cap)
+    back, unknown = jnp.argsort(order, axis=1), out_of_vocabulary(targets, unembedding.shape[0])
+
+    def restore(values: Float[Array, "rows padded"]) -> Float[Array, "*batch"]:
+        values = jnp.where(scored, jnp.take_along_axis(values, back, axis=1), 0.0)
+        return jnp.where(unknown, jnp.nan, values).reshape(shape)
+
+    return jax.tree.map(restore, scores)
+
+
+def _chunk_size(length: int) -> int:
+    """Small enough to skip most of a prompt, and large enough to keep the matrix unit busy."""
+    return min(length, _MAX_CHUNK, max(_MIN_CHUNK, 1 << (length.bit_length() - 1) >> 2))
+
+
+class _Tiles:
+    """The grid of tiles, which both passes walk: blocks outside, chunks inside."""
+
+    def __init__(
+        self,
+        hidden: Float[Array, "rows length embed"],
+        unembedding: Float[Array, "vocab embed"],
+        targets: Int[Array, "rows length"],
+        cap: float | None,
+    ) -> None:
+        self.hidden, self.unembedding, self.targets, self.cap = hidden, unembedding, targets, cap
+        self.vocabulary = unembedding.shape[0]
+        self.blocks = -(-self.vocabulary // _MAX_BLOCK)
+        self.block_size = min(self.vocabulary, -(-self.vocabulary // (self.blocks * 128)) * 128)
+        self.chunk_size = _chunk_size(targets.shape[1])
+        self.chunks = -(-(targets != IGNORE).sum(1).max() // self.chunk_size)
+
+    def block(self, index: Int[Array, ""]) -> tuple[Float[Array, "block embed"], Int[Array, " block"], Int[Array, ""]]:
+        """A block's weights, their token ids and its start. The last overlaps its neighbour, with ids of -1 there."""
+        start = jnp.minimum(index * self.block_size, self.vocabulary - self.block_size)
+        ids = start + jnp.arange(self.block_size)
+        weights = lax.dynamic_slice_in_dim(self.unembedding, start, self.block_size).astype(self.hidden.dtype)
+        return weights, jnp.where(ids >= index * self.block_size, ids, -1), start
+
+    def read(self, array: Array, chunk: Int[Array, ""]) -> Array:
+        return lax.dynamic_slice_in_dim(array, chunk * self.chunk_size, self.chunk_size, axis=1)
+
+    def write(self, array: Array, values: Array, chunk: Int[Array, ""]) -> Array:
+        return lax.dynamic_update_slice_in_dim(array, values, chunk * self.chunk_size, axis=1)
+
+    def logits(
+        self, weights: Float[Array, "block embed"], ids: Int[Array, " block"], chunk: Int[Array, ""]
+    ) -> tuple[Float[Array, "rows chunk block"], Bool[Array, "rows chunk block"]]:
+        """A tile's logits, and where its targets are."""
+        logits = _dot("td,vd->tv", self.read(self.hidden, chunk), weights).reshape(-1, self.chunk_size, len(ids))
+        return soft_capped(logits, self.cap), self.read(self.targets, chunk)[..., None] == ids
+
+
+class _Running(NamedTuple):
+    """A softmax over the blocks seen so far. `mass` and `moment` are relative to `peak`."""
+
+    peak: Array
+    mass: Array
+    moment: Array
+    total: Array
+    picked: Array
+
+    def absorb(self, logits: Array, is_target: Array, is_new: Array) -> "_Running":
+        peak = jnp.maximum(self.peak, logits.max(-1))
+        decay = jnp.exp(self.peak - peak)
+        mass = jnp.where(is_new, jnp.exp(logits - peak[..., None]), 0.0)
+        return _Running(
+            peak,
+            self.mass * decay + mass.sum(-1),
+            self.moment * decay + (mass * logits).sum(-1),
+            self.total + jnp.where(is_new, logits, 0.0).sum(-1),
+            self.picked + jnp.where(is_target, logits, 0.0).sum(-1),
+        )
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _score_tiles(hidden: Array, unembedding: Array, targets: Array, cap: float | None) -> TokenScores:
+    return _softmax(_Tiles(hidden, unembedding, targets, cap))[0]
+
+
+def _softmax(tiles: _Tiles) -> tuple[TokenScores, Float[Array, "rows length"]]:
+    """The scores, and the logsumexp of each position's logits."""
+
+    def visit_block(index: Array, running: _Running) -> _Running:
+        weights, ids, _ = tiles.block(index)
+
+        def visit_chunk(chunk: Array, running: _Running) -> _Running:
+            part = _Running(*(tiles.read(array, chunk) for array in running))
+            part = part.absorb(*tiles.logits(weights, ids, chunk), ids >= 0)
+            return _Running(*(tiles.write(array, values, chunk) for array, values in zip(running, part, strict=True)))
+
+        return lax.fori_loop(0, tiles.chunks, visit_chunk, running)
+
+    zeros = jnp.zeros_like(tiles.targets, jnp.float32)
+    seen = lax.fori_loop(0, tiles.blocks, visit_block, _Running(zeros - jnp.inf, zeros, zeros, zeros, zeros))
+    # Chunks past the last target were never visited.
+    mass = jnp.maximum(seen.mass, 1.0)
+    peak = jnp.where(seen.mass == 0, 0.0, seen.peak)
+    normaliser = peak + jnp.log(mass)
+    scores = TokenScores(
+        logps=seen.picked - peak - jnp.log(mass),
+        entropy=normaliser - seen.moment / mass,
+        mean_logit=seen.total / tiles.vocabulary,
+        is_top=(seen.picked >= peak).astype(jnp.float32),
+    )
+    return scores, normaliser
+
+
+def _forward(hidden: Any, unembedding: Any, targets: Any, cap: float | None) -> tuple[TokenScores, tuple]:
+    arrays = hidden.value, unembedding.value, targets.value
+    scores, normaliser = _softmax(_Tiles(*arrays, cap))
+    # Residuals hold no Python values, so their structure says whether the unembedding needs a gradient.
+    return scores, (arrays, normaliser, () if unembedding.perturbed else None)
+
+
+def _backward(cap: float | None, residuals: tuple, cotangents: TokenScores) -> tuple[Array | None, Array | None, None]:
+    if isinstance(cotangents.logps, SymbolicZero):
+        return None, None, None
+    (hidden, unembedding, targets), normaliser, trained = residuals
+    tiles = _Tiles(hidden, unembedding, targets, cap)
+
+    def start_gradient(weights: Array, dtype: DTypeLike) -> Array | None:
+        return None if trained is None else jnp.zeros_like(weights, dtype)
+
+    def visit_block(count: Array, grads: tuple[Array, Any]) -> tuple[Array, Any]:
+        d_hidden, d_unembedding = grads
+        # Backwards, so that the last block's zeros in the overlap are overwritten by its neighbour.
+        weights, ids, start = tiles.block(tiles.blocks - 1 - count)
+
+        def visit_chunk(chunk: Array, grads: tuple[Array, Any]) -> tuple[Array, Any]:
+            d_hidden, d_weights = grads
+            logits, is_target = tiles.logits(weights, ids, chunk)
+            probabilities = jnp.where(ids >= 0, jnp.exp(logits - tiles.read(normaliser, chunk)[..., None]), 0.0)
+            d_logits = (is_target - probabilities) * tiles.read(cotangents.logps, chunk)[..., None]
+            d_logits = (d_logits if cap is None else d_logits * soft_cap_slope(logits, cap)).astype(hidden.dtype)
+            if d_weights is not None:
+                d_weights += _dot("tv,td->vd", d_logits, tiles.read(hidden, chunk))
+            d_chunk = _dot("tv,vd->td", d_logits, weights).reshape(*logits.shape[:2], -1)
+            return tiles.write(d_hidden, tiles.read(d_hidden, chunk) + d_chunk, chunk), d_weights
+
+        grads = d_hidden, start_gradient(weights, jnp.float32)
+        d_hidden, d_weights = lax.fori_loop(0, tiles.chunks, visit_chunk, grads)
+        if d_weights is not None:
+            d_unembedding = lax.dynamic_update_slice_in_dim(
+                d_unembedding, d_weights.astype(unembedding.dtype), start, 0
+            )
+        return d_hidden, d_unembedding
+
+    grads = jnp.zeros_like(hidden, jnp.float32), start_gradient(unembedding, unembedding.dtype)
+    d_hidden, d_unembedding = lax.fori_loop(0, tiles.blocks, visit_block, grads)
+    return d_hidden.astype(hidden.dtype), d_unembedding, None
+
+
+_score_tiles.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _dot(subscripts: str, *operands: Array) -> Array:
+    """A product of matrices, with the rows of the batch laid end to end. With more axes, a CPU is slower."""
+    precision = jax.default_matmul_precision.value
+    if precision is None and operands[0].dtype == jnp.float32:
+        # An accelerator would round the operands, a TPU to bfloat16.
+        precision = "highest"
+    matrices = [operand.reshape(-1, operand.shape[-1]) for operand in operands]
+    return jnp.einsum(subscripts, *matrices, precision=precision, preferred_element_type=jnp.float32)

@@ -1,0 +1,24 @@
+"""Rematerialisation: what a layer keeps for the backward pass."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+Remat = Literal["none", "elementwise", "full"]
+
+
+def save_for_backward(x: Array) -> Array:
+    """Marks what `remat="elementwise"` keeps for the backward pass: the results of projections and of attention."""
+    return checkpoint_name(x, "saved")
+
+
+def rematerialised(apply_layer: F, remat: Remat) -> F:
+    """`apply_layer`, the body of a scan, keeping only what `remat` allows for the backward pass."""
+    if remat == "none":
+        return apply_layer
+    kept = jax.checkpoint_policies.save_only_these_names(*(["saved"] if remat == "elementwise" else []))
+    return jax.checkpoint(apply_layer, policy=kept, prevent_cse=False)  # type: ignore[return-value]

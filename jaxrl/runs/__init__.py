@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, the lock, the log and exports."""

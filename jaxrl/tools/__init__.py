@@ -1,0 +1,1 @@
+"""What the commands do: train with a report, plan, inspect, check a machine, and the demo."""

@@ -1,0 +1,1 @@
+"""`jaxrl plan`: whether a config fits a TPU slice."""

@@ -1,0 +1,129 @@
+"""What to change in a config that does not fit a slice's chips."""
+
+import itertools
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrl.devices.slices import gib, larger_slices
+from jaxrl.tools.plan.blueprint import GENERATING, Blueprint
+
+_LENGTH_KEYS = ("max_length", "row_length", "max_source_length", "max_target_length")
+
+
+def advise(blueprint: Blueprint, peaks: Mapping[str, int]) -> Iterator[str]:
+    """Changes that shrink the programs that are too large, given the peak of each."""
+    limit, state = blueprint.tpu.chip.usable_hbm_bytes, sum(blueprint.resident().values())
+    peak = max(*peaks.values(), state)
+    # The compiler may refuse a program whose peak it puts just below the limit.
+    too_large = {name for name, size in peaks.items() if size > limit or size == peak}
+    # Where one prompt's cache alone fills a chip, a smaller state is no remedy.
+    state_matters = state >= limit or _smallest_cache(blueprint) < limit
+    if state_matters and blueprint.job.mesh.shape["data"] > 1:
+        yield "Split the weights over every chip: mesh.data=1 mesh.fsdp=-1."
+    if too_large.intersection(GENERATING):
+        yield from _shrink_the_cache(blueprint, max(peaks.get(name, 0) for name in GENERATING))
+    if state < limit:
+        if too_large.difference(GENERATING):
+            yield from _shrink_the_step(blueprint)
+        if blueprint.job.model.dtype == np.float32:
+            yield "Compute in half the space: model.dtype=bfloat16."
+    if state_matters:
+        yield from _shrink_the_state(blueprint, peak)
+
+
+def _smallest_cache(blueprint: Blueprint) -> int:
+    """The KV cache of one prompt, which no number of chips shrinks unless they split its heads."""
+    return blueprint.feed.cache_bytes // blueprint.prompts_at_once if blueprint.sampler else 0
+
+
+def _shrink_the_cache(blueprint: Blueprint, peak: int) -> Iterator[str]:
+    cache, job = blueprint.feed.cache_bytes, blueprint.job
+    if blueprint.sampler is None:
+        if blueprint.microbatch_size > 1:
+            yield f"Shrink the KV cache of {gib(cache)}, which follows the microbatch: train.microbatch_size=1."
+        yield "Search with fewer beams in objective.generation_config, or set objective.predict_with_generate=false."
+        return
+    smallest, room = _smallest_cache(blueprint), blueprint.tpu.chip.usable_hbm_bytes - (peak - cache)
+    if smallest < cache:
+        yield f"Shrink the KV cache from {gib(cache)} to {gib(smallest)}: objective.sampling_microbatch_size=1."
+    if smallest <= room:
+        return
+    if split := {n: smallest * job.mesh.shape["tensor"] // n for n in _larger_tensor_sizes(blueprint)}:
+        tensor = next((n for n, size in split.items() if size <= room), max(split))
+        yield (
+            f"Split a prompt's KV cache by heads, from {gib(smallest)} to {gib(split[tensor])}: "
+            f"mesh.data=1 mesh.fsdp=-1 mesh.tensor={tensor} objective.sampling_microbatch_size=1."
+        )
+    objective = blueprint.sampler.objective
+    yield (
+        f"The KV cache grows with objective.num_generations ({objective.group_size}) times "
+        f"objective.max_completion_length ({objective.sampling.max_new_tokens}). Lower either."
+    )
+
+
+def _shrink_the_step(blueprint: Blueprint) -> Iterator[str]:
+    job = blueprint.job
+    if job.model.remat != "full":
+        yield "Keep less for the backward pass: train.remat=full."
+    if blueprint.microbatch_size > 1 and not job.objective.needs_whole_batch:
+        yield "Take fewer rows at once: train.microbatch_size=1."
+    keys = [f"data.{key}" for key in _LENGTH_KEYS if key in job.objective.data_keys]
+    if blueprint.sampler:
+        keys = ["objective.max_completion_length", "data.max_prompt_length", "data.row_length"]
+    yield f"Narrow the rows, now {blueprint.grid.length} tokens, with {' or '.join(keys)}."
+
+
+def _shrink_the_state(blueprint: Blueprint, peak: int) -> Iterator[str]:
+    config, tpu, resident = blueprint.job.config, blueprint.tpu, blueprint.resident()
+    if not blueprint.job.model.lora:
+        if resident["reference"] and "precompute_ref_log_probs" in type(config.objective).model_fields:
+            yield f"Free the reference's {gib(resident['reference'])}: objective.precompute_ref_log_probs=true."
+        if not config.model.from_scratch:
+            yield "Train an adapter, with no optimiser state or reference for the rest: model.lora.rank=16."
+        if config.optimizer.name == "adamw":
+            yield f"Free most of the optimiser's {gib(resident['optimizer'])}: optimizer.name=adafactor."
+    # More chips split the state further, and leave the temporaries about as they are.
+    state, limit = sum(resident.values()), tpu.chip.usable_hbm_bytes
+    temporaries = max(min(peak - state, limit / 2), _smallest_cache(blueprint))
+    for larger in larger_slices(tpu):
+        if state * tpu.chips / larger.chips + temporaries <= limit:
+            yield f"Try a larger slice: --tpu {larger.name}."
+            break
+
+
+def leaner_settings(blueprint: Blueprint) -> Iterator[list[str]]:
+    """Overrides that each add one saving to those before, starting with the savings that cost least speed."""
+    job, shape = blueprint.job, blueprint.job.mesh.shape
+    sizes = {}
+    if (
+        not job.objective.needs_whole_batch
+        and max(blueprint.microbatch_size, job.objective.default_microbatch_size) > 1
+    ):
+        sizes["train.microbatch_size"] = blueprint.microbatch_size
+    if blueprint.sampler:
+        sizes["objective.sampling_microbatch_size"] = blueprint.prompts_at_once
+
+    def split(tensor: int) -> dict[str, Any]:
+        return {"mesh.data": 1, "mesh.fsdp": blueprint.tpu.chips // tensor, "mesh.tensor": tensor}
+
+    savings: list[dict[str, Any]] = [
+        {key: max(size >> halvings, 1) for key, size in sizes.items() if size > 1}
+        for halvings in range(1, max(sizes.values(), default=1).bit_length())
+    ]
+    if shape["data"] > 1:
+        savings.append(split(shape["tensor"]))
+    if job.model.remat != "full":
+        savings.append({"train.remat": "full"})
+    # Fewer chips then share the batch, so a size left at its default would grow.
+    savings += [dict.fromkeys(sizes, 1) | split(tensor) for tensor in _larger_tensor_sizes(blueprint)]
+    for settings in itertools.accumulate(savings, operator.or_):
+        yield [f"{key}={value}" for key, value in settings.items()]
+
+
+def _larger_tensor_sizes(blueprint: Blueprint) -> list[int]:
+    """Those that divide both the slice and the key heads."""
+    tensor, kv_heads = blueprint.job.mesh.shape["tensor"], blueprint.job.model.spec.kv_heads
+    return [n for n in (2, 4, 8) if n > tensor and blueprint.tpu.chips % n == 0 and kv_heads % n == 0]

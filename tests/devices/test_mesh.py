@@ -1,0 +1,124 @@
+import itertools
+import math
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import topologies
+
+from jaxrl.collate.rows import Packed, decoder_rows
+from jaxrl.devices.mesh import MeshConfig, make_mesh
+from jaxrl.devices.slices import parse_slice
+from jaxrl.errors import UserError
+from jaxrl.hub.config import ModelConfig
+from jaxrl.hub.pretrained import Pretrained
+from jaxrl.inference.sampler import Sampling, sample
+from jaxrl.models.undivided import sharding_warnings
+from tests.devices.chips import chips_of
+from tests.models.loading import TOKENS, load
+
+SHAPES = Path(__file__).parents[2] / "configs/tpu/shapes"
+NAMES = [f"{name}-{2 * chips}" for name in ("v4", "v5p") for chips in (4, 8, 16, 32, 64, 128, 192, 256)]
+NAMES += [f"{name}-{chips}" for name in ("v5e", "v6e") for chips in (1, 4, 8, 16, 32, 64, 128, 256)]
+
+
+def compiler_chips_of(name):
+    tpu = parse_slice(name)
+    return topologies.get_topology_desc(tpu.topology, platform="tpu", **tpu.topology_kwargs).devices
+
+
+def meshes_of(chips):
+    for data, tensor in itertools.product((1, 2, 4), (1, 2, 4, 8)):
+        if len(chips) % (data * tensor) == 0:
+            yield (data, len(chips) // data // tensor, tensor), make_mesh(MeshConfig(data=data, tensor=tensor), chips)
+
+
+def check_every_mesh(chips):
+    for sizes, mesh in meshes_of(chips):
+        assert mesh.devices.shape == sizes
+        assert sorted(chip.id for chip in mesh.devices.flat) == sorted(chip.id for chip in chips)
+        # JAX builds a batch from the hosts' own rows only if any two hosts hold the same rows, or none in common.
+        rows = defaultdict(set)
+        for place, chip in enumerate(mesh.devices.flat):
+            rows[chip.process_index].add(place // sizes[2])
+        distinct = set(map(frozenset, rows.values()))
+        assert sum(map(len, distinct)) == math.prod(sizes[:2])
+
+
+@pytest.mark.parametrize("name", [*NAMES, "v5p-640", "v5p-896", "v4-1408"])
+def test_every_mesh_builds_on_every_slice(name):
+    check_every_mesh(chips_of(name))
+
+
+@pytest.mark.tpu_compiler
+@pytest.mark.parametrize("name", NAMES)
+def test_every_mesh_builds_on_the_devices_of_the_compiler(name):
+    check_every_mesh(compiler_chips_of(name))
+
+
+@pytest.mark.parametrize("name", ["v4-64", "v5e-16", "v5p-128", "v6e-8", "v6e-16"])
+def test_where_jax_has_an_order_it_is_used(name):
+    chips, compared = chips_of(name), 0
+    for sizes, mesh in meshes_of(chips):
+        try:
+            expected = jax.make_mesh(sizes, mesh.axis_names, devices=chips)
+        except NotImplementedError:
+            continue
+        assert mesh.devices.tolist() == expected.devices.tolist()
+        compared += 1
+    assert compared
+
+
+def slices_of(devices):
+    return {chip.slice_index for chip in devices.flat}
+
+
+def test_only_the_data_axis_crosses_slices(caplog):
+    mesh = make_mesh(MeshConfig(data=4, tensor=2), chips_of("v6e-16", slices=2))
+    assert [slices_of(replica) for replica in mesh.devices] == [{0}, {0}, {1}, {1}]
+    assert len(set(mesh.devices.flat)) == 32
+    assert not caplog.text
+
+
+def test_weights_split_over_slices_get_a_warning_and_layers_a_refusal(caplog):
+    chips = chips_of("v6e-4", slices=4)
+    mesh = make_mesh(MeshConfig(data=2, tensor=4), chips)
+    assert [[slices_of(group) for group in replica] for replica in mesh.devices] == [[{0}, {1}], [{2}, {3}]]
+    assert "Set mesh.data=4" in caplog.text
+    with pytest.raises(UserError, match=r"several TPU slices. Set mesh.data=4"):
+        make_mesh(MeshConfig(tensor=8), chips)
+    with pytest.raises(UserError, match="slices of one size"):
+        make_mesh(MeshConfig(), chips[:-2])
+
+
+def test_a_width_that_the_mesh_does_not_divide_is_split_another_way_or_warned_of():
+    model, chips = Pretrained(ModelConfig(name=str(SHAPES / "gemma-3-1b-it"))).model("tpu"), chips_of("v6e-256")
+    mesh = make_mesh(MeshConfig(), chips)
+    for weight in jax.tree.leaves(model.abstract_params(mesh)["layers"]):
+        if weight.ndim == 3:
+            assert 256 * math.prod(weight.sharding.shard_shape(weight.shape)) == weight.size
+    (warning,) = sharding_warnings(model, mesh)
+    assert "embed_tokens.weight [262144, 1152] over 256 devices" in warning
+    assert "mesh.data=-1 mesh.fsdp=128 mesh.tensor=1" in warning
+    assert not sharding_warnings(model, make_mesh(MeshConfig(data=-1, fsdp=128), chips))
+
+
+def test_weights_that_are_split_along_their_other_side_give_the_same_gradient_and_samples(model_dir):
+    def results(mesh_config):
+        model, params, mesh = load(model_dir, mesh_config)
+
+        def run(params, ids):
+            rows = decoder_rows(Packed(ids, jnp.zeros_like(ids), jnp.full_like(ids, -1), ids >= 0))
+            keys = jax.random.split(jax.random.key(0), (3, 2))
+            drawn = sample(model, Sampling(3), (2,), params, ids, jnp.full(3, 8), keys)
+            return jax.grad(lambda params: model.score(params, rows).logps.sum())(params), drawn.tokens
+
+        return params, jax.device_get(model.jit(run, mesh)(params, np.reshape(TOKENS, (3, 8))))
+
+    params, split = results(MeshConfig(fsdp=3, tensor=2))
+    assert params["layers"]["mlp"]["up_proj"]["weight"].addressable_shards[0].data.shape == (2, 48 // 6, 32)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), split, results(MeshConfig(fsdp=1))[1])

@@ -1,0 +1,149 @@
+"""All of a plan but the TPU compiler's part: the hosts, the advice and the search."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from jaxrl.cli.reports import print_plan
+from jaxrl.devices.tpu_compiler import Compiled
+from jaxrl.tools.plan import blueprint as blueprints
+from jaxrl.tools.plan import host_plan
+from jaxrl.tools.plan import planner as planning
+from jaxrl.tools.plan.blueprint import Blueprint
+from jaxrl.tools.plan.planner import plan
+from jaxrl.training.config_file import load_config
+from tests.devices.chips import chips_of
+
+RECIPES = Path(__file__).parents[2] / "configs" / "tpu"
+GIB = 2**30
+FLAN, XLNET = "seq2seq-flan-t5-xl.v5e-8", "plm-xlnet-large.v5e-16"
+GRPO = "grpo-gsm8k-llama-8b.v6e-16"
+LONG_COMPLETIONS = "objective.num_generations=16", "objective.max_completion_length=16384", "data.row_length=null"
+
+
+@pytest.fixture
+def plan_recipe(monkeypatch):
+    """With a compiler by which a step takes `row_gib` for each row of a chip, and generating takes its cache."""
+
+    def plan_recipe(name, *overrides, tpu=None, row_gib=0, fit=False):
+        def lowered(blueprint):
+            state = sum(blueprint.resident().values())
+            yield "accumulate", row_gib * GIB * blueprint.microbatch_size, state
+            if blueprint.sampler:
+                yield "sample", blueprint.feed.cache_bytes, state
+
+        monkeypatch.setattr(blueprints, "slice_devices", lambda tpu: chips_of(tpu.name))
+        monkeypatch.setattr(Blueprint, "lowered", lowered)
+        monkeypatch.setattr(planning, "compile_program", lambda peak: Compiled(peak, ""))
+        path = RECIPES / f"{name}.yaml"
+        shape = RECIPES / "shapes" / load_config(path).model.name.split("/")[1]
+        return plan(load_config(path, [f"model.name={shape}", *overrides]), tpu or name.split(".")[-1], fit=fit)
+
+    return plan_recipe
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in RECIPES.glob("*.yaml")))
+def test_a_recipe_fits_its_hosts_and_its_mesh(plan_recipe, monkeypatch, name):
+    monkeypatch.setattr(host_plan, "_bytes_on_the_hub", lambda job: 2 * job.model.parameter_count)
+    result = plan_recipe(name)
+    assert result.host.fits
+    assert not result.warnings
+
+
+def test_local_checkpoints_that_would_fill_the_disk_are_reported(plan_recipe, capsys):
+    result = plan_recipe(FLAN, "output_dir=runs/flan")
+    # 2.85B weights and their two moments in float32, twice kept and once being written.
+    assert result.host.peak_disk_bytes == pytest.approx(3 * 12 * 2.85e9, rel=0.001)
+    assert result.host.memory_bytes["saving"] == pytest.approx(12 * 2.85e9, rel=0.001)
+    assert (result.fits, result.host.fits, result.host.memory_limit_bytes) == (True, False, 384 * GIB)
+    print_plan(result)
+    assert re.search(r"Local checkpoints would not fit.*gs://.*train.keep_checkpoints=1\.", capsys.readouterr().out)
+    assert not plan_recipe(FLAN, "output_dir=runs/flan", "train.keep_checkpoints=1").warnings
+
+
+def test_a_pod_needs_a_shared_folder_and_each_host_saves_its_own_shards(plan_recipe):
+    result = plan_recipe("dpo-llama-70b.v5p-64", "output_dir=runs/70b")
+    assert result.host.memory_bytes["saving"] == pytest.approx(12 * 70.55e9 / 8, rel=0.001)
+    assert result.warnings == ["The 8 hosts of v5p-64 need an output_dir that they all see. Give a gs:// path."]
+
+
+def test_a_checkpoint_that_outgrows_a_host_is_reported(plan_recipe):
+    (warning,) = plan_recipe("dpo-llama-70b.v5p-64", tpu="v5e-16").warnings
+    assert re.match(r"Saving takes 197.\d+ GiB of a host's 192.00 GiB", warning)
+
+
+def test_weights_that_stay_whole_are_reported(plan_recipe):
+    (warning,) = plan_recipe("grpo-gsm8k-gemma3-1b.v5e-4", tpu="v5e-256").warnings
+    assert "cannot split embed_tokens.weight" in warning
+
+
+@pytest.mark.parametrize("name", [FLAN, XLNET])
+def test_a_default_microbatch_is_made_smaller_and_the_advice_names_keys_that_are_read(plan_recipe, name):
+    refused = plan_recipe(name, "train.microbatch_size=null", row_gib=8)
+    assert not refused.fits
+    advice = " ".join(refused.advice)
+    assert "train.microbatch_size=1" in advice
+    keys = re.findall(r"\bdata\.\w+", advice)
+    assert keys
+    # A key that the objective does not read would be refused.
+    plan_recipe(name, *(f"{key}={768 if name == XLNET else 200}" for key in keys))
+    found = plan_recipe(name, "train.microbatch_size=null", row_gib=8, fit=True)
+    assert (found.fits, found.overrides) == (True, ["train.microbatch_size=1"])
+
+
+@pytest.mark.parametrize("batch_size", [16, 64])
+def test_the_advice_for_a_cache_that_outgrows_a_chip_shrinks_it(plan_recipe, batch_size):
+    overrides = *LONG_COMPLETIONS, f"train.batch_size={batch_size}"
+    refused = plan_recipe(GRPO, *overrides)
+    # Keys and values in bfloat16, for 32 layers of 8 heads of 128.
+    assert refused.kv_cache_bytes == batch_size // 16 * 2 * 2 * 32 * 8 * 128 * (256 + 16 * 16384)
+    *_, by_heads, fewer = refused.advice
+    assert all("KV cache" in advice for advice in refused.advice)
+    assert re.search(r"num_generations \(16\).*max_completion_length \(16384\)", fewer)
+    assert plan_recipe(GRPO, *overrides, *re.findall(r"\S+=-?\d+", by_heads)).fits
+
+    found = plan_recipe(GRPO, *overrides, fit=True)
+    assert (found.fits, found.mesh["tensor"], found.kv_cache_bytes // GIB) == (True, 2, 16)
+
+
+def test_the_command_plans_with_the_cpu_compiler_and_reads_no_weights(command, config_path, tmp_path, monkeypatch):
+    monkeypatch.setattr(blueprints, "slice_devices", lambda tpu: jax.devices()[: tpu.chips])
+    (tmp_path / "config.json").write_text((Path(load_config(config_path).model.name) / "config.json").read_text())
+    output = command("plan", config_path, "--tpu", "v5e-1", "--json", f"model.name={tmp_path}", "objective.name=sft")
+    report = json.loads(output.out)
+    assert report["fits"]
+    assert set(report["program_peak_bytes"]) == {"accumulate", "update"}
+    assert report["host"]["disk_bytes"]["export"] == 4 * report["parameters"]
+
+
+BESIDE_A_JOB = """
+import importlib.util, json, os
+import jax
+from jax.experimental import topologies
+from jaxrl.cli.main import main
+
+def load_libtpu(*_, **__):
+    state = {"backend": jax.default_backend(), "joined": jax.distributed.is_initialized()}
+    print(json.dumps(state | dict(os.environ)), flush=True)
+    os._exit(0)
+
+find_spec = importlib.util.find_spec
+importlib.util.find_spec = lambda name, *rest: name == "libtpu" or find_spec(name, *rest)
+topologies.get_topology_desc = load_libtpu
+main()
+"""
+
+
+def test_planning_on_a_worker_starts_no_tpu_joins_no_one_and_skips_the_lock(config_path):
+    worker = {"JAX_PLATFORMS": "tpu", "TPU_WORKER_ID": "3", "TPU_RUNTIME_METRICS_PORTS": "8431"}
+    section = "distributed={coordinator_address: 'localhost:1', num_processes: 1, process_id: 0}"
+    arguments = [sys.executable, "-c", BESIDE_A_JOB, "plan", config_path, "--tpu", "v6e-16", section]
+    seen = json.loads(subprocess.run(arguments, env=os.environ | worker, capture_output=True, check=True).stdout)
+    assert (seen["backend"], seen["joined"], seen["ALLOW_MULTIPLE_LIBTPU_LOAD"]) == ("cpu", False, "1")
+    assert not {"TPU_WORKER_ID", "TPU_RUNTIME_METRICS_PORTS"} & set(seen)
