@@ -113,9 +113,8 @@ class Dialect:
     @cached_property
     def _doubles_reasoning(self) -> bool:
         """Whether it writes an empty reasoning block before one that stands in the content."""
-        answer = self._spelt(_ANSWER)
         text = f"{THINK}R{END_THINK}ANSWER"
-        answer["content"] = [{"type": "text", "text": text}] if self._typed else text
+        answer = _ANSWER | {"content": [{"type": "text", "text": text}] if self._typed else text}
         try:
             return self._apply([self._spelt(_QUESTION), answer], {})[0].rpartition("QUESTION")[2].count(END_THINK) > 1
         except TemplateFailure:
