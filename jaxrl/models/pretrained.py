@@ -42,8 +42,16 @@ _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", 
 
 
 class Pretrained:
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        processor_changes: Mapping[str, Any] | None = None,
+        languages: Mapping[str, str | None] | None = None,
+    ) -> None:
+        """An export keeps the changes to the image processor's settings, and the `src_lang` and `tgt_lang` given."""
         self.config = config
+        self.processor_changes = dict(processor_changes or {})
+        self._languages = {key: code for key, code in (languages or {}).items() if code}
         self.files = Files(config.name, "model.name", config.revision)
         self.adapter = Adapter(Files(config.adapter, "model.adapter")) if config.adapter else None
         if not self.adapter and CONFIG not in self.files.names and ADAPTER_CONFIG in self.files.names:
@@ -52,8 +60,6 @@ class Pretrained:
                 raise UserError(f"model.name: {config.name} is an adapter. Set model.adapter to it, and name its base.")
             self.files = Files(base, f"The base model of {config.name}", self.adapter.settings.get("revision"))
         self.name = self.files.name
-        self.processor_changes: Mapping[str, Any] = {}
-        """To the image processor's settings. An export has them too."""
 
     @property
     def address(self) -> str:
@@ -237,7 +243,8 @@ class Pretrained:
             generation["eos_token_id"] = [*self._named_stop_ids, *taught]
             # With this flag, transformers may make the settings anew from `config.json`.
             generation.pop("_from_model_config", None)
-        return tokenizer_files(self._tokenizer_source, self.tokenizer) | {GENERATION_CONFIG: as_json(generation)}
+        files = tokenizer_files(self._tokenizer_source, self.tokenizer, self._languages)
+        return files | {GENERATION_CONFIG: as_json(generation)}
 
     def save_description(self, folder: epath.Path, dtype: str) -> None:
         """Writes everything but the weights, in place of any description that is there. `config.json` comes last."""

@@ -1,5 +1,6 @@
 """A model's tokenizer, and what its chat template does."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,14 +39,17 @@ def load_tokenizer(files: Files, template_path: str | None, has_processor: bool)
     return tokenizer
 
 
-def tokenizer_files(files: Files, tokenizer: "PreTrainedTokenizerBase") -> dict[str, bytes]:
+def tokenizer_files(
+    files: Files, tokenizer: "PreTrainedTokenizerBase", languages: Mapping[str, str]
+) -> dict[str, bytes]:
     """The files that `tokenizer` came from, byte for byte, but for what it would not load the same without.
 
     transformers' own `save_pretrained` writes files that its older releases and other tools cannot read.
     """
     contents = {name: (files.folder / name).read_bytes() for name in files.names if is_tokenizer_file(name)}
     settings = files.read_json(_CONFIG) or {}
-    changes = {}
+    # So that the tuned model knows the languages that it was tuned for.
+    changes = dict(languages) if language_ids(tokenizer) else {}
     template = tokenizer.chat_template
     stored = (files.folder / _TEMPLATE).read_text("utf-8") if _TEMPLATE in contents else settings.get("chat_template")
     if isinstance(template, str) and template != stored:
@@ -104,3 +108,8 @@ def _exchange(tokenizer: "PreTrainedTokenizerBase", in_parts: bool) -> str:
         return str(tokenizer.apply_chat_template(turns, tokenize=False)) if tokenizer.chat_template else ""
     except (jinja2.TemplateError, ValueError, TypeError):
         return ""
+
+
+def language_ids(tokenizer: "PreTrainedTokenizerBase") -> dict[str, int]:
+    """The tokens that name languages, for a tokenizer that has any."""
+    return getattr(tokenizer, "lang_code_to_id", None) or {}

@@ -37,7 +37,9 @@ class Job:
     def __init__(self, config: Config, devices: Sequence[Any], reward_funcs: RewardFunctions | None = None) -> None:
         self.config = config
         self.mesh = make_mesh(config.mesh, devices)
-        self.pretrained = Pretrained(config.model)
+        self.pretrained = Pretrained(
+            config.model, config.data.processor_kwargs, config.data.model_dump(include={"src_lang", "tgt_lang"})
+        )
         self.model = self.pretrained.model(devices[0].platform, config.train.remat)
         images = ImageReader(self.pretrained, config.data, self.model.dtype) if self.pretrained.has_vision else None
         data = images.row_limits if images else config.data

@@ -21,7 +21,6 @@ class ImageReader:
     def __init__(self, pretrained: Pretrained, config: DataConfig, dtype: DTypeLike) -> None:
         self.pretrained, self.config, self.dtype = pretrained, config, dtype
         self.spec: VisionSpec = pretrained.spec.vision
-        pretrained.processor_changes = config.processor_kwargs
         self.files = ImageFiles(config.max_image_pixels)
 
     @cached_property

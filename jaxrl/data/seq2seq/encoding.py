@@ -12,8 +12,9 @@ from jaxrl.data.encoding import Encoder
 from jaxrl.data.example import Cut, Example
 from jaxrl.data.records import Dropped, Record
 from jaxrl.data.seq2seq.fields import is_tokenised, is_translation, read_texts, read_tokens
-from jaxrl.data.seq2seq.frames import Frame, language_ids, read_frames
+from jaxrl.data.seq2seq.frames import Frame, read_frames
 from jaxrl.errors import UserError
+from jaxrl.models.tokenizer import language_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxrl.errors import UserError, suggest
+from jaxrl.models.tokenizer import language_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -17,11 +18,6 @@ class Frame(NamedTuple):
     @property
     def tokens(self) -> list[int]:
         return self.opening + self.closing
-
-
-def language_ids(tokenizer: "PreTrainedTokenizerBase") -> dict[str, int]:
-    """The tokens that name languages, for a tokenizer that has any."""
-    return getattr(tokenizer, "lang_code_to_id", None) or {}
 
 
 def read_frames(

@@ -10,7 +10,6 @@ from jaxtyping import Array, Int, Key
 from jaxrl.collate.rows import PADDING
 from jaxrl.collate.seq2seq import Seq2SeqRows, seq2seq_inputs
 from jaxrl.data.config import CuttingKeys
-from jaxrl.data.dataset import Dataset
 from jaxrl.data.example import Example
 from jaxrl.data.order import in_batches
 from jaxrl.data.packing import Grid
@@ -63,13 +62,6 @@ class EncoderDecoderObjective(Objective[C]):
 
     def encoder(self, now: datetime | None = None) -> Seq2SeqEncoder:
         return self._encoder
-
-    def arrange(self, dataset: Dataset) -> Dataset:
-        if self._encoder.languages:
-            # The tokenizer is exported with the model, which then knows the languages that it was tuned for.
-            for key in self.data.changed("src_lang", "tgt_lang"):
-                setattr(self.pretrained.tokenizer, key, getattr(self.data, key))
-        return dataset
 
     def bucketed_batch(
         self, examples: Sequence[Example], grid: Grid, shared: dict[str, Any], weights: Mapping[str, float]
