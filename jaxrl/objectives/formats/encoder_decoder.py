@@ -64,13 +64,6 @@ class EncoderDecoderObjective(Objective[C]):
     def encoder(self, now: datetime | None = None) -> Seq2SeqEncoder:
         return self._encoder
 
-    def arrange(self, dataset: Dataset) -> Dataset:
-        if self._encoder.languages:
-            # The tokenizer is exported with the model, which then knows the languages that it was tuned for.
-            for key in self.data.changed("src_lang", "tgt_lang"):
-                setattr(self.pretrained.tokenizer, key, getattr(self.data, key))
-        return dataset
-
     def bucketed_batch(
         self, examples: Sequence[Example], grid: MicrobatchShape, shared: dict[str, Any], weights: Mapping[str, float]
     ) -> Batch:
