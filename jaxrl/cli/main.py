@@ -93,7 +93,7 @@ def evaluate(
 
     metrics = evaluation.evaluate(config_file.load_config(config, overrides or ()), run, predictions=predictions)
     if hosts.is_leader():
-        print(log.as_json(metrics))
+        print(log.as_json_line(metrics))
 
 
 @app.command()

@@ -9,14 +9,13 @@ from typing import Any
 import jax.numpy as jnp
 from etils import epath
 
-from jaxrl.data.sources.file import File
 from jaxrl.devices.hosts import from_leader, is_leader, run_on_all_hosts
 from jaxrl.errors import UserError
 from jaxrl.hub.adapter import adapter_settings
 from jaxrl.hub.folder import ADAPTER_CONFIG, as_json, begin_export, finish_export, is_free, replace_description
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.loading import tensors_of
-from jaxrl.hub.weights.saving import CONCURRENT_UPLOADS, adapter_file, starting_tensors, weight_files
+from jaxrl.hub.weights.saving import CONCURRENT_UPLOADS, File, adapter_file, starting_tensors, weight_files
 from jaxrl.models.base import Model, Params
 from jaxrl.storage import is_remote
 

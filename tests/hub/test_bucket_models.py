@@ -21,8 +21,6 @@ from tests import tiny
 from tests.hub.large import QUOTA, Disk, write_sharded_model
 from tests.runs.cloud_storage import failure
 
-# ruff: noqa: F811 (fixtures again)
-
 MODEL = "gs://bucket/model"
 
 

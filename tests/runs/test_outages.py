@@ -20,8 +20,6 @@ from tests.runs.cloud_storage import failure
 from tests.runs.test_cloud_storage import RUN
 from tests.training.runs import assert_same_run, interrupted
 
-# ruff: noqa: F811
-
 # A status that gcsfs gives up on at once. After a 503 it raises the same error, half a minute later.
 OUTAGE = failure(410, "Not now.")
 

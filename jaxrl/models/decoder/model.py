@@ -9,7 +9,6 @@ from jaxtyping import Array, Float, Int
 from jaxrl.collate.rows import DecoderInputs, ImageInputs
 from jaxrl.models.base import Model, Params
 from jaxrl.models.decoder.attention import attend_rows
-from jaxrl.models.decoder.model import OutputHead
 from jaxrl.models.decoder.spec import DecoderSpec, read_spec
 from jaxrl.models.decoder.transformer import Decoder, Hidden, Inserted, KeyValues, Window
 from jaxrl.models.layers import Heads, all_logits

@@ -16,7 +16,6 @@ from jaxrl.data.example import Example
 from jaxrl.data.seq2seq.config import Seq2SeqKeys
 from jaxrl.data.seq2seq.encoding import Seq2SeqEncoder
 from jaxrl.data.seq2seq.padding import longest, narrowest, pad_rows, widest_first
-from jaxrl.data.store.dataset import Dataset
 from jaxrl.errors import UserError
 from jaxrl.models.base import Params
 from jaxrl.models.seq2seq.model import EncoderDecoder

@@ -21,8 +21,6 @@ from tests import tiny, tiny_seq2seq
 from tests.data.reading import fields_of, rows_of
 from tests.data.sources.test_sources import ROWS, table
 
-# ruff: noqa: F811
-
 
 def remarks_of(path):
     sources = open_sources(SourceConfig(path=path))
