@@ -1,9 +1,10 @@
 """Writing a model or an adapter as a folder that transformers or PEFT loads, from any number of hosts."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from os import PathLike
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,9 +16,12 @@ from jaxrl.hub.adapter import adapter_settings
 from jaxrl.hub.folder import ADAPTER_CONFIG, as_json, begin_export, finish_export, is_free, replace_description
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.loading import tensors_of
-from jaxrl.hub.weights.saving import CONCURRENT_UPLOADS, File, adapter_file, starting_tensors, weight_files
+from jaxrl.hub.weights.saving import CONCURRENT_UPLOADS, adapter_file, starting_tensors, weight_files
 from jaxrl.models.base import Model, Params
 from jaxrl.storage import is_remote
+
+File = tuple[str, Callable[[PathLike[str]], object]]
+"""A name, and the function that writes that file to a local path."""
 
 
 def write_model(
