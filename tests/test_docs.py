@@ -120,7 +120,7 @@ def test_the_commands_keys_and_names_in_the_text_exist(page):
         elif name := re.match(r"jaxrl\.([a-zA-Z]\w*)", span):
             assert name[1] in jaxrl.__all__, span
         elif key := re.match(rf"({'|'.join(jaxrl.Config.model_fields)})(\.\w+)+", span):
-            is_file = key[2] in (".csv", ".jsonl", ".safetensors", ".source", ".target")
+            is_file = key[2] in (".csv", ".jsonl", ".safetensors", ".source", ".target", ".en", ".de")
             assert key[0] in keys or is_file or key[0].startswith("data.processor_kwargs."), span
 
 

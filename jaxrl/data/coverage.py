@@ -3,12 +3,13 @@
 It looks only at the template's output, and so holds for templates that nobody has seen.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
-from jaxrl.data.messages import RESULT_ROLES, SYSTEM_ROLES, Message, parts_of, split_reasoning
+from jaxrl.data.messages import END_THINK, RESULT_ROLES, Message, parts_of, split_reasoning
 from jaxrl.data.records import Messages
 from jaxrl.data.templates import Template
 from jaxrl.errors import UserError
@@ -16,6 +17,8 @@ from jaxrl.errors import UserError
 Piece = Literal["reasoning", "text", "calls"]
 
 _WORD = re.compile(r"\w+|[^\w\s]")
+# What a template may put between two words, such as an escape or an indent.
+_WIDEST_GAP = 16
 _KNOWN_KEYS = {"role", "content", "parts", "reasoning_content", "tool_calls", "trained"}
 # These tie a result to its call, which many templates do by their order alone.
 _RESULT_KEYS = {*_KNOWN_KEYS, "tool_call_id", "name"}
@@ -45,24 +48,31 @@ def missing(message: Message, text: str) -> set[Piece]:
 
 def check_context(template: Template, messages: Messages, scored: Collection[int], text: str) -> None:
     """Reports or refuses what `text` lacks of the tools, and of the turns that are not `scored`."""
-    notes, dialect = template.record.notes, template.dialect
-    if template.options["tools"]:
-        prompt = messages[: min(scored, default=len(messages))]
-        if template.probe(prompt, as_prompt=True, tools=None) == template.render(prompt, as_prompt=True):
-            raise left_out(template, "its tools")
+    notes = template.record.notes
+    if tools := template.options["tools"]:
+        _require_tools(template, messages[: min(scored, default=len(messages))], tools)
+    _note_results_out_of_order(template, messages)
+    skipped = _skipped_turns(template, messages, scored)
     for turn, message in enumerate(messages):
         if turn in scored:
             continue
         role, lost = message["role"], missing(message, text)
         if "calls" in lost:
             raise left_out(template, "its tool_calls, or some of them")
-        # A short text may stand elsewhere by chance, so these two roles are also tried on their own.
-        if role in RESULT_ROLES and (lost or dialect.skips_results):
+        if role in RESULT_ROLES and (lost or turn in skipped):
             raise left_out(template, "its tools' results")
-        if "text" in lost or (role in SYSTEM_ROLES and message["content"].strip() and dialect.skips_the_system):
+        if "text" in lost or (turn in skipped and message["content"].strip()):
             notes.add(f"the chat template leaves out text of the {role}'s that is not scored")
         if "reasoning" in lost:
             notes.add("the chat template leaves out the reasoning of a turn that is not scored, as it does in use")
+
+
+def note_tagged_reasoning(template: Template, messages: Messages) -> None:
+    """Reports `<think>` tags in an answer, if the model has another format for its reasoning."""
+    is_tagged = any(END_THINK in message["content"] and message["role"] == "assistant" for message in messages)
+    if is_tagged and template.dialect.has_own_reasoning_format:
+        problem = "an answer has <think> tags, but the chat template has its own format for reasoning"
+        template.record.notes.add(f"{problem}: give that as reasoning_content")
 
 
 def note_unread_keys(template: Template, messages: Messages) -> None:
@@ -86,6 +96,35 @@ def left_out(template: Template, what: str) -> UserError:
     )
 
 
+def _require_tools(template: Template, prompt: Messages, tools: list[Any]) -> None:
+    text = template.render(prompt, as_prompt=True)
+    if template.probe(prompt, as_prompt=True, tools=None) == text:
+        raise left_out(template, "its tools")
+    names = [tool["function"].get("name") for tool in tools if isinstance(tool.get("function"), dict)]
+    if any(_find([name], text, 0) is None for name in names if isinstance(name, str)):
+        raise left_out(template, "its tools, or some of them")
+
+
+def _skipped_turns(template: Template, messages: Messages, scored: Collection[int]) -> set[int]:
+    """The turns for which the template has no place. Searching cannot tell: a short text may stand elsewhere too."""
+    roles = tuple("call" if "tool_calls" in message else message["role"] for message in messages)
+    # Each turn is read in the prompt of the next scored one.
+    bounds = itertools.pairwise([-1, *sorted({*scored, len(messages)})])
+    skipped = (template.dialect.skipped_turns(roles[:end], last + 1) for last, end in bounds if end > last + 1)
+    return set().union(*skipped)
+
+
+def _note_results_out_of_order(template: Template, messages: Messages) -> None:
+    if template.dialect.mentions("tool_call_id"):
+        return
+    waiting: list[Any] = []
+    for message in messages:
+        if "tool_calls" in message:
+            waiting = [call.get("id") for call in message["tool_calls"]]
+        elif (id := message.get("tool_call_id")) and id in waiting and id != waiting.pop(0):
+            template.record.notes.add("tools' results are not in their calls' order, by which the model ties them")
+
+
 def _find(pieces: list[str], text: str, start: int) -> int | None:
     """Where the last of `pieces` ends in `text`, if all stand there in order. A template may escape or respace them."""
     for piece in map(str.strip, pieces):
@@ -99,17 +138,26 @@ def _find(pieces: list[str], text: str, start: int) -> int | None:
 
 
 def _find_words(piece: str, text: str, start: int) -> int | None:
-    for word in _WORD.finditer(piece):
-        if (start := text.find(word[0], start)) < 0:
-            return None
-        start += len(word[0])
-    return start
+    """Where the words of `piece` end in `text`, if they stand there close together."""
+    first, *others = _WORD.findall(piece)
+    while (start := text.find(first, start)) >= 0:
+        start += len(first)
+        for word in others:
+            if (found := text.find(word, start, start + _WIDEST_GAP + len(word))) < 0:
+                break
+            start = found + len(word)
+        else:
+            return start
+    return None
 
 
 def _leaves(arguments: Any) -> Iterator[str]:
-    """The texts and whole numbers in a call's arguments. Templates spell other values in many ways."""
-    if isinstance(arguments, dict | list):
-        for value in arguments.values() if isinstance(arguments, dict) else arguments:
+    """The texts and numbers in a call's arguments. Templates spell a boolean in many ways, so its key stands for it."""
+    if isinstance(arguments, dict):
+        for key, value in arguments.items():
+            yield from _leaves(key if isinstance(value, bool) else value)
+    elif isinstance(arguments, list):
+        for value in arguments:
             yield from _leaves(value)
-    elif isinstance(arguments, str | int) and not isinstance(arguments, bool):
+    elif isinstance(arguments, str | int | float) and not isinstance(arguments, bool):
         yield str(arguments)

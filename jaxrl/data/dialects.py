@@ -4,7 +4,7 @@ import json
 import re
 import traceback
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import jinja2
@@ -51,6 +51,7 @@ class Dialect:
         self._roles = {role: usual for role, usual in _STAND_IN_ROLES.items() if not re.search(f"{role}['\"]", source)}
         self._typed = bool(typed)
         self._stray_header = ""
+        self.skipped_turns = lru_cache(1024)(self._skipped_turns)
         if typed is None and "QUESTION" not in self._try([_QUESTION]):
             self._typed = True
             text = self._try([_QUESTION])
@@ -88,14 +89,19 @@ class Dialect:
         return tag[0] if tag else ""
 
     @cached_property
-    def skips_the_system(self) -> bool:
-        text = self._try([{"role": "system", "content": "SYSTEM TEXT"}, _QUESTION], as_prompt=True)
-        return bool(text) and "SYSTEM TEXT" not in text
+    def marks_other_roles(self) -> bool:
+        """Whether `{% generation %}` marks a user's text."""
+        try:
+            text, marks = self.render_with_marks([_QUESTION, _ANSWER], {})
+        except TemplateFailure:
+            return False
+        return any("QUESTION" in text[start:end] for start, end in marks)
 
     @cached_property
-    def skips_results(self) -> bool:
-        text = self._try([_QUESTION, _CALLING, _RESULT], as_prompt=True)
-        return bool(text) and "OUTCOME" not in text
+    def has_own_reasoning_format(self) -> bool:
+        """Whether it has a place for reasoning, and that is not between `<think>` tags."""
+        text = self._try([_QUESTION, _ANSWER | {"reasoning_content": "THOUGHT"}])
+        return "THOUGHT" in text and END_THINK not in text
 
     @cached_property
     def _call_style(self) -> _CallStyle:
@@ -119,6 +125,16 @@ class Dialect:
             return self._apply([self._spelt(_QUESTION), answer], {})[0].rpartition("QUESTION")[2].count(END_THINK) > 1
         except TemplateFailure:
             return False
+
+    def _skipped_turns(self, roles: tuple[str, ...], start: int) -> list[int]:
+        """The turns from `start` on whose text it leaves out of a prompt with these roles. `call` is a role here."""
+        stand_ins = {"call": _CALLING, "tool": _RESULT, "ipython": _RESULT | {"role": "ipython"}}
+        texts = {turn: f"Z{turn}Q" for turn, role in enumerate(roles) if role != "call"}
+        messages = [
+            stand_ins.get(role, {"role": role}) | {"content": texts.get(turn, "")} for turn, role in enumerate(roles)
+        ]
+        prompt = self._try(messages, as_prompt=True)
+        return [turn for turn, text in texts.items() if prompt and turn >= start and text not in prompt]
 
     def _find_stray_header(self) -> str:
         """The assistant's header, if the template ends every conversation with it, as Llama 3.1's first did."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrl.data.config import DataConfig
-from jaxrl.data.coverage import check_context, note_unread_keys
+from jaxrl.data.coverage import check_context, note_tagged_reasoning, note_unread_keys
 from jaxrl.data.dialects import Span
 from jaxrl.data.drafts import Draft, Tokens
 from jaxrl.data.example import Example
@@ -231,6 +231,7 @@ class Encoder:
         template = self._templates.of(record)
         if any(self._special.search(message["content"]) for message in messages):
             record.notes.add("a message holds a special token, which the model reads as that token")
+        note_tagged_reasoning(template, messages)
         if any(len(message) > 2 for message in messages):
             for answer in answers or [[]]:
                 note_unread_keys(template, prompt + answer)

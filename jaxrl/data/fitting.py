@@ -131,7 +131,9 @@ def with_answers(prompt: Example, answers: Sequence[Answer], room: int) -> Examp
     for part, answer in enumerate(answers, 1):
         end = len(answer.ids)
         if end > room:
-            end = int(np.flatnonzero(answer.trained[:room]).max(initial=0)) + 1
+            if not answer.trained[:room].any():
+                raise NoRoom("the turns before an answer's first scored one leave no room for it")
+            end = int(np.flatnonzero(answer.trained[:room])[-1]) + 1
             cuts.append(Cut(part, end, tuple(answer.ids[end:])))
         kept.append(np.array(answer.ids[:end], np.int32))
         trained.append(answer.trained[:end])

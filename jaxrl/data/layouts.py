@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.data.columns import CONVERSATIONS
+from jaxrl.data.columns import ANSWERS, CONVERSATIONS
 from jaxrl.data.records import Record
 from jaxrl.data.tools import parsed
 from jaxrl.data.turns import as_messages, from_text, role_of, turn
 
 _OPENAI_PAIR = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
 _SWIFT_REJECTED = ("rejected_response", "rejected_messages")
-_BAD = {"label": ("false",), "kto_tag": ("false", "0")}
-_KEYS = {*_OPENAI_PAIR, *_SWIFT_REJECTED, *_BAD, "functions", "enable_thinking"}
+_LABELS = ("label", "kto_tag")
+_KEYS = {*_OPENAI_PAIR, *_SWIFT_REJECTED, *_LABELS, "functions", "enable_thinking"}
 
 
 def unfold(record: Record, fields: dict[str, Any], kind: str) -> str | None:
@@ -80,8 +80,11 @@ def _thinking_switch(record: Record, fields: dict[str, Any]) -> None:
 
 
 def _note_a_bad_label(record: Record, fields: dict[str, Any]) -> None:
-    for name, bad in _BAD.items():
-        if str(fields.get(name)).lower() in bad:
+    # Beside plain text, a label is more likely to be a class.
+    if not _filled(fields, *CONVERSATIONS, *ANSWERS):
+        return
+    for name in _LABELS:
+        if str(fields.get(name)).lower() in ("false", "0", "0.0"):
             remedy = f"remove such records, or if that is meant set data.columns to {{{name}: null}}"
             record.notes.add(f"{name} marks the answer as bad, but SFT trains on it: {remedy}")
 

@@ -8,13 +8,12 @@ A message is a dict with `role` and `content`, which is text. It has the followi
 - any other key, as it was given. The template may read it, and else it is reported.
 """
 
-import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxrl.data.tools import read_calls, without_nulls
+from jaxrl.data.tools import read_calls, result_as_text, without_nulls
 
 if TYPE_CHECKING:
     from jaxrl.data.records import Record
@@ -30,6 +29,7 @@ _CALL_KEYS = ("tool_calls", "function_call")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 # Each tool's flag, and the value with which it means "train on this turn".
 _FLAGS = dict.fromkeys(["weight", "loss", "train", "training", "trained", "step_loss_mask"], True) | {"masked": False}
+_PART_KEYS = {"type", "text", "value", "content", "image", "path", "url"}
 _READ = {"role", "content", "parts", *REASONING_KEYS, *_CALL_KEYS, *_FLAGS}
 
 
@@ -54,7 +54,7 @@ def read_message(record: "Record", name: str, given: Any) -> Message | None:
     if isinstance(content, np.ndarray):
         content = content.tolist()
     if role in RESULT_ROLES and not isinstance(content, str) and not _is_in_parts(content):
-        content = json.dumps(without_nulls(content), ensure_ascii=False, default=str)
+        content = result_as_text(record, content)
     if isinstance(content, list):
         message["parts"] = [_part(record, name, part) for part in content]
         content = "".join(part.get("text", "") for part in message["parts"])
@@ -120,8 +120,13 @@ def _part(record: "Record", name: str, part: Any) -> dict[str, Any]:
     def first_of(*keys: str) -> Any:
         return next((part[key] for key in keys if part.get(key) is not None), None)
 
-    kind = first_of("type") if isinstance(part, Mapping) else None
-    if kind in _TEXT_PARTS or (isinstance(part, Mapping) and part.keys() == {"text"}):
+    filled = {key: value for key, value in part.items() if value is not None} if isinstance(part, Mapping) else {}
+    if _mark(record, name, filled) == {"trained": False}:
+        raise record.error(name, "one of its parts is marked as not trained on. Only a whole turn can be: mark that.")
+    kind = filled.get("type")
+    if kind in _TEXT_PARTS or (kind is None and "text" in filled):
+        for key in filled.keys() - _PART_KEYS - _FLAGS.keys():
+            record.notes.add(f"a part of a message has the key {key!r:.60}, which nothing reads")
         return {"type": "text", "text": record.text(name, first_of("text", "value", "content"))}
     if kind != "image":
         raise record.error(name, f'each part needs "type": "text" or "image", but found {part!r:.60}.')

@@ -59,7 +59,7 @@ class _Reading:
 
     def tidy(self, name: str, value: Any) -> Any:
         if isinstance(value, str) and self.has_turns and name != "text":
-            value = from_text(self._record, name, value, must_be_messages=name in CONVERSATIONS)
+            value = self._as_messages_or_text(name, value)
         if isinstance(value, str):
             return value
         # As a Python float, the float32 0.1 would be 0.10000000149011612.
@@ -73,6 +73,16 @@ class _Reading:
         if is_sharegpt(value):
             self.family = "ShareGPT"
         return as_messages(value)
+
+    def _as_messages_or_text(self, name: str, text: str) -> Any:
+        """A task may be about a conversation: to summarise the one in its input, or to write one as its answer."""
+        if name in MATERIALS and self._any(QUESTIONS):
+            return text
+        value = from_text(self._record, name, text, must_be_messages=name in CONVERSATIONS)
+        if name in ANSWERS and role_of(as_messages(value), 0) not in (None, "assistant"):
+            self._record.notes.add(f"{name} spells a whole conversation, and is trained on as text")
+            return text
+        return value
 
     def text(self) -> dict[str, Any]:
         self.family = "plain text"

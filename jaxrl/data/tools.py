@@ -11,7 +11,9 @@ import numpy as np
 if TYPE_CHECKING:
     from jaxrl.data.records import Record
 
-_NULLS = "nulls in tools or their calls are left out, as a table's padding: write them as JSON text to keep them"
+_NULLS = "nulls in tools, calls or results are left out, as a table's padding: write them as JSON text to keep them"
+# As OpenAI, Llama, LangChain and Anthropic write it.
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
 def read_tools(record: "Record", tools: Any) -> list[Any] | None:
@@ -34,13 +36,21 @@ def read_calls(record: "Record", name: str, calls: Any) -> list[dict[str, Any]]:
             function = {key: value for key, value in call.items() if key not in outer}
         if not isinstance(function.get("name"), str):
             raise record.error(name, f'expected {{"name": ..., "arguments": ...}}, but found {call!r:.60}.')
-        # Llama writes `parameters`. The order is fixed, since some templates print the whole object.
-        key = "parameters" if "arguments" not in function else "arguments"
-        function = {"name": function["name"], "arguments": _arguments(record, function.get(key))} | {
-            other: value for other, value in function.items() if other not in ("name", key)
-        }
-        read.append({"type": "function"} | outer | {"function": function})
+        key = next((key for key in _ARGUMENT_KEYS if key in function), "arguments")
+        others = {other: value for other, value in function.items() if other not in ("name", key)}
+        for other in others:
+            record.notes.add(f"a call has the key {other!r:.60}, which is not read as its arguments")
+        # The order is fixed, since some templates print the whole object.
+        function = {"name": function["name"], "arguments": _arguments(record, function.get(key))} | others
+        read.append({"type": None} | outer | {"type": "function", "function": function})
     return read
+
+
+def result_as_text(record: "Record", result: Any) -> str:
+    """A tool's result that is not text, as JSON."""
+    if _holds_a_null(result, None):
+        record.notes.add(_NULLS)
+    return json.dumps(without_nulls(result), ensure_ascii=False, default=str)
 
 
 def without_nulls(value: Any) -> Any:
@@ -92,7 +102,7 @@ def _checked(record: "Record", name: str, value: Any) -> list[dict[str, Any]]:
     return objects
 
 
-def _holds_a_null(value: Any, keys: tuple[str, ...] | None = ("function", "arguments", "parameters")) -> bool:
+def _holds_a_null(value: Any, keys: tuple[str, ...] | None = ("function", *_ARGUMENT_KEYS)) -> bool:
     """Whether a null stands where it could have been meant, which is inside arguments or parameters."""
     if isinstance(value, list | tuple | np.ndarray):
         return any(_holds_a_null(item, None) for item in value)

@@ -86,6 +86,8 @@ def marked_transcript(template: Template, messages: Messages, scored: Sequence[i
         return None
     if any("text" in missing(message, text) for message in messages[: scored[0]]):
         return None
+    if template.dialect.marks_other_roles:
+        template.record.notes.add("the chat template's {% generation %} marks have the user's text scored too")
     header = template.dialect.header(template.options)
     spans = [(_after_header(text, start, header), end) for start, end in spans]
     # A little of what follows stays, since a token may reach into it.

@@ -35,10 +35,14 @@ def is_sharegpt(value: Any) -> bool:
 
 def from_text(record: Record, name: str, text: str, *, must_be_messages: bool) -> Any:
     """The conversation that `text` spells in JSON, or as pandas does in Python. Any other text stays as it is."""
+    if name in ("chosen", "rejected") and text.startswith("{"):
+        # LLaMA-Factory's pairs have a single message for an answer.
+        answer = parse_cell(text)
+        return answer if role_of(as_messages(answer), 0) == "assistant" and _are_messages(answer) else text
     if not _OPENS_A_LIST.match(text):
         return text
     if isinstance(value := parse_cell(text), list):
-        return value if must_be_messages or all(map(_is_a_message, as_messages(value))) else text
+        return value if must_be_messages or _are_messages(value) else text
     if must_be_messages or _OPENS_A_CONVERSATION.match(text):
         raise record.error(name, "it starts like a list of messages, but is not one. Write it as JSON.")
     return text
@@ -88,8 +92,11 @@ def _can_join(earlier: Mapping[str, Any], call: Mapping[str, Any]) -> bool:
     return takes_calls and not has_text and all(earlier.get(key) == call.get(key) for key in keys)
 
 
-def _is_a_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and value.get("role") in ROLES and bool(value.keys() & {"content", "tool_calls"})
+def _are_messages(value: Any) -> bool:
+    return all(
+        isinstance(message, Mapping) and message.get("role") in ROLES and message.keys() & {"content", "tool_calls"}
+        for message in as_messages(value)
+    )
 
 
 def role_of(value: Any, index: int) -> str | None:

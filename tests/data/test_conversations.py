@@ -47,6 +47,10 @@ def by(role, content):
         {"messages": repr(TOOL_USE)},
         {"prompt": TOOL_USE[:1], "completion": TOOL_USE[1:]},
         {"messages": [TOOL_USE[0], calling({"id": "7", "function": AS_TEXT}), *TOOL_USE[2:]]},
+        *(
+            {"messages": [TOOL_USE[0], calling({"name": "stock", key: {"item": "fig"}, "type": kind}), *TOOL_USE[2:]]}
+            for key, kind in [("parameters", "function"), ("args", "tool_call"), ("input", "tool_use")]
+        ),
         {"messages": [TOOL_USE[0], assistant("") | {"tool_calls": f"[{CALL_TEXT}]"}, result(12), TOOL_USE[3]]},
         {"messages": [TOOL_USE[0], assistant(None) | {"function_call": AS_TEXT}, by("function", "12"), TOOL_USE[3]]},
         {"messages": [TOOL_USE[0], by("tool_call", CALL_TEXT), by("tool_response", "12"), by("model", "A dozen.")]},
@@ -82,6 +86,11 @@ def test_each_spelling_of_a_tool_call_scores_the_assistants_turns_alone(row):
         {"messages": [user("Q"), assistant("yes")], "rejected_response": "no"},
         {"messages": [user("Q"), assistant("yes")], "rejected_messages": [user("Q"), assistant("no")]},
         {"query": "Q", "response": "yes", "rejected_response": "no"},
+        {
+            "conversations": json.dumps([said("human", "Q")]),
+            "chosen": json.dumps(said("gpt", "yes")),
+            "rejected": json.dumps(said("gpt", "no")),
+        },
         {
             "prompt": json.dumps([user("Q")]),
             "chosen": json.dumps([assistant("yes")]),
@@ -150,7 +159,12 @@ def test_a_turn_that_is_marked_so_is_read_but_not_scored(flag):
         ({"messages": [user("Q"), assistant("A") | {"weight": 0}]}, "dropped, because no assistant turn is marked"),
         ({"messages": [assistant("Hi"), user("Q"), assistant("A")]}, "the assistant speaks first"),
         ({"messages": [user("Q"), assistant("A"), user("Bye")]}, "the turns after the last scored answer"),
-        ({"messages": [user("Q"), calling(call(a=None))]}, "nulls in tools or their calls are left out"),
+        ({"messages": [user("Q"), calling(call(a=None))]}, "nulls in tools, calls or results are left out"),
+        ({"messages": [*TOOL_USE[:2], result({"a": None}), TOOL_USE[3]]}, "nulls in tools, calls or results"),
+        ({"messages": [user("Q"), calling({"name": "f", "kwargs": {"a": 1}})]}, "a call has the key 'kwargs'"),
+        ({"messages": [user([{"type": "text", "text": "Q", "tone": 1}]), assistant("A")]}, "a part of a message has"),
+        ({"instruction": "Write a chat.", "output": json.dumps(TOOL_USE)}, "output spells a whole conversation"),
+        ({"messages": TOOL_USE, "label": 0}, "label marks the answer as bad"),
         ({"messages": [user("Q"), calling({"name": "f", "arguments": "{a"})]}, "a call's arguments are not a JSON"),
         ({"messages": TOOL_USE, "label": False}, "label marks the answer as bad, but SFT trains on it: remove"),
         ({"messages": TOOL_USE, "kto_tag": 0}, "kto_tag marks the answer as bad"),
@@ -166,6 +180,13 @@ def test_a_key_that_the_template_reads_is_not_reported():
     row = {"messages": [user("Q") | {"name": "Ada"}, assistant("A")]}
     text = "<turn>userAda:Q</s><turn>assistant:«A</s>»"
     assert trained_as(row, PLAIN.replace("{{ m.role }}", "{{ m.role }}{{ m.name }}")) == (text, [])
+
+
+def test_a_conversation_that_a_task_is_about_stays_text():
+    chat = json.dumps([user("Hi"), assistant("Hello")])
+    text, findings = trained_as({"instruction": "Summarise.", "input": chat, "output": "Greetings."})
+    assert chat in text.partition("«")[0]
+    assert (text.partition("«")[2], findings) == ("Greetings.</s>»", [])
 
 
 def test_a_null_in_arguments_that_are_json_text_is_kept():
@@ -186,6 +207,7 @@ def test_an_answer_that_is_a_list_but_no_conversation_stays_text(answer):
         ({"messages": [user("Q"), assistant("A") | {"thinking": "a", "reasoning": "b"}]}, "different texts"),
         ({"messages": [user("Q"), by("function_call", "stock(fig)")]}, "tool_calls': not valid JSON"),
         ({"prompt": '[{"role": "user", "content": "Q"', "completion": "A"}, "starts like a list of messages"),
+        ({"messages": [user("Q"), assistant([{"type": "text", "text": "A", "weight": 0}])]}, "Only a whole turn"),
         ({"messages": TOOL_USE, "tools": "[1]"}, "field 'tools': expected a list of objects"),
     ],
 )

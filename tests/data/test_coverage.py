@@ -3,7 +3,18 @@
 import pytest
 
 from jaxrl import UserError
-from tests.data.chats import PLAIN, SYSTEM, TOOL_USE, TOOL_USE_TEXT, WITH_TOOLS, call, calling, schema, trained_as
+from tests.data.chats import (
+    PLAIN,
+    SYSTEM,
+    TOOL_USE,
+    TOOL_USE_TEXT,
+    WITH_TOOLS,
+    call,
+    calling,
+    result,
+    schema,
+    trained_as,
+)
 from tests.tiny import assistant, user
 
 DROPS_REASONING = PLAIN.replace("m.content", "m.content.split('</think>')[-1]")
@@ -77,6 +88,49 @@ def test_a_system_message_that_the_template_drops_is_reported(system):
     assert findings == ["the chat template leaves out text of the system's that is not scored"]
 
 
+@pytest.mark.parametrize("second", ["Now be kind.", "Q"])
+def test_a_later_system_message_that_the_template_drops_is_reported(second):
+    template = PLAIN.replace(
+        "in messages", "in messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list"
+    )
+    row = {"messages": [SYSTEM, user("Q"), assistant("A"), SYSTEM | {"content": second}, user("R"), assistant("B")]}
+    assert trained_as(row, template)[1] == ["the chat template leaves out text of the system's that is not scored"]
+
+
+def test_words_that_stand_far_apart_do_not_pass_for_a_text_that_was_cut():
+    row = {"messages": [user("one, and after that long while, two"), user("one two"), assistant("A")]}
+    template = PLAIN.replace("m.content", "m.content.replace('one two', 'one')")
+    assert trained_as(row, template)[1] == ["the chat template leaves out text of the user's that is not scored"]
+
+
+@pytest.mark.parametrize("value", [0.25, True])
+def test_an_argument_that_the_template_drops_is_refused(value):
+    template = WITH_TOOLS.replace(
+        "c.function.arguments | tojson", "c.function.arguments.values() | select('string') | join"
+    )
+    with pytest.raises(UserError, match="leaves out its tool_calls"):
+        trained_as({"messages": [user("Q"), calling(call(item="fig", ripe=value))]}, template)
+
+
+def test_results_out_of_order_are_reported_unless_the_template_names_their_calls():
+    calls = calling(call(item="fig") | {"id": "a"}, call(item="nut") | {"id": "b"})
+    results = [result("12") | {"tool_call_id": "b"}, result("7") | {"tool_call_id": "a"}]
+    row = {"messages": [user("Q"), calls, *results, assistant("A")]}
+    assert trained_as(row)[1] == ["tools' results are not in their calls' order, by which the model ties them"]
+    assert trained_as(row, WITH_TOOLS.replace("{{ m.role }}", "{{ m.role }}{{ m.tool_call_id }}"))[1] == []
+
+
+def test_think_tags_are_reported_if_the_model_writes_its_reasoning_in_another_way():
+    row = {"messages": [user("Q"), assistant(REASONED)]}
+    assert trained_as(row, PLAIN)[1] == []
+    assert "give that as reasoning_content" in trained_as(row, WITH_TOOLS)[1][0]
+
+
+def test_marks_around_a_users_text_are_reported():
+    template = PLAIN.replace("{{ m.content }}</s>", "{% generation %}{{ m.content }}</s>{% endgeneration %}")
+    assert "have the user's text scored too" in trained_as({"messages": [user("Q"), assistant("A")]}, template)[1][0]
+
+
 @pytest.mark.parametrize("spelling", ["c.function.arguments", "'' + c.function.arguments"])
 def test_arguments_are_json_text_for_a_template_that_wants_that(spelling):
     template = WITH_TOOLS.replace("c.function.arguments | tojson", spelling)
@@ -114,6 +168,7 @@ def test_a_template_that_ends_an_answer_with_the_next_header_has_that_scored():
         (WITH_TOOLS.replace("in m.tool_calls", "in m.tool_calls[:1]"), {}, "leaves out its tool_calls, or some"),
         (only("user", "assistant"), {}, "leaves out its tools' results"),
         (WITH_TOOLS.replace("if tools", "if false"), {"tools": [schema("stock")]}, "leaves out its tools\\."),
+        (WITH_TOOLS.replace("tools | tojson", "tools[0] | tojson"), {"tools": [schema("a"), schema("b_2")]}, "or some"),
         ("\n{% for m in messages %}", {}, r"not valid Jinja, at its line 2 \(Unexpected end"),
         ("\n\n{{ 1 // (messages | length - 1) }}", {}, r"fails at its line 3 \(ZeroDivisionError"),
         ("{{ messages[0].meta.id }}", {}, "UndefinedError: .*no attribute 'meta'"),

@@ -43,6 +43,14 @@ def test_unscored_text_after_the_last_answer_costs_nothing():
     assert trained_as({"messages": CHAT[:3] + later}, max_length=71)[0] == expected
 
 
+def test_a_pair_is_dropped_if_the_cut_leaves_an_answer_nothing_to_score():
+    late = [assistant("x" * 200) | {"weight": 0}, user("Again."), assistant("A")]
+    rows = [{"prompt": [user("Q")], "chosen": chosen, "rejected": [assistant("B")]} for chosen in (late[2:], late)]
+    dataset, texts = prepare(rows, objective="dpo", max_length=64)
+    assert len(texts) == 1
+    assert [rows for reason, rows in dataset.report.findings.items() if reason.startswith("dropped")] == [[1]]
+
+
 def test_the_system_message_outlasts_the_oldest_text():
     text, findings = trained_as({"messages": [*CHAT[:5], user("0123456789" * 9), assistant("A")]}, max_length=48)
     assert text == "<turn>system:Be brief.</s><turn>user:0123456789</s><turn>assistant:«A</s>»"
