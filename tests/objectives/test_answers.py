@@ -79,6 +79,11 @@ def math():
         (r"\boxed{x + 1}", None),
         ("that is 2^{10}", None),
         ("at 3:45", None),
+        ("It costs $2.5 million.", 2_500_000),
+        (r"\boxed{3 \text{ Thousand}}", 3000),
+        ("It is 3 or 4.", None),
+        (r"\boxed{x = 2, y = 3}", None),
+        ("<think>\\boxed{3}, or is it?</think>So it is 4.", 4),
     ],
 )
 def test_a_final_number_is_right_or_none(text, number):
@@ -135,9 +140,20 @@ def test_math_compares_formulas(math):
         (r"\{1, 2\}", r"\boxed{\{2, 1\}}"),
         (r"\text{Evelyn}", r"\boxed{\text{Evelyn}}"),
         (r"5 \text{ cm}", "#### 5"),
+        ("2ab", r"\boxed{2 b a}"),
+        ("5", r"\boxed{5cm}"),
+        ("2.5", "It is $2.5 m$ long."),
     ]
     wrong = [(half, r"\frac{3}{2}"), (root, "2"), (root, "3"), ("2", rf"So we get {root}."), ("1", "#### Step 1")]
-    wrong += [("1", ""), ("1", "\ud800\n\0"), ("(1, 2)", r"\boxed{[1, 2]}")]
+    wrong += [
+        ("1", ""),
+        ("1", "\ud800\n\0"),
+        ("(1, 2)", r"\boxed{[1, 2]}"),
+        ("2ab", "2"),
+        ("3", r"\boxed{3t}"),
+        ("2a + c", "2"),
+        (r"\pi r^2 h", r"\pi r^2"),
+    ]
     assert score(math, [*right, *wrong, (None, "1")]) == [1] * len(right) + [0] * len(wrong) + [None]
     math.check(Record({"answer": root}, 1, "line 1"))
     with pytest.raises(Dropped, match="finds no answer"):

@@ -4,11 +4,14 @@ import re
 from fractions import Fraction
 
 _LONGEST_NUMBER = 1000
+_CONTEXT = 32
 # Commas must group digits in threes.
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 # A sign counts unless it follows a word or a number, as in "5-3".
 _NUMBER = re.compile(
     rf"(?P<sign>(?<![\w)}}])-[$€£]?)?(?P<digits>(?:{_DECIMAL})(?:[eE][-+]?\d{{1,3}}(?!\d))?)(?:/(?P<below>{_DECIMAL}))?"
+    rf"(?: +(?P<scale>(?ai:{'|'.join(_SCALES)}))\b)?"
 )
 _AS_PLAIN_TEXT = [
     (re.compile(pattern), replacement)
@@ -30,9 +33,13 @@ _AS_PLAIN_TEXT = [
 # What makes a number only a part of its expression, such as `\sqrt{3}`, `2\pi`, `3:45` or `2 1/2`.
 _BOUND_BEFORE = re.compile(r"(?:[\^_√/]|\d[:.]|\*\*|\}\s*\{|\\[a-z]+\{|sqrt|\\(?:log|ln|sin|cos|tan))[\s{(]*$")
 _BOUND_AFTER = re.compile(r"\s*(?:[\^√π²³]|\\(?:sqrt|pi|[dt]?frac)(?![a-z]))|[a-z]\^|\}\{")
+# What makes it one of several answers, as in `3 or 4` and `x = 2, y = 3`.
+_VARIABLE = r"[a-z]\w? ?=[\s$]*"
+_JOINT = rf"[\s$%]*(?:,? ?\b(?:or|and)\b[\s$]*(?:{_VARIABLE})?|[,;][\s$]*{_VARIABLE})"
+_LISTED_BEFORE, _LISTED_AFTER = re.compile(rf"\d{_JOINT}$"), re.compile(rf"{_JOINT}-?\d")
 _WHOLE_PART = re.compile(r"\d $")
 _BEFORE_ALONE = re.compile(r"[\s$€£]*")
-_UNIT = r"(?!(?:pi|thousand|million|billion|trillion)\b)(?:[^\W\d_]{2,}+|[ghlms]\b)"
+_UNIT = r"(?!pi\b)(?:[^\W\d_]{2,}+|[ghlms]\b)"
 _AFTER_ALONE = re.compile(rf"[$€£%]*+(?:[\s/]++(?:{_UNIT}|[$€£%]))*+[\s.$]*")
 
 _HEADING = re.compile(
@@ -42,9 +49,9 @@ _HEADING = re.compile(
 _WORD = re.compile(r"(?<![\\{\w])(?!(?:sqrt|sin|cos|tan|log|ln|pi|exp)\b)[^\W\d_]{2,}\b")
 
 
-def without_headings(text: str) -> str:
-    """The text without the marks and numbers of Markdown headings such as `#### Step 1`, which are no answers."""
-    return _HEADING.sub("Step", text)
+def without_asides(text: str) -> str:
+    """The text without what is no answer: reasoning that more text follows, and headings such as `#### Step 1`."""
+    return _HEADING.sub("Step", text.rpartition("</think>")[2].strip() or text)
 
 
 def marked_answer(text: str) -> str | None:
@@ -90,7 +97,7 @@ def plain_number(text: str) -> Fraction | None:
 
 def final_number(text: str) -> Fraction | None:
     r"""The number that the text marks as its answer, or else its last. None if that is part of more, as in `2\pi`."""
-    text = without_headings(text)
+    text = without_asides(text)
     if (marked := marked_answer(text)) is not None and re.search(r"\d|\\", marked):
         return _stated_number(marked, 0)
     return _number_in(_plain(text), -1)
@@ -102,7 +109,9 @@ def expected_number(answer: str) -> Fraction | None:
 
 
 def _stated_number(statement: str, index: int) -> Fraction | None:
-    result = statement.rpartition("=")[2]
+    left, equals, result = statement.rpartition("=")
+    if _LISTED_BEFORE.search(_plain(left[-_CONTEXT:]) + equals):
+        return None
     if (number := plain_number(result)) is not None:
         return number
     return _number_in(_plain(result), index) if has_words(result) else None
@@ -112,9 +121,11 @@ def _number_in(text: str, index: int) -> Fraction | None:
     if not (numbers := list(_NUMBER.finditer(text))):
         return None
     found = numbers[index]
-    before = text[max(found.start() - 32, 0) : found.start()]
+    before = text[max(found.start() - _CONTEXT, 0) : found.start()]
     is_mixed = found["below"] and _WHOLE_PART.search(re.sub(" +", " ", before))
     if is_mixed or _BOUND_BEFORE.search(before) or _BOUND_AFTER.match(text, found.end()):
+        return None
+    if _LISTED_BEFORE.search(before) or _LISTED_AFTER.match(text, found.end()):
         return None
     return _value(found)
 
@@ -132,4 +143,5 @@ def _value(found: re.Match[str]) -> Fraction | None:
         value = Fraction(found["digits"].replace(",", "")) / Fraction((found["below"] or "1").replace(",", ""))
     except (ValueError, ZeroDivisionError):
         return None
+    value *= _SCALES[found["scale"].casefold()] if found["scale"] else 1
     return -value if found["sign"] else value

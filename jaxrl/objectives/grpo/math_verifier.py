@@ -19,19 +19,32 @@ from contextlib import suppress
 from pathlib import Path
 
 from jaxrl.errors import RunError, UserError
-from jaxrl.objectives.grpo.answers import after_last_word, has_words, marked_answer, plain_number, without_headings
+from jaxrl.objectives.grpo.answers import after_last_word, has_words, marked_answer, plain_number, without_asides
 
 CPU_SECONDS = 5.0
 _MOST_WORKERS = 16
 _PAIRS_FOR_A_WORKER = 16
 _DELIMITED = re.compile(r"(?<!\\)\$.+(?<!\\)\$|\\[(\[]", re.DOTALL)
+_SUFFIXES = "[cmk]m|[km]g|ml|ft|in|lbs?|oz|hrs?|min|sec|mph|st|nd|rd|th"
+_LAST_LETTERS = re.compile(rf"(?:(?<=[\s}}])[a-z]|(?<=\d)(?!(?:{_SUFFIXES})\b)[a-z]{{1,3}})(?=\s?(?:\$|\\[)\]]))")
+_OPENING = re.compile(r"\$|\\[(\[]")
 
 Question = tuple[str, str | None]
 
 
 def for_parsing(text: str) -> str:
+    """The text's answer, spelt so that math-verify reads all of it."""
+    return _LAST_LETTERS.sub(_as_variables, _delimited(without_asides(text)))
+
+
+def _as_variables(letters: re.Match[str]) -> str:
+    """The letters in braces, unless they are a number's unit. math-verify takes `c` for one in `2a + c`."""
+    formula = _OPENING.split(letters.string[max(letters.start() - 64, 0) : letters.end()])[-1]
+    return letters[0] if plain_number(formula) is not None else "".join(f"{{{letter}}}" for letter in letters[0])
+
+
+def _delimited(text: str) -> str:
     r"""The text's answer in delimiters. Without them, math-verify reads `2\sqrt{3}` as 2."""
-    text = without_headings(text)
     text = (marked_answer(text) or text).strip()
     if (number := plain_number(text)) is not None and not re.search(r"[.%]", text):
         return f"${number}$"
