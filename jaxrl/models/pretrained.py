@@ -30,7 +30,7 @@ from jaxrl.models.naming import Naming
 from jaxrl.models.registry import MODELS
 from jaxrl.models.spec import implemented
 from jaxrl.models.stored import Stored
-from jaxrl.models.tokenizer import end_of_turn, load_tokenizer, tokenizer_files
+from jaxrl.models.tokenizer import load_tokenizer, tokenizer_files, turn_end_ids
 from jaxrl.models.vision.model import VisionLanguageModel
 from jaxrl.models.vision.processor import processor_files
 from jaxrl.models.weight_file import WeightFile
@@ -98,7 +98,10 @@ class Pretrained:
         self._require_decoder("model.resize_token_embeddings")
         wanted = range(rows, max(self.tokenizer.get_vocab().values()) + 1)
         if not wanted:
-            raise UserError(f"model.resize_token_embeddings: {self.name} has a row for every token. Leave it out.")
+            raise UserError(
+                f"model.resize_token_embeddings: {self.name} has a row for every token. Leave it out. "
+                "Under LoRA, train the rows of tokens that you added with model.lora.trainable_token_indices."
+            )
         if self.adapter and wanted != new:
             raise UserError("model.resize_token_embeddings cannot add rows to an adapter. Start from the merged model.")
         return wanted
@@ -151,7 +154,7 @@ class Pretrained:
     @cached_property
     def generation_settings(self) -> dict[str, Any]:
         """The contents of `generation_config.json`, or else what `config.json` says about generating."""
-        if settings := self.files.read_json(GENERATION_CONFIG):
+        if settings := self._tokenizer_source.read_json(GENERATION_CONFIG) or self.files.read_json(GENERATION_CONFIG):
             return settings
         from transformers import GenerationConfig
 
@@ -177,7 +180,7 @@ class Pretrained:
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         """Every token that ends a completion."""
-        ids = {*self._named_stop_ids, self.tokenizer.eos_token_id, end_of_turn(self.tokenizer)}
+        ids = {*self._named_stop_ids, self.tokenizer.eos_token_id, *turn_end_ids(self.tokenizer)}
         return tuple(sorted(id for id in ids if id is not None))
 
     @property

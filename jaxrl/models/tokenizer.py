@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import jinja2
-
 from jaxrl.errors import UserError
 from jaxrl.models.files import Files
 from jaxrl.models.folder import TEMPLATES, as_json, is_tokenizer_file
@@ -13,7 +11,11 @@ from jaxrl.models.folder import TEMPLATES, as_json, is_tokenizer_file
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_ANSWER = "<ANSWER>"
+_ANSWER, _THOUGHT = "<ANSWER>", "<THOUGHT>"
+_QUESTION, _ANSWERING = {"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER}
+_CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": _ANSWER}}, "id": "abcde1234"}
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT = {"role": "tool", "content": "!", "name": "f", "tool_call_id": _CALL["id"]}
 _CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 
 
@@ -75,16 +77,29 @@ def _was_chosen_by_hub_id(files: Files, tokenizer: "PreTrainedTokenizerBase") ->
 
 def takes_parts(tokenizer: "PreTrainedTokenizerBase") -> bool:
     """Whether the chat template reads a content that is a list of typed parts. Others print the list, or fail."""
-    text = _exchange(tokenizer, in_parts=True)
+    text = _render(tokenizer, [_QUESTION, _ANSWERING], in_parts=True)
     return _ANSWER in text and "'type'" not in text
 
 
-def end_of_turn(tokenizer: "PreTrainedTokenizerBase") -> int | None:
-    """The token with which the chat template closes an answer. A base model's EOS is often another."""
-    _, found, closing = _exchange(tokenizer, takes_parts(tokenizer)).rpartition(_ANSWER)
-    ids = tokenizer(closing, add_special_tokens=False)["input_ids"] if found else []
-    markers = marker_ids(tokenizer)
-    return next((id for id in ids if id in markers), None)
+def turn_end_ids(tokenizer: "PreTrainedTokenizerBase") -> set[int]:
+    """The tokens with which the chat template ends an answer or a tool call. A base model's EOS is often another."""
+    markers, in_parts = marker_ids(tokenizer), takes_parts(tokenizer)
+
+    def markers_after(text: str, *turns: dict[str, Any]) -> list[int]:
+        _, found, rest = _render(tokenizer, [_QUESTION, *turns], in_parts).rpartition(text)
+        ids = tokenizer(rest, add_special_tokens=False)["input_ids"] if found else []
+        return [id for id in ids if id in markers]
+
+    answer_end, call_end = markers_after(_ANSWER, _ANSWERING), markers_after(_ANSWER, _CALLING)
+    if not answer_end:
+        # GLM closes no turn, and stops at the next one's header.
+        after_call = markers_after(_ANSWER, _CALLING, _RESULT)[len(call_end) :] if call_end else []
+        return {*markers_after(_ANSWER, _ANSWERING, _QUESTION)[:1], *after_call[:1]}
+    # A token that also closes the reasoning would stop the model before its answer.
+    after_reasoning = markers_after(_THOUGHT, _ANSWERING | dict.fromkeys(["reasoning_content", "thinking"], _THOUGHT))
+    inside = after_reasoning[: -len(answer_end)]
+    stop = next((id for id in answer_end if id not in inside), answer_end[-1])
+    return {stop} if stop in call_end else {stop, *call_end[-1:]}
 
 
 def marker_ids(tokenizer: "PreTrainedTokenizerBase") -> set[int]:
@@ -94,19 +109,19 @@ def marker_ids(tokenizer: "PreTrainedTokenizerBase") -> set[int]:
 
 def template_markers(tokenizer: "PreTrainedTokenizerBase") -> set[int]:
     """The markers that the chat template spells out or writes, and the EOS token."""
-    text = f"{tokenizer.chat_template} {_exchange(tokenizer, takes_parts(tokenizer))} {tokenizer.eos_token}"
+    exchange = _render(tokenizer, [_QUESTION, _ANSWERING], takes_parts(tokenizer))
+    text = f"{tokenizer.chat_template} {exchange} {tokenizer.eos_token}"
     tokens = tokenizer.added_tokens_decoder
     return {id for id in marker_ids(tokenizer) if tokens[id].content in text}
 
 
-def _exchange(tokenizer: "PreTrainedTokenizerBase", in_parts: bool) -> str:
-    turns: list[Any] = [
-        {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
-        for role, text in [("user", "?"), ("assistant", _ANSWER)]
-    ]
+def _render(tokenizer: "PreTrainedTokenizerBase", turns: list[Any], in_parts: bool) -> str:
+    if in_parts:
+        turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
     try:
         return str(tokenizer.apply_chat_template(turns, tokenize=False)) if tokenizer.chat_template else ""
-    except (jinja2.TemplateError, ValueError, TypeError):
+    except Exception:
+        # A template is a program, and may fail in any way on turns that it was not written for.
         return ""
 
 

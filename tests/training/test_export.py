@@ -127,6 +127,24 @@ def test_a_base_model_s_export_also_stops_where_its_own_template_ends_a_turn(tmp
     assert exported == {"eos_token_id": [9, tiny.EOS, tiny.START], "top_k": 3}
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        # Like GLM's, this closes no turn.
+        "{% for m in messages %}{% if m.role == 'user' %}<turn>{% endif %}{{ m.content }}{% endfor %}",
+        # Like gpt-oss's, this ends a call with another token than an answer.
+        "{% for m in messages %}{{ m.content }}{{ m.tool_calls ~ '<turn>' if m.tool_calls else '</s>' }}{% endfor %}",
+        # The token that also closes the reasoning comes first.
+        "{% for m in messages %}{{ m.thinking ~ '<s>' if m.thinking }}{{ m.content }}<s><turn>{% endfor %}",
+    ],
+)
+def test_an_export_stops_at_each_token_that_ends_a_turn_and_at_no_other(tmp_path, template):
+    source = tiny.write_model(tmp_path / "source")
+    tiny.write_tokenizer(source, template=template)
+    exported = json.loads(describe(source, tmp_path / "out")["generation_config.json"])
+    assert exported["eos_token_id"] == [tiny.EOS, tiny.START]
+
+
 def test_an_adapter_lists_its_layers_in_full_where_their_last_parts_would_pick_others(tmp_path):
     folder = tiny_vision.write_model(tmp_path / "model", "idefics3")
     pretrained = Pretrained(ModelConfig(name=folder, lora={"target_modules": ["q_proj"]}, freeze_vision=True))
