@@ -43,7 +43,8 @@ def score_dataset(
     weights: Counter[str] = Counter()
     totals: defaultdict[str, float] = defaultdict(float)
     statistics: dict[str, Statistic] = {}
-    rollouts, queued = [], []
+    rollouts = []
+    queued: list[Losses] = []
 
     def add_up(results: Losses) -> None:
         losses = stopping.fetch(results)

@@ -72,7 +72,7 @@ def _score(job: Job, programs: Programs, grid: Grid, dataset: Dataset, params: P
         for examples in in_batches(dataset.examples, job.config.train.batch_size):
             microbatches = job.objective.collate(examples, grid).microbatches
             parts = jax.device_get([programs.answer_logps(params, programs.place(part)) for part in microbatches])
-            batches.append(np.sum(parts, axis=0, dtype=np.float32)[: len(examples)])
+            batches.append(np.stack(parts)[:, : len(examples)].sum(axis=0, dtype=np.float32))
             done += len(examples)
             show(done)
     return np.concatenate(batches)
