@@ -12,7 +12,7 @@ from jaxrl.data.config import DataConfig
 from jaxrl.data.example import Example
 from jaxrl.data.records.pairs import common_length
 from jaxrl.data.records.record import IMAGE_FIELDS, Content, Dropped, Messages, Record, images_in
-from jaxrl.data.text.coverage import check_context, note_unread_keys
+from jaxrl.data.text.coverage import check_context, note_tagged_reasoning, note_unread_keys
 from jaxrl.data.text.dialects import Span
 from jaxrl.data.text.drafts import Draft, Tokens
 from jaxrl.data.text.fitting import Answer, Fitter, Passage, Prompt
@@ -231,6 +231,7 @@ class Encoder:
         template = self._templates.of(record)
         if any(self._special.search(message["content"]) for message in messages):
             record.notes.add("a message holds a special token, which the model reads as that token")
+        note_tagged_reasoning(template, messages)
         if any(len(message) > 2 for message in messages):
             for answer in answers or [[]]:
                 note_unread_keys(template, prompt + answer)
