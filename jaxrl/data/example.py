@@ -7,7 +7,7 @@ from typing import NamedTuple, final
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
-from jaxrl.data.records.record import Record
+from jaxrl.data.records.record import ImageInfo, Record
 from jaxrl.errors import UserError
 
 Ids = Int[np.ndarray, " tokens"]
@@ -21,19 +21,6 @@ class Cut(NamedTuple):
     at: int
     """How many of the part's remaining tokens precede them."""
     tokens: tuple[int, ...]
-
-
-class ImageInfo(NamedTuple):
-    """An image that has been checked, and is decoded again when it is needed."""
-
-    path: str
-    digest: str
-    width: int
-    height: int
-    tiling: int = 0
-    """0 for the processor's own tiles, and from 1 for ever fewer."""
-    tiles: int = 0
-    tokens: int = 0
 
 
 @final

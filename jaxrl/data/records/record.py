@@ -2,16 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from etils import epath
 
 from jaxrl.data.records.messages import Message, read_message
 from jaxrl.errors import UserError
-
-if TYPE_CHECKING:
-    from jaxrl.data.example import ImageInfo
 
 Messages = list[Message]
 Content = str | Messages
@@ -28,6 +25,32 @@ class NoRoom(Dropped):
     """A record that no cut can bring within the length limits."""
 
 
+class JsonFloat(float):
+    """A JSON number that remembers its spelling, for where text is expected: `3.50` is not `3.5`."""
+
+    __slots__ = ("text",)
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        number = cls(text)
+        number.text = text
+        return number
+
+
+class ImageInfo(NamedTuple):
+    """An image that has been checked, and is decoded again when it is needed."""
+
+    path: str
+    digest: str
+    width: int
+    height: int
+    tiling: int = 0
+    """0 for the processor's own tiles, and from 1 for ever fewer."""
+    tiles: int = 0
+    tokens: int = 0
+
+
 @dataclass
 class Record:
     fields: Mapping[str, Any]
@@ -39,7 +62,7 @@ class Record:
     notes: set[str] = field(default_factory=set)
     """What was cut from it, or is suspicious about it."""
     used: set[str] = field(default_factory=set)
-    images: list["ImageInfo"] = field(default_factory=list)
+    images: list[ImageInfo] = field(default_factory=list)
     """Once they are checked, in the order of their places in the text."""
 
     def has(self, name: str) -> bool:

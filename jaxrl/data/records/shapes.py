@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl.data.records.columns import ANSWERS, CONVERSATIONS, MATERIALS, QUESTIONS, SYSTEMS, TEXT_FIELDS, Renaming
 from jaxrl.data.records.layouts import unfold
 from jaxrl.data.records.pairs import is_transcript, read_pair
-from jaxrl.data.records.record import Content, Dropped, Record
+from jaxrl.data.records.record import Content, Dropped, JsonFloat, Record
 from jaxrl.data.records.turns import (
     as_messages,
     earlier_turns,
@@ -20,7 +20,6 @@ from jaxrl.data.records.turns import (
     turn,
     with_system,
 )
-from jaxrl.data.sources.readers.json_text import Written
 
 _PAIR = ("chosen", "rejected")
 
@@ -78,7 +77,7 @@ class _Reading:
         if isinstance(value, np.ndarray | np.generic):
             value = value.tolist()
         if isinstance(value, float):
-            return None if math.isnan(value) else value.text if isinstance(value, Written) else str(value)
+            return None if math.isnan(value) else value.text if isinstance(value, JsonFloat) else str(value)
         if is_sharegpt(value):
             self.family = "ShareGPT"
         return as_messages(value)

@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxrl.data.records.columns import parse_cell
 from jaxrl.data.records.messages import END_THINK, REASONING_KEYS, ROLES, SYSTEM_ROLES
-from jaxrl.data.records.record import Messages, Record
-from jaxrl.data.sources.readers.json_text import Written
+from jaxrl.data.records.record import JsonFloat, Messages, Record
 
 _LIST = list | tuple | np.ndarray
 _CALLERS = ("function_call", "tool_call")
@@ -71,7 +70,7 @@ def _message(message: Mapping[str, Any]) -> tuple[Mapping[str, Any], bool]:
     if is_sharegpt(message):
         others = {key: value for key, value in message.items() if key not in ("from", "value")}
         message = others | turn(str(message["from"]), message["value"])
-    if isinstance(content := message.get("content"), Written):
+    if isinstance(content := message.get("content"), JsonFloat):
         message = {**message, "content": content.text}
     if not isinstance(role := message.get("role"), str) or role in ROLES:
         return message, False

@@ -61,10 +61,12 @@ class Dataset:
 
     def with_extra(self, name: str, values: Shaped[np.ndarray, "examples ..."]) -> Self:
         """The dataset with one more entry in each example's `extras`. Its digest stays the same."""
+        if len(values) != len(self.examples):
+            raise ValueError(f"{name} has {len(values)} values for {len(self.examples)} examples.")
 
         def extended(index: int) -> Example:
             example = self.examples[index]
-            return replace(example, extras={**example.extras, name: values[index]})
+            return replace(example, extras={**example.extras, name: values[index, ...]})
 
         return replace(self, examples=Examples(len(self.examples), extended, self.examples.digests))
 
@@ -88,7 +90,7 @@ class Pool:
 
     def column(self, name: str) -> np.ndarray:
         """One entry of the stores' index for each example."""
-        return np.concatenate([store.index[name] for store in self._stores])
+        return np.concatenate([store.column(name) for store in self._stores])
 
     def draw(self, drawn: PerExample, report: Report) -> Dataset:
         stores, starts = self._stores, self._starts

@@ -39,7 +39,7 @@ def combine(
     report, members, held_out = Report.of(name, pool.reports), pool.parts, None
     if eval_fraction:
         if is_running_text:
-            is_held = np.concatenate([hold_out_end(part.store.index["size"], eval_fraction) for part in parts])
+            is_held = np.concatenate([hold_out_end(part.store.column("size"), eval_fraction) for part in parts])
         else:
             is_held = hold_out(pool.column("prompt_key"), eval_fraction, seed)
         numbers, files = pool.column("number")[is_held], pool.files[is_held]

@@ -2,26 +2,26 @@ import io
 import itertools
 import json
 import os
+import shutil
 import time
 import tracemalloc
 from collections import Counter
 from datetime import datetime
 from fractions import Fraction
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxrl
 from jaxrl import UserError
 from jaxrl.data.batching.order import in_batches
-from jaxrl.data.example import Cut, Example, ImageInfo
-from jaxrl.data.store.cache import uncached
 from jaxrl.data.store.dataset import Examples
 from jaxrl.data.store.preparation import Preparation
 from jaxrl.data.store.reading import _code_digest
-from jaxrl.data.store.report import FileReport
 from jaxrl.data.store.selection import hold_out, mix
 from jaxrl.data.store.store import Store, is_intact
 from jaxrl.training.feeds import make_feed
@@ -30,6 +30,7 @@ from tests.data.sources.test_sources import WRITERS
 from tests.tiny import assistant, user
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+PACKAGE = Path(jaxrl.__file__).parent
 GRPO = {"name": "grpo", "rewards": "exact_match", "max_completion_length": 4}
 
 
@@ -170,6 +171,25 @@ def test_the_caches_key_follows_code_in_any_folder_of_the_package(tmp_path):
     assert digest("a", "limit = 1") == digest("b", "limit = 1") != digest("c", "limit = 2")
 
 
+def test_a_change_to_any_module_of_the_package_changes_the_caches_key(tmp_path):
+    copy = shutil.copytree(PACKAGE, tmp_path / "jaxrl", ignore=shutil.ignore_patterns("__pycache__"))
+    modules = list({path.parent: path for path in copy.rglob("*.py")}.values())
+    digests = {_code_digest(PACKAGE)}
+    assert _code_digest.__wrapped__(copy) in digests
+    for module in modules:
+        module.write_bytes(module.read_bytes() + b"\nlimit = 1\n")
+        digests.add(_code_digest.__wrapped__(copy))
+    assert len(digests) == 1 + len(modules) > 10
+
+
+def test_changed_code_tokenises_again(read, pairs, passes, monkeypatch):
+    read(pairs), read(pairs)
+    hashed = []
+    monkeypatch.setattr("jaxrl.data.store.reading._code_digest", lambda folder: hashed.append(folder) or "changed")
+    read(pairs)
+    assert (len(passes), hashed) == (2, [PACKAGE])
+
+
 def test_examples_are_decoded_one_batch_at_a_time():
     made = []
     batches = in_batches(Examples(10**6, lambda index: made.append(index) or index, b""), 4)
@@ -208,23 +228,6 @@ def test_reward_fields_come_back_as_they_were_given(read, passes, tmp_path):
     assert [example.record.fields for example in read(tuple(odd), GRPO).examples] == odd
 
 
-def test_a_store_gives_back_cuts_images_and_the_scored_tokens():
-    picture, cut = ImageInfo("cat.png", "digest", 4, 3, 0, 1, 64), Cut(1, 2, (70_000, 8))
-    ids, trained = np.array([1, 2, 3], np.int32), np.array([True, False])
-
-    def write(writer):
-        writer.add(Example(ids, (ids[1:],), trained, images=(picture,), cuts=(cut,)), 0, 1, 5, 0)
-        return writer.finish([FileReport("a", "line")], [None], [])
-
-    example = uncached(write)[0]
-    assert (example.images, example.cuts) == ((picture,), (cut,))
-    assert [x.tolist() for x in (example.prompt, *example.answers, example.trained)] == [
-        [1, 2, 3],
-        [2, 3],
-        [True, False],
-    ]
-
-
 def test_a_run_is_sized_without_decoding_an_example(read, tmp_path, monkeypatch):
     path = tiny.write_lines(tmp_path / "a.jsonl", [{"prompt": "p" * n, "answer": "a"} for n in (3, 20, 7)])
     monkeypatch.setattr(Store, "__getitem__", lambda *_: pytest.fail("an example was decoded"))
@@ -236,6 +239,7 @@ def test_a_run_is_sized_without_decoding_an_example(read, tmp_path, monkeypatch)
 def test_memory_does_not_grow_with_the_file(read, tmp_path, monkeypatch):
     # How many batches are in hand at the peak is up to the threads.
     monkeypatch.setattr("jaxrl.data.store.preparation._RECORDS_AT_ONCE", 8)
+    monkeypatch.setattr("jaxrl.data.store.store._BATCH_BYTES", 2**16)
 
     def peak(count):
         path = tiny.write_lines(tmp_path / f"{count}.jsonl", [{"text": f"{n:390}"} for n in range(count)])

@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import IO, Any, Self
+from typing import IO, Any
 
+from jaxrl.data.records.record import JsonFloat
 from jaxrl.data.sources.base import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, Broken, Rows
 from jaxrl.data.sources.file import File
 from jaxrl.errors import UserError
@@ -17,19 +18,6 @@ class RowTooLong(UserError):
     pass
 
 
-class Written(float):
-    """A JSON number that remembers its spelling, for where text is expected: `3.50` is not `3.5`."""
-
-    __slots__ = ("text",)
-    text: str
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        number = cls(text)
-        number.text = text
-        return number
-
-
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
@@ -39,7 +27,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=Written.parse)
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=JsonFloat.parse)
 
 
 def json_unit(file: File) -> str:
