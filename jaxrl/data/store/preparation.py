@@ -127,7 +127,8 @@ class Preparation:
         try:
             shape = reshape(row, renaming, self.kind, bool(self.encoder.tokenizer.chat_template))
             # Even if this record is dropped, the outcome depends on files that may change.
-            writer.is_reusable &= not any(map(row.has, IMAGE_FIELDS))
+            if any(map(row.has, IMAGE_FIELDS)):
+                writer.forbid_reuse()
             return _Drafted(row, shape, self.encode(row, self.encoder))
         except (Dropped, UserError) as cause:
             return _Lost(row.number, cause)

@@ -1,13 +1,19 @@
-"""Examples in one memory-mapped file: an Arrow stream with a row for each, followed by its checksum."""
+"""Examples in one memory-mapped file: an Arrow file of their contents, one of their index, and a checksum.
 
+The index is apart so that reading it maps none of the contents into memory.
+"""
+
+import bisect
 import dataclasses
 import hashlib
+import itertools
 import json
 import mmap
 import os
+import struct
 import zlib
-from collections.abc import Mapping
-from typing import IO, Any
+from collections.abc import Iterable, Mapping
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,37 +24,41 @@ from jaxrl.data.example import Cut, Example
 from jaxrl.data.records.record import ImageInfo, JsonFloat, Record
 from jaxrl.data.store.report import FileReport
 
-Extras = Mapping[str, Shaped[np.ndarray, "..."]]
-
-_IDS = pa.list_(pa.int32())
-# As bytes, since Arrow lacks some dtypes, such as bfloat16.
-_EXTRAS = pa.list_(
-    pa.struct({"name": pa.string(), "dtype": pa.string(), "shape": pa.list_(pa.int64()), "data": pa.large_binary()})
+_INDEX = np.dtype(
+    [
+        ("number", "<i8"),
+        ("file", "<i4"),
+        ("size", "<i4"),
+        ("length", "<i4"),
+        ("prompt_length", "<i4"),
+        ("tiles", "<i4"),
+        ("prompt_key", "<u8"),
+        ("digest", "V16"),
+    ]
 )
-_INDEX = {
-    "number": "int64",
-    **dict.fromkeys(["file", "size", "length", "prompt_length", "tiles"], "int32"),
-    "prompt_key": "uint64",
-    "digest": "V16",
-}
-"""What a run asks of every example before its first step, so that none has to be decoded."""
-_ROW = pa.struct(
-    {
-        **{name: pa.binary(16) if name == "digest" else dtype for name, dtype in _INDEX.items()},
-        "tokens": pa.list_(_IDS),
-        "trained": pa.list_(pa.bool_()),
-        "cuts": pa.list_(pa.struct({"part": pa.int32(), "at": pa.int32(), "tokens": _IDS})),
-        "extras": _EXTRAS,
-        "token_extras": _EXTRAS,
-        # As JSON, since each record may have fields and types of its own.
-        "images_and_fields": pa.binary(),
-    }
-)
+"""The columns that a run reads for every example before its first step, so that none has to be decoded."""
 _JSON = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
-_BATCH_BYTES = 2**23
-_ROW_OVERHEAD_BYTES = 1024
+_BATCH_BYTES = 2**22
+_ROW_OVERHEAD_BYTES = 512
+_TRAILER = struct.Struct("<qq")
+"""Where the contents end and the index starts."""
+_ALIGNMENT = 8
 _CHECKSUM_BYTES = 4
 _BLOCK_BYTES = 2**20
+
+
+class _Row(NamedTuple):
+    """An example that waits to be written."""
+
+    entry: tuple[int | bytes, ...]
+    """Its value for each column of `_INDEX`."""
+    tokens: list[bytes]
+    """The prompt and then each answer, as int32."""
+    trained: bytes
+    extras: list[bytes]
+    """Untyped, since Arrow lacks some dtypes, such as bfloat16."""
+    details: bytes
+    """The cuts, images, record and the extras' types. As JSON, since each record may have fields of its own."""
 
 
 class Store:
@@ -56,44 +66,55 @@ class Store:
 
     def __init__(self, file: IO[bytes], in_memory: Mapping[int, Example] | None = None) -> None:
         """`in_memory` has the examples that the file cannot hold. The file may be closed or removed afterwards."""
-        stream = pa.ipc.open_stream(pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
-        batches, metadata = zip(*stream.iter_batches_with_custom_metadata(), strict=True)
-        self._table = pa.Table.from_batches(batches)
-        self._rows = self._table.to_struct_array()
+        mapped = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        trailer = mapped.size - _TRAILER.size - _CHECKSUM_BYTES
+        contents_end, index_start = _TRAILER.unpack_from(mapped, trailer)
+        self._contents = pa.ipc.open_file(mapped[:contents_end])
+        index = pa.ipc.open_file(mapped[index_start:trailer])
+        summary = json.loads(index.schema.metadata[b"summary"])
+        self._index = [index.get_batch(number) for number in range(index.num_record_batches)]
+        self._starts = [0, *itertools.accumulate(map(len, self._index))]
         self._in_memory = in_memory or {}
-        summary = json.loads(metadata[-1]["summary"])
         self.files = [FileReport(**report) for report in summary["files"]]
         self.columns: list[str] = summary["columns"]
         self.source_digest: str = summary["source_digest"]
         self._folders = [epath.Path(folder) if folder else None for folder in summary["folders"]]
 
     def __len__(self) -> int:
-        return len(self._table)
+        return self._starts[-1]
 
     def column(self, name: str) -> Shaped[np.ndarray, " examples"]:
         """One column of `_INDEX`, for all examples."""
-        chunks, dtype = self._table[name].chunks, _INDEX[name]
-        return np.concatenate([np.frombuffer(chunk.buffers()[1] or b"", dtype, len(chunk)) for chunk in chunks])
+        chunks = (batch[name] for batch in self._index)
+        return np.concatenate([np.frombuffer(chunk.buffers()[1] or b"", _INDEX[name], len(chunk)) for chunk in chunks])
 
     def __getitem__(self, index: int) -> Example:
         if index in self._in_memory:
             return self._in_memory[index]
-        row = self._rows[index]
-        images, fields = json.loads(row["images_and_fields"].as_py(), object_hook=_untag)
-        prompt, *answers = (part.values.to_numpy() for part in row["tokens"])
+        batch = bisect.bisect_right(self._starts, index) - 1
+        offset = index - self._starts[batch]
+        row = self._contents.get_batch(batch).to_struct_array()[offset]
+        prompt, *answers = (np.frombuffer(part, np.int32) for part in row["tokens"].as_py())
+        example = Example(prompt, tuple(answers), np.frombuffer(row["trained"].as_py(), bool))
+        if not (details := row["details"].as_py()):
+            return example
+
+        cuts, images, fields, *extra_types = json.loads(details, object_hook=_untag)
+        contents = iter(row["extras"].as_py())
+        extras, token_extras = (
+            {name: np.ndarray(shape, dtype, next(contents)) for name, dtype, shape in types} for types in extra_types
+        )
         record = None
         if fields is not None:
-            file, number = row["file"].as_py(), row["number"].as_py()
+            file, number = (self._index[batch][name][offset].as_py() for name in ("file", "number"))
             record = Record(fields, number, self.files[file].place(number), self._folders[file])
-        return Example(
-            prompt,
-            tuple(answers),
-            row["trained"].values.to_numpy(zero_copy_only=False),
-            extras=_decode_extras(row["extras"]),
-            token_extras=_decode_extras(row["token_extras"]),
+        return dataclasses.replace(
+            example,
+            extras=extras,
+            token_extras=token_extras,
             record=record,
             images=tuple(ImageInfo(*image) for image in images),
-            cuts=tuple(Cut(cut["part"], cut["at"], tuple(cut["tokens"])) for cut in row["cuts"].as_py()),
+            cuts=tuple(Cut(part, at, tuple(tokens)) for part, at, tokens in cuts),
         )
 
 
@@ -102,8 +123,9 @@ class StoreWriter:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._stream = pa.ipc.new_stream(file, pa.schema(_ROW))
-        self._rows: list[tuple[object, ...]] = []
+        self._contents = pa.ipc.new_file(file, _contents_of([]).schema)
+        self._index: list[pa.RecordBatch] = []
+        self._rows: list[_Row] = []
         self._count = self._buffered_bytes = 0
         self._in_memory: dict[int, Example] = {}
         self.is_reusable = True
@@ -116,38 +138,53 @@ class StoreWriter:
     def add(self, example: Example, file: int, number: int, size: int, prompt_key: int) -> None:
         """Appends an example from record `number` of the source `file`, which needs `size` tokens of a row."""
         try:
-            encoded = _encode_extras(example.extras), _encode_extras(example.token_extras), _to_json(example)
+            extras, details = _encode_details(example)
         except (TypeError, ValueError):
             # A record from Python may hold any object, and nothing is ever pickled.
             self._in_memory[self._count] = example
-            encoded = [], [], b""
-        self.is_reusable &= not (self._in_memory or example.images)
+            extras, details = [], b""
+        if self._in_memory or example.images:
+            self.forbid_reuse()
         for image in example.images:
             self._image_digest.update(image.digest.encode())
-        index = number, file, size, len(example), len(example.prompt), example.tiles, prompt_key, _digest(example)
-        tokens = [np.asarray(ids, np.int32) for ids in (example.prompt, *example.answers)]
-        self._rows.append((*index, tokens, np.asarray(example.trained, bool), list(example.cuts), *encoded))
+        length = len(example)
+        entry = number, file, size, length, len(example.prompt), example.tiles, prompt_key, _digest(example)
+        tokens = [np.asarray(ids, np.int32).tobytes() for ids in (example.prompt, *example.answers)]
+        self._rows.append(_Row(entry, tokens, np.asarray(example.trained, bool).tobytes(), extras, details))
         self._count += 1
-        self._buffered_bytes += _approximate_bytes(example) + len(encoded[-1])
+        self._buffered_bytes += _ROW_OVERHEAD_BYTES + 5 * length + sum(map(len, extras)) + len(details)
         if self._buffered_bytes > _BATCH_BYTES:
             self._write_batch()
 
+    def forbid_reuse(self) -> None:
+        """Keeps the file out of the cache, because its examples depend on more than the cache's key covers."""
+        self.is_reusable = False
+
     def finish(self, files: list[FileReport], folders: list[epath.Path | None], columns: list[str]) -> Store:
         """Ends the file with each source's report and folder and the names of the records' fields, and opens it."""
+        self._write_batch()
+        self._contents.close()
+        contents_end = self._file.tell()
+        index_start = contents_end + self._file.write(bytes(-contents_end % _ALIGNMENT))
         summary = {
             "files": [dataclasses.asdict(report) for report in files],
             "folders": [folder and str(folder) for folder in folders],
             "columns": columns,
             "source_digest": hashlib.sha256(self.source_digest.digest() + self._image_digest.digest()).hexdigest(),
         }
-        self._write_batch({"summary": json.dumps(summary)})
-        self._stream.close()
+        schema = self._index[0].schema.with_metadata({"summary": json.dumps(summary)})
+        with pa.ipc.new_file(self._file, schema) as index:
+            for batch in self._index:
+                index.write_batch(batch)
+        self._index.clear()
+        self._file.write(_TRAILER.pack(contents_end, index_start))
         self._file.write(_checksum(self._file, self._file.tell()))
         self._file.flush()
         return Store(self._file, self._in_memory)
 
-    def _write_batch(self, metadata: dict[str, str] | None = None) -> None:
-        self._stream.write_batch(pa.RecordBatch.from_struct_array(pa.array(self._rows, _ROW)), metadata)
+    def _write_batch(self) -> None:
+        self._contents.write_batch(_contents_of(self._rows))
+        self._index.append(_index_of(self._rows))
         self._rows, self._buffered_bytes = [], 0
 
 
@@ -186,26 +223,58 @@ def _digest(example: Example) -> bytes:
     return digest.digest()
 
 
-def _approximate_bytes(example: Example) -> int:
-    """The memory that an example's arrays take while its row waits to be written."""
-    extras = sum(array.nbytes for array in (*example.extras.values(), *example.token_extras.values()))
-    return _ROW_OVERHEAD_BYTES + 5 * len(example) + 40 * sum(len(cut.tokens) for cut in example.cuts) + extras
-
-
-def _encode_extras(extras: Extras) -> list[tuple[bytes, str, tuple[int, ...], bytes]]:
-    if any(array.dtype.hasobject or array.dtype.names for array in extras.values()):
+def _encode_details(example: Example) -> tuple[list[bytes], bytes]:
+    """The `extras` and `details` of an example's row. Raises `TypeError` or `ValueError` for what cannot be stored."""
+    if not (example.cuts or example.images or example.record or example.extras or example.token_extras):
+        return [], b""
+    arrays = [*example.extras.values(), *example.token_extras.values()]
+    if any(array.dtype.hasobject or array.dtype.names for array in arrays):
         raise TypeError("such a dtype cannot be rebuilt from its name and its bytes")
-    return [(name.encode(), str(array.dtype), array.shape, array.tobytes()) for name, array in extras.items()]
-
-
-def _decode_extras(stored: pa.ListScalar) -> Extras:
-    return {x["name"]: np.ndarray(x["shape"], x["dtype"], x["data"]) for x in stored.as_py()}
-
-
-def _to_json(example: Example) -> bytes:
+    extra_types = [
+        [(name, str(array.dtype), array.shape) for name, array in extras.items()]
+        for extras in (example.extras, example.token_extras)
+    ]
+    cuts = [(int(cut.part), int(cut.at), list(map(int, cut.tokens))) for cut in example.cuts]
     fields = _tag(dict(example.record.fields)) if example.record else None
     # Not as ASCII, in which two halves of a surrogate pair would come back as one character.
-    return _JSON.encode([example.images, fields]).encode()
+    return [array.tobytes() for array in arrays], _JSON.encode([cuts, example.images, fields, *extra_types]).encode()
+
+
+def _index_of(rows: list[_Row]) -> pa.RecordBatch:
+    entries = np.array([row.entry for row in rows], _INDEX)
+    names = list(_INDEX.names or ())
+    return pa.RecordBatch.from_arrays([_fixed_width(entries[name]) for name in names], names)
+
+
+def _contents_of(rows: list[_Row]) -> pa.RecordBatch:
+    columns = {
+        "tokens": _binary_lists([row.tokens for row in rows]),
+        "trained": _binary([row.trained for row in rows]),
+        "extras": _binary_lists([row.extras for row in rows]),
+        "details": _binary([row.details for row in rows]),
+    }
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+
+# Columns are made from buffers, since `pa.array` imports pandas where that is installed, which takes 60 MB.
+def _fixed_width(values: Shaped[np.ndarray, " rows"]) -> pa.Array:
+    kind = pa.binary(values.itemsize) if values.dtype.kind == "V" else pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values.tobytes())])
+
+
+def _binary(values: list[bytes]) -> pa.Array:
+    buffers = [None, _offsets(map(len, values)), pa.py_buffer(b"".join(values))]
+    return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
+
+
+def _binary_lists(lists: list[list[bytes]]) -> pa.Array:
+    items = _binary(list(itertools.chain.from_iterable(lists)))
+    buffers = [None, _offsets(map(len, lists))]
+    return pa.Array.from_buffers(pa.large_list(items.type), len(lists), buffers, children=[items])
+
+
+def _offsets(lengths: Iterable[int]) -> pa.Buffer:
+    return pa.py_buffer(np.cumsum([0, *lengths], dtype=np.int64))
 
 
 def _tag(value: Any) -> Any:
