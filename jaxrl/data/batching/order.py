@@ -2,15 +2,19 @@
 
 import functools
 import hashlib
+import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
-import grain
 import numpy as np
 from jaxtyping import Int
 
 T = TypeVar("T")
+
+_STEPS_AHEAD = 2
 
 
 class Order:
@@ -19,14 +23,16 @@ class Order:
     def __init__(self, examples: int, batch_size: int, seed: int | None) -> None:
         """With no seed, the order is the file's."""
         self.examples, self.batch_size = examples, batch_size
-        self.steps_per_epoch = -(-examples // batch_size)
+        self.steps_per_epoch = math.ceil(examples / batch_size)
         self._seed = seed
 
     def __getitem__(self, step: int) -> list[int]:
         """The indices of the batch that follows `step` finished steps."""
         epoch, batch = divmod(step, self.steps_per_epoch)
-        places = range(self.examples)[batch * self.batch_size :][: self.batch_size]
-        return list(places) if self._seed is None else _shuffled(self.examples, self._seed, epoch)[places].tolist()
+        positions = range(self.examples)[batch * self.batch_size :][: self.batch_size]
+        return (
+            list(positions) if self._seed is None else _shuffled(self.examples, self._seed, epoch)[positions].tolist()
+        )
 
 
 @functools.lru_cache(maxsize=2)
@@ -44,10 +50,27 @@ def in_batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
 
 @contextmanager
 def prefetched(build: Callable[[int], T], steps: range) -> Iterator[Iterator[T]]:
-    """`build(step)` for each step, computed ahead on another thread while the devices work."""
-    if not steps:
-        yield iter(())
-        return
-    batches = grain.MapDataset.range(steps.start, steps.stop).map(build)
-    with closing(iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)))) as iterator:
-        yield iterator
+    """Builds each step's batch ahead of its use, on another thread, while the devices work.
+
+    Args:
+        build: Makes the batch of a step. It is called for one step at a time, in order.
+        steps: The steps to build.
+
+    Yields:
+        An iterator over the batches. An error of `build` is raised when the batch that it spoilt is asked for.
+    """
+    pool = ThreadPoolExecutor(1, thread_name_prefix="jaxrl-prefetch")
+
+    def batches() -> Iterator[T]:
+        pending = deque(pool.submit(build, step) for step in steps[:_STEPS_AHEAD])
+        for step in steps[_STEPS_AHEAD:]:
+            pending.append(pool.submit(build, step))
+            yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    try:
+        yield batches()
+    finally:
+        # A run that is being preempted must save its steps, and not wait for a batch that it will never use.
+        pool.shutdown(wait=False, cancel_futures=True)
