@@ -9,7 +9,7 @@ import typer.main
 from pydantic.fields import FieldInfo
 
 from jaxrl.cli.main import app
-from jaxrl.objectives import OBJECTIVES
+from jaxrl.objectives import CONFIGS
 from jaxrl.settings import Section
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import section_classes
@@ -88,13 +88,13 @@ def table(title: str, section: type[Section], keys: list[str]) -> str:
 
 
 def config_page() -> str:
-    page = CONFIG_HEAD.format(objectives=quoted(OBJECTIVES)) + table("top level", Config, ["output_dir"])
+    page = CONFIG_HEAD.format(objectives=quoted(CONFIGS)) + table("top level", Config, ["output_dir"])
     for name, section in section_classes(None).items():
         if name != "objective":
             page += table(name, section, list(section.model_fields))
-    for name, objective in OBJECTIVES.items():
-        if keys := [key for key in objective.config_class.model_fields if key != "name"]:
-            page += table(f"objective: {name}", objective.config_class, keys)
+    for name, objective in CONFIGS.items():
+        if keys := [key for key in objective.model_fields if key != "name"]:
+            page += table(f"objective: {name}", objective, keys)
     return page
 
 

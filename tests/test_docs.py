@@ -11,7 +11,7 @@ import yaml
 
 import jaxrl
 from docs import reference
-from jaxrl.objectives import OBJECTIVES
+from jaxrl.objectives import CONFIGS
 from jaxrl.training.config_file import load_config
 from tests import tiny, tiny_seq2seq
 
@@ -110,8 +110,8 @@ def test_the_shell_examples_parse(page, monkeypatch):
 @each_page()
 def test_the_commands_keys_and_names_in_the_text_exist(page):
     keys = dict(reference.fields_of(jaxrl.Config))
-    for objective in OBJECTIVES.values():
-        keys |= dict(reference.fields_of(objective.config_class, "objective."))
+    for objective in CONFIGS.values():
+        keys |= dict(reference.fields_of(objective, "objective."))
     for span in code_spans(page):
         if command := re.match(r"jaxrl ([a-z]+)", span):
             flags = {flag for parameter in reference.COMMANDS[command[1]].params for flag in parameter.opts}

@@ -64,8 +64,8 @@ def inspect(
 ) -> None:
     """Show what would be trained on: rows token by token, masks, lengths, padding and findings. Loads no weights."""
     from jaxrl.cli.inspection import print_inspection
+    from jaxrl.pages.rendering import write_inspection
     from jaxrl.tools.inspection import inspector
-    from jaxrl.tools.pages.rendering import write_inspection
     from jaxrl.training.config_file import load_config
 
     inspection = inspector.inspect(load_config(config, overrides or ()), rows, line or ())

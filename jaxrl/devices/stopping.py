@@ -96,11 +96,19 @@ class Stop:
         self._raise_if_requested()
         try:
             self._is_away = True
-            return interruptibly(function, lambda: self._request)
+            return interruptibly(function, lambda: self._request if self._is_away else None)
         finally:
             with self._lock:
                 self._is_away = False
             self._raise_if_requested()
+
+    def sheltered(self, function: Callable[[], T]) -> T:
+        with self._lock:
+            was_away, self._is_away = self._is_away, False
+        try:
+            return function()
+        finally:
+            self._is_away = was_away
 
     @contextmanager
     def finishing_with(self, finish: Callable[[BaseException | None], None]) -> Iterator[None]:
@@ -201,6 +209,12 @@ def anywhere(function: Callable[[], T]) -> T:
     """Calls a function that a stop may break into, or abandon, at any point."""
     stop = _current.get()
     return stop.anywhere(function) if stop else function()
+
+
+def sheltered(function: Callable[[], T]) -> T:
+    """Calls a function that a stop must not break into, from inside `anywhere`."""
+    stop = _current.get()
+    return stop.sheltered(function) if stop else function()
 
 
 def finishing_with(finish: Callable[[BaseException | None], None]) -> AbstractContextManager[None]:

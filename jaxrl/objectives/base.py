@@ -1,239 +1,126 @@
 """What the loop needs from an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar, final
 
-import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Key
+from jaxtyping import Array, Float
 
 from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.config import DataConfig
-from jaxrl.data.example import Example, check_vocabulary
-from jaxrl.data.images.reader import ImageReader
+from jaxrl.data.example import Example
 from jaxrl.data.records.record import Record
 from jaxrl.data.sources.config import SourceKeys
 from jaxrl.data.store.dataset import Dataset
+from jaxrl.data.store.preparation import Preparation
 from jaxrl.data.text.drafts import Draft
-from jaxrl.data.text.encoding import Encoder
 from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
-from jaxrl.losses.weighted import Statistic, WeightedSum
-from jaxrl.models.base import Model, Params
-from jaxrl.settings import Section
-
-RecordKind = Literal["preference", "sft", "prompt", "seq2seq", "text"]
-
-
-class ObjectiveConfig(Section):
-    name: str
-
-    free_on_resume: ClassVar[tuple[str, ...]] = ()
-    """Keys that change speed or memory, and never the result."""
-
-    def resolve_defaults(self, data: DataConfig) -> DataConfig:
-        """`data` with this objective's defaults. A key that does not suit the objective raises `ValueError`."""
-        if data.max_prompt_length and data.max_prompt_length >= data.max_length:
-            raise ValueError(f"max_prompt_length leaves no room for an answer. Set it below {data.max_length}.")
-        return data
-
-
-class Microbatch(NamedTuple):
-    rows: Any
-    """Arrays whose first axis is split over the devices. A host holds only its own rows."""
-    shared: dict[str, Any]
-    """Arrays about the whole batch, which every device holds."""
-
-
-class BatchStats(NamedTuple):
-    """The size of a batch, for the metrics."""
-
-    tokens: int
-    """As TRL counts them: a prompt once for each of its answers."""
-    used_slots: int
-    slots: int
-    forward_flops: int
-
-
-class Batch(NamedTuple):
-    microbatches: list[Microbatch]
-    weights: Mapping[str, float]
-    """Each loss term's weight over the whole batch, so that no split of it changes the result."""
-    work: BatchStats
-    rollout: Any = None
-    """What was sampled to make this batch, if anything."""
-
-
-class Losses(NamedTuple):
-    terms: dict[str, WeightedSum]
-    """The loss is the sum of these means."""
-    metrics: Mapping[str, Statistic]
-    carry: Any = None
-    """What the next microbatch gets as `Context.carry`."""
-
-
-class Context(NamedTuple):
-    """What a loss may need beside the weights and the microbatch."""
-
-    reference: Params | None
-    key: Key[Array, ""]
-    """Follows from the seed and the batch's number, and so is the same for all of its microbatches."""
-    dropout_key: Key[Array, ""] | None
-    """None in evaluation."""
-    carry: Any
-
+from jaxrl.models.base import Model, Params, Spec
+from jaxrl.objectives.batches import Batch, BatchStats, Context, Losses, Microbatch
+from jaxrl.objectives.config import ObjectiveConfig
+from jaxrl.objectives.feed import Feed
+from jaxrl.objectives.formats.base import RowFormat
+from jaxrl.objectives.setup import Setup
 
 C = TypeVar("C", bound=ObjectiveConfig)
+F = TypeVar("F", bound=RowFormat[Any, Any])
+
+REFERENCE = "reference"
+"""The name of the auxiliary model that is the policy as it started."""
 
 
 @dataclass(frozen=True)
-class Objective(ABC, Generic[C]):
-    """Says how a record becomes an example, how examples become a batch, and what the loss is."""
+class AuxiliaryModel:
+    """A model that a loss reads and does not train, such as a reference or a teacher. It may be any architecture."""
 
-    config: C
-    data: DataConfig
-    model: Any
-    """An instance of `model_class`."""
-    batch_size: int
     pretrained: Pretrained
-    seed: int = 0
-    images: ImageReader | None = None
-    """For a model that sees."""
+    """If this is the policy's, the two share their frozen weights."""
+    model: Model[Any]
+    precompute: Callable[[Params, Microbatch[Any]], Float[Array, "examples ..."]] | None = None
+    """If given, the model scores the data once and is not held. The scores become an extra of the model's name.
 
-    config_class: ClassVar[type[ObjectiveConfig]]
-    default_learning_rate: ClassVar[float]
-    record_kind: ClassVar[RecordKind]
+    They are 0 for the examples of other microbatches.
+    """
+    freed_by: str | None = None
+    """The override with which the model would not be held."""
+
+
+class Objective(ABC, Generic[C, F]):
+    """Says how a record becomes an example, and what the loss is. Its `format` lays the examples into rows.
+
+    A subclass defines `make_format`, `encode`, `term_weights` and `loss`, and the next four methods as it needs them.
+    """
+
     model_class: ClassVar[type[Model[Any]]]
+    record_kind: ClassVar[Literal["preference", "sft", "prompt", "seq2seq", "text"]]
 
-    def __post_init__(self) -> None:
-        read = {*SourceKeys.model_fields, *self.data_keys}
-        if unread := self.data.changed(*(key for key in DataConfig.model_fields if key not in read)):
-            raise UserError(f"data.{unread[0]} has no effect on {self.config.name} with this model. Leave it out.")
+    def __init__(self, config: C, setup: Setup[Any]) -> None:
+        self.config, self.setup = config, setup
+        self.format = self.make_format()
+        read = {*SourceKeys.model_fields, *self.format.data_keys}
+        if unread := setup.data.changed(*(key for key in DataConfig.model_fields if key not in read)):
+            raise UserError(f"data.{unread[0]} has no effect on {config.name} with this model. Leave it out.")
 
-    @property
     @abstractmethod
-    def data_keys(self) -> Sequence[str]:
-        """The keys of the `data` section that this objective reads, beside those of the sources."""
+    def make_format(self) -> F:
+        """Chooses the row format, once."""
 
-    @property
-    def encoding_key(self) -> Any:
-        """As plain JSON, the settings outside `data` and the model that `encode` and `slots` depend on."""
-        return self.config.model_dump(mode="json")
+    @abstractmethod
+    def encode(self, record: Record) -> Draft:
+        """Drafts a record's example, with `format.encoder`."""
 
-    @property
-    def shuffles(self) -> bool:
-        return self.data.shuffle
+    @abstractmethod
+    def term_weights(self, examples: Sequence[Example]) -> dict[str, float]:
+        """What each term of the loss is divided by, for a batch of these examples."""
 
-    @property
-    def default_microbatch_size(self) -> int:
-        """The rows that a device takes at once, if its share of the batch has that many."""
-        return 1
+    @abstractmethod
+    def loss(self, params: Params, microbatch: Microbatch[Any], context: Context) -> Losses:
+        """Computes one microbatch's terms and metrics. It runs compiled."""
 
-    @property
-    def reference(self) -> Literal["held", "precomputed"] | None:
-        """Whether the loss needs the starting model, and in which form."""
-        return None
-
-    @property
-    def forward_passes(self) -> int:
-        """A step's cost in forward passes. The backward pass counts as two, or one under LoRA; remat as none."""
-        return (2 if self.model.lora else 3) + (self.reference == "held")
-
-    @property
-    def needs_whole_batch(self) -> bool:
-        """Whether the loss couples the examples, so that they must share one microbatch."""
-        return False
-
-    @property
-    def packs(self) -> bool:
-        """Whether several examples may share a row."""
-        return False
-
-    @property
-    def fixed_row_length(self) -> int | None:
-        """The width of a row, if the config decides it. Otherwise the data does."""
-        return None
-
-    @property
-    def widest_row(self) -> int:
-        """The width of a row when nothing is known of the data. No choice made from the data is wider."""
-        return self.fixed_row_length or self.data.max_length
-
-    @property
-    def updates_per_batch(self) -> int:
-        return 1
-
-    def summarise(self, rollouts: Sequence[Any]) -> dict[str, float]:
-        """The metrics of what was sampled for some batches."""
+    def auxiliary_models(self) -> dict[str, AuxiliaryModel]:
         return {}
 
-    def derive(self, metrics: Mapping[str, float]) -> dict[str, float]:
+    def make_feed(self, mesh: Mesh, shape: MicrobatchShape, datasets: Sequence[Dataset]) -> Feed:
+        """Builds what turns examples into batches. With no datasets, as in planning, it is sized by the limits."""
+        return Feed(lambda examples: self.collate(examples, shape))
+
+    def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Metrics that follow from the pooled ones, as perplexity does from the loss."""
         return {}
 
-    def slots(self, example: Example) -> int:
-        """The room that `example` needs in a row."""
-        return len(example)
+    def resume_facts(self) -> dict[str, list[str] | list[int]]:
+        """What decides the result and is not in the config. A resumed run warns if one of these has changed."""
+        return {}
 
-    def tiles_per_row(self, dataset: Dataset | None, row_length: int) -> int:
-        """The most tiles that a row of `dataset` can hold. With none, as in planning, a row is full of tiles."""
-        return 0
+    @final
+    def collate(self, examples: Sequence[Example], shape: MicrobatchShape) -> Batch[Any]:
+        """Makes a batch's arrays on the host."""
+        microbatches, stats = self.format.collate(examples, shape)
+        return Batch(microbatches, self.term_weights(examples), stats)
 
-    def tile_flops(self, tiles: int) -> int:
-        """Their share of `BatchStats.forward_flops`."""
-        return 0
+    @final
+    def preparation(self) -> Preparation:
+        """How the data package is to turn records into this objective's examples."""
+        rows = self.format
+        key = repr([type(self).__name__, type(rows).__name__, rows.encoding_key, rows.model.spec])
+        return Preparation(
+            self.record_kind, rows.encoder, self.encode, rows.checked, rows.slots, self.setup.data.skip_bad_rows, key
+        )
 
-    def abstract_carry(self, mesh: Mesh) -> Any:
-        """The shapes and shardings of the arrays that pass from one microbatch to the next. They start as zeros."""
-        return None
+    @final
+    def training_flops(self, stats: BatchStats) -> int:
+        """A step's FLOPs. The backward pass counts as two forward passes, or one under LoRA; remat as none.
 
-    def encoder(self, now: datetime | None = None) -> Encoder:
-        return Encoder(self.pretrained.tokenizer, self.data, now)
-
-    @abstractmethod
-    def encode(self, record: Record, encoder: Any) -> Draft: ...
-
-    def checked(self, example: Example, record: Record) -> Example:
-        """`example`, if the model can read it."""
-        spec = self.model.spec
-        check_vocabulary(example, record, spec.vocabulary)
-        if (length := self.positions(example)) > spec.max_positions:
-            counting = ", and data.image_length_mode to total" if self.data.image_length_mode == "text_only" else ""
-            raise UserError(
-                f"{record.place} has {length} tokens, but the model has {spec.max_positions} positions. "
-                f"Set data.max_length to {spec.max_positions} or less{counting}."
-            )
-        return example
-
-    def positions(self, example: Example) -> int:
-        """The length of the longest sequence in `example`."""
-        return len(example.prompt) + max(map(len, example.answers), default=0)
-
-    def arrange(self, dataset: Dataset) -> Dataset:
-        """The examples that batches are drawn from, given the encoded records."""
-        return dataset
-
-    @abstractmethod
-    def largest_example(self, row_length: int) -> Example:
-        """A stand-in as large as the limits allow, for planning without data."""
-
-    @abstractmethod
-    def collate(self, examples: Sequence[Example], grid: MicrobatchShape) -> Batch:
-        """Runs on the host, ahead of the step."""
-
-    @abstractmethod
-    def loss(self, params: Params, microbatch: Microbatch, context: Context) -> Losses:
-        """Runs compiled."""
-
-    def answer_logps(self, params: Params, microbatch: Microbatch) -> Float[Array, "examples answers"]:
-        """What a precomputed reference stores; 0 for the examples of other microbatches."""
-        raise NotImplementedError
+        A held auxiliary model counts as a forward pass, scaled by its size if it is not the policy's.
+        """
+        policy = self.setup.model
+        held = [each.model for each in self.auxiliary_models().values() if not each.precompute]
+        passes = (2 if policy.lora else 3) + sum(model.parameter_count / policy.parameter_count for model in held)
+        return round(passes * stats.forward_flops) + stats.frozen_flops
 
 
-def blank_example(prompt: int, *answers: int) -> Example:
-    """An example with these lengths."""
-    ids = tuple(np.zeros(length, np.int32) for length in answers)
-    return Example(np.zeros(prompt, np.int32), ids, np.ones(sum(answers), bool))
+AnyObjective = Objective[ObjectiveConfig, RowFormat[Model[Spec], object]]
+"""An objective as other packages see it."""

@@ -1,22 +1,38 @@
 """From a batch's examples to the batches of its updates."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jaxtyping import PyTree
 
-from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.example import Example
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.models.base import Params
-from jaxrl.objectives.base import Batch
-from jaxrl.objectives.on_policy import TrainerState
-from jaxrl.training.job import Job
+from jaxrl.objectives.batches import Batch
+
+
+class TrainerState(NamedTuple):
+    """What a reward function gets as `trainer_state`, with transformers' names."""
+
+    global_step: int
+    max_steps: int
+    epoch: float
+
+    @property
+    def is_world_process_zero(self) -> bool:
+        return jax.process_index() == 0
+
+    @property
+    def is_local_process_zero(self) -> bool:
+        """A host runs one process."""
+        return True
 
 
 class Updates(NamedTuple):
-    batches: list[Batch]
-    record: Callable[[], bytes] | None = None
+    batches: Sequence[Batch[object]]
+    """One for each optimiser step on the same examples."""
+    serialise: Callable[[], bytes] | None = None
     """Gives what was sampled for them, from which `Feed.prepare` makes the same batches with later weights."""
 
 
@@ -26,41 +42,46 @@ Pending = Callable[[Params, TrainerState], Updates]
 
 class Predictions(NamedTuple):
     metrics: dict[str, float]
-    lines: list[dict[str, Any]]
+    lines: list[dict[str, str]]
     """What was generated for each example, in the data's order."""
 
 
+class KVCache(NamedTuple):
+    """The keys and values that one device holds while it generates, and how a plan can shrink them."""
+
+    bytes: int
+    advice: str
+    """What shrinks the cache of a single prompt."""
+    size_key: str | None = None
+    """The setting of how many prompts a device takes at once. None if that follows the microbatch."""
+    prompts: int = 0
+    """That setting's value in effect."""
+
+
 class Feed:
-    """Collation alone. A subclass also runs the model, to sample or to predict."""
+    """Collates, and nothing more. A subclass also runs the model, to sample or to predict."""
 
     predicts = False
     samples = False
+    kv_cache: KVCache | None = None
+    held_bytes = 0
+    """What one device keeps for the feed during a step."""
 
-    def __init__(self, job: Job, grid: MicrobatchShape) -> None:
-        self.job, self.grid = job, grid
-
-    @property
-    def cache_bytes(self) -> int:
-        """The keys and values that one device holds while it generates."""
-        return 0
-
-    @property
-    def held_bytes(self) -> int:
-        """What one device keeps for the feed during a step."""
-        return 0
+    def __init__(self, collate: Callable[[Sequence[Example]], Batch[object]]) -> None:
+        self._collate = collate
 
     def prepare(
-        self, examples: Sequence[Example], number: int, *, training: bool, record: bytes | None = None
+        self, examples: Sequence[Example], number: int, *, training: bool, rollout: bytes | None = None
     ) -> Pending:
         """Starts on the `number`-th batch of training or of an evaluation. Safe on a prefetching thread."""
-        batch = self.job.objective.collate(examples, self.grid)
+        batch = self._collate(examples)
         return lambda params, state: Updates([batch])
 
     def predict(self, dataset: Dataset, params: Params) -> Predictions:
-        """The part of an evaluation that generates text. Every host calls it."""
+        """Generates text for an evaluation, and scores it. Every host calls it."""
         return Predictions({}, [])
 
-    def abstract_rows(self, rows: Any) -> Any:
+    def abstract_rows(self, rows: PyTree) -> PyTree:
         """The shapes of collated `rows` by the time a step gets them."""
         return rows
 

@@ -3,36 +3,37 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from jaxrl.collate.rows import decoder_rows
-from jaxrl.data.batching.packing import MicrobatchShape
-from jaxrl.data.config import SplittingKeys
+from jaxrl.collate.rows import Packed, decoder_rows
 from jaxrl.data.example import Example
 from jaxrl.data.records.pairs import refuse_a_misnamed_prompt
 from jaxrl.data.records.record import Record
 from jaxrl.data.text.drafts import Draft
-from jaxrl.data.text.encoding import Encoder
 from jaxrl.errors import UserError
 from jaxrl.losses.weighted import masked_sum
 from jaxrl.models.base import Params
-from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, ObjectiveConfig, blank_example
-from jaxrl.objectives.formats.decoder import DecoderObjective
+from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.objectives.base import Objective
+from jaxrl.objectives.batches import Context, Losses, Microbatch
+from jaxrl.objectives.config import ObjectiveConfig
+from jaxrl.objectives.formats.decoder import SequenceFormat
 from jaxrl.ops.masking import IGNORE
 
 
 class SFTConfig(ObjectiveConfig):
     name: Literal["sft"]
 
-
-class SFT(DecoderObjective[SFTConfig]):
-    config_class = SFTConfig
     default_learning_rate = 2e-5
+
+
+class SFT(Objective[SFTConfig, SequenceFormat]):
+    model_class = LanguageModel
     record_kind = "sft"
 
-    @property
-    def data_keys(self) -> Sequence[str]:
-        return [*super().data_keys, *SplittingKeys.model_fields]
+    def make_format(self) -> SequenceFormat:
+        return SequenceFormat(self.setup)
 
-    def encode(self, record: Record, encoder: Encoder) -> Draft:
+    def encode(self, record: Record) -> Draft:
+        encoder = self.format.encoder
         names = [name for name in ("completion", "messages", "text") if name in record.fields]
         if not names:
             raise UserError(
@@ -48,15 +49,13 @@ class SFT(DecoderObjective[SFTConfig]):
         refuse_a_misnamed_prompt(record, content, f"Put it into {name!r}, or use 'prompt' and 'completion'.")
         return encoder.text(record, content) if isinstance(content, str) else encoder.conversation(record, content)
 
-    def largest_example(self, row_length: int) -> Example:
-        return blank_example(1, min(self.data.max_length, row_length) - 1)
+    def term_weights(self, examples: Sequence[Example]) -> dict[str, float]:
+        return {"tokens": sum(example.trained.sum() for example in examples)}
 
-    def collate(self, examples: Sequence[Example], grid: MicrobatchShape) -> Batch:
-        return self.packed_batch(examples, grid, {}, {"tokens": sum(example.trained.sum() for example in examples)})
-
-    def loss(self, params: Params, microbatch: Microbatch, context: Context) -> Losses:
+    def loss(self, params: Params, microbatch: Microbatch[Packed], context: Context) -> Losses:
         rows = decoder_rows(microbatch.rows)
-        scores, trained = self.model.score(params, rows), rows.targets != IGNORE
+        scores = self.format.model.score(params, rows)
+        trained = rows.targets != IGNORE
         metrics = {"entropy": scores.entropy, "mean_token_accuracy": scores.is_top}
         return Losses(
             {"tokens": masked_sum(-scores.logps, trained)},

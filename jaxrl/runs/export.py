@@ -18,9 +18,7 @@ from jaxrl.hub.export import require_empty, write_adapter, write_model
 from jaxrl.hub.folder import CONFIG
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.digests import identify_weights
-from jaxrl.hub.weights.saving import (
-    needs_starting_weights,
-)
+from jaxrl.hub.weights.saving import needs_starting_weights
 from jaxrl.models.base import Model
 from jaxrl.models.lora import Lora
 from jaxrl.runs.checkpoints import Restored, restore, restore_newest
@@ -43,7 +41,7 @@ def model_of(run: RunFolder) -> Model[Any]:
     """The model that `run` trains, known from the run folder alone."""
     manifest = run.manifest()
     lora = manifest["lora"] and Lora.from_json(manifest["lora"])
-    frozen_parts = ("vision",) * manifest["config"]["model"]["freeze_vision"]
+    frozen_parts = ("vision",) if manifest["config"]["model"]["freeze_vision"] else ()
     with description_of(run) as description:
         return description.model_class(description.spec, lora=lora, frozen_parts=frozen_parts)
 

@@ -12,11 +12,11 @@ from typing import Any
 from etils import epath
 
 from jaxrl.harmless import Uploader, harmless
+from jaxrl.runs.history import History, Metrics
 from jaxrl.storage import is_remote, publish_text, reading
-from jaxrl.tools.pages.curves import History
-from jaxrl.training.metrics import Metrics
 
 METRICS, COMPLETIONS, PREDICTIONS = "metrics.jsonl", "completions.jsonl", "predictions.jsonl"
+REPORT = "report.html"
 _SECONDS_BETWEEN_UPLOADS = 60
 
 

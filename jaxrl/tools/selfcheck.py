@@ -28,7 +28,7 @@ from jaxrl.hub.weights.saving import weight_files
 from jaxrl.models.decoder.attention import attend_rows
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.decoder.transformer import KeyValues
-from jaxrl.objectives.base import blank_example
+from jaxrl.objectives.formats.base import blank_example
 from jaxrl.ops.attention.attention import Kernel
 from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.log import read_lines
@@ -98,7 +98,7 @@ def _check_training(folder: RunFolder, model: str) -> Iterator[str]:
     _require(losses[-1] < losses[0] / 2, f"the loss does not fall: {losses}")
     yield f"{_STEPS} DPO steps took the loss from {losses[0]:.3f} to {losses[-1]:.3f}"
     from_leader((folder.checkpoints / str(_STEPS)).rmtree)
-    from_leader(partial(folder.set_finished, False))
+    from_leader(partial(folder.update_manifest, finished=False))
     _require(run() == (losses, weights), "a resumed run differs from the unbroken one")
     yield f"resuming from step {_STEPS // 2} gave the same losses and weights, bit for bit"
 

@@ -1,18 +1,27 @@
 """The whole config of a run."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from jaxrl.data.config import DataConfig
 from jaxrl.devices.joining import DistributedConfig
 from jaxrl.devices.mesh import MeshConfig
 from jaxrl.errors import suggest
 from jaxrl.hub.config import ModelConfig
-from jaxrl.objectives import OBJECTIVES
-from jaxrl.objectives.base import ObjectiveConfig
-from jaxrl.settings import Section
+from jaxrl.objectives import CONFIGS
+from jaxrl.objectives.config import ObjectiveConfig
+from jaxrl.settings import Section, listed
 from jaxrl.training.optimizer import OptimizerConfig
+from jaxrl.user_code import UserCode, names_user_code
 
 
 class TrainConfig(Section):
@@ -45,6 +54,12 @@ class TrainConfig(Section):
     cache_dir: str | None = None
     """Where compiled programs, token ids and reference scores are kept between runs; by default `~/.cache/jaxrl`.
     Unless this is set, a run in a bucket or on several hosts keeps programs and scores in its own `cache/`."""
+    callbacks: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    """Subclasses of `jaxrl.Callback`, each as `file.py:Class`."""
+
+    @property
+    def user_code(self) -> list[UserCode]:
+        return [UserCode.parse("train.callbacks", name, "class") for name in self.callbacks]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -52,6 +67,8 @@ class TrainConfig(Section):
             raise ValueError("steps and epochs are both set. Set one of them to null.")
         if self.profile_steps and self.profile_steps[0] > self.profile_steps[1]:
             raise ValueError("profile_steps is [first, last], so the smaller comes first.")
+        if unclear := [name for name in self.callbacks if not names_user_code(name)]:
+            raise ValueError(f"callbacks has {unclear[0]!r}, which names no file. Write it as file.py:Class.")
         return self
 
 
@@ -62,7 +79,7 @@ _FREE_ON_RESUME = (
     *("data.row_length", "data.packing", "data.length_buckets"),
     *("train.microbatch_size", "train.remat", "train.log_every", "train.eval_every", "train.save_every"),
     *("train.save_every_minutes", "train.keep_checkpoints", "train.max_nonfinite_steps", "train.profile_steps"),
-    "train.cache_dir",
+    *("train.cache_dir", "train.callbacks"),
 )
 
 
@@ -85,10 +102,10 @@ class Config(Section):
         if not isinstance(value, dict):
             return value
         if "name" not in value:
-            raise ValueError(f"objective.name is required. Choose from: {', '.join(OBJECTIVES)}.")
-        if str(name := value["name"]) not in OBJECTIVES:
-            raise ValueError(f"objective.name {name!r} is unknown. {suggest(name, OBJECTIVES)}")
-        return OBJECTIVES[name].config_class.model_validate(value)
+            raise ValueError(f"objective.name is required. Choose from: {', '.join(CONFIGS)}.")
+        if str(name := value["name"]) not in CONFIGS:
+            raise ValueError(f"objective.name {name!r} is unknown. {suggest(name, CONFIGS)}")
+        return CONFIGS[name].model_validate(value)
 
     @field_validator("data")
     @classmethod

@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 
 from jaxrl.data.sources.base import beyond_limits
 from jaxrl.errors import UserError, suggest
-from jaxrl.objectives import OBJECTIVES
+from jaxrl.objectives import CONFIGS
 from jaxrl.settings import Section
 from jaxrl.storage import locate
 from jaxrl.training.config import Config
@@ -63,7 +63,7 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
         config = Config.model_validate(settings)
     except ValidationError as error:
         raise UserError("\n".join(_explain(problem, settings) for problem in error.errors())) from None
-    refuse_absurd_sizes(config.model_dump())
+    refuse_absurd_sizes(config)
     return config
 
 
@@ -161,8 +161,8 @@ def _explain(problem: ErrorDetails, settings: dict[str, Any]) -> str:
 def section_classes(objective: str | None) -> dict[str, type[Section]]:
     """The class of each section, for a config of that objective."""
     classes = {name: field.annotation for name, field in Config.model_fields.items() if name != "output_dir"}
-    if objective in OBJECTIVES:
-        classes["objective"] = OBJECTIVES[objective].config_class
+    if objective in CONFIGS:
+        classes["objective"] = CONFIGS[objective]
     return classes  # type: ignore[return-value]
 
 

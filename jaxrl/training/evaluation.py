@@ -1,7 +1,6 @@
 """Scoring held-out data, during a run or on its own."""
 
 from collections import Counter, defaultdict
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,29 +16,31 @@ from jaxrl.errors import UserError
 from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.losses.weighted import Statistic
 from jaxrl.models.base import Model, Params, merge
-from jaxrl.objectives.base import Losses
-from jaxrl.objectives.feed import Feed, Predictions
-from jaxrl.objectives.on_policy import TrainerState
+from jaxrl.objectives.base import REFERENCE
+from jaxrl.objectives.batches import Losses
+from jaxrl.objectives.feed import Feed, Predictions, TrainerState
+from jaxrl.objectives.rollout import rollout_metrics
 from jaxrl.runs.export import description_of, model_of, restore_weights
 from jaxrl.runs.folder import RunFolder
+from jaxrl.runs.history import Metrics
 from jaxrl.runs.log import write_lines
 from jaxrl.storage import locate
+from jaxrl.training.auxiliary import load_frozen
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import load_config
-from jaxrl.training.feeds import make_feed
 from jaxrl.training.job import Job
-from jaxrl.training.metrics import Metrics, merged, pool
-from jaxrl.training.reference import load_fixed
+from jaxrl.training.metrics import merged, pool
 from jaxrl.training.step import FrozenParams, Programs
 
 logger = leader_logger(__name__)
 
 
 def score_dataset(
-    programs: Programs, feed: Feed, dataset: Dataset, params: Params, fixed: FrozenParams, state: TrainerState
+    programs: Programs, feed: Feed, dataset: Dataset, params: Params, frozen: FrozenParams, state: TrainerState
 ) -> Predictions:
-    """The loss and the objective's metrics, with the whole dataset weighted as one batch, and what was generated."""
-    objective, policy, carry = programs.objective, merge(params, fixed.frozen), stopping.launch(programs.start_carry)
+    """Computes the loss and the metrics, with the whole dataset weighted as one batch, and the predictions."""
+    objective, policy = programs.objective, merge(params, frozen.policy)
+    carry = stopping.launch(programs.start_carry)
     weights: Counter[str] = Counter()
     totals: defaultdict[str, float] = defaultdict(float)
     statistics: dict[str, Statistic] = {}
@@ -52,10 +53,10 @@ def score_dataset(
         for name, term in losses.terms.items():
             totals[name] += float(term.total)
 
-    for number, examples in enumerate(in_batches(dataset.examples, objective.batch_size)):
+    for number, examples in enumerate(in_batches(dataset.examples, objective.setup.batch_size)):
         batch = feed.prepare(examples, number, training=False)(policy, state).batches[0]
         for microbatch in batch.microbatches:
-            arguments = carry, params, fixed, programs.place(microbatch), np.uint32(number)
+            arguments = carry, params, frozen, programs.place(microbatch), np.uint32(number)
             carry, losses = stopping.launch(programs.evaluate, *arguments)
             # One microbatch runs while the next is prepared.
             if queued:
@@ -63,13 +64,13 @@ def score_dataset(
             queued.append(losses)
         weights.update(batch.weights)
         if batch.rollout:
-            rollouts.append(replace(batch.rollout, samples=[]))
+            rollouts.append(batch.rollout)
     if queued:
         add_up(queued.pop())
     loss = sum(total / weights[name] for name, total in totals.items())
-    metrics = {"loss": float(loss)} | objective.summarise(rollouts) | pool([statistics])
+    metrics = {"loss": float(loss)} | rollout_metrics(rollouts) | pool([statistics])
     predictions = feed.predict(dataset, policy)
-    return Predictions(metrics | objective.derive(metrics) | predictions.metrics, predictions.lines)
+    return Predictions(metrics | objective.derived_metrics(metrics) | predictions.metrics, predictions.lines)
 
 
 def evaluate(
@@ -86,32 +87,36 @@ def evaluate(
     if (dataset := job.read("eval", eval_data=eval_data).get("eval")) is None:
         raise UserError("data.eval is not set, so there is nothing to score. Set it, or data.eval_fraction.")
     programs = job.programs(steps=1)
-    grid = job.grid(programs, dataset)
-    feed = make_feed(job, programs, grid, dataset)
+    shape = job.microbatch_shape(dataset)
+    feed = job.objective.make_feed(job.mesh, shape, [dataset])
     if predictions and not feed.predicts:
         raise UserError("--predictions has no effect here, as this evaluation generates no text. Leave it out.")
     identify_weights(job.pretrained, config.train.cache_dir)
     if run_dir is None:
         params = job.load_starting_weights(programs.abstract_state.params)
     else:
-        with description_of(run := RunFolder(run_dir)) as trained:
-            if trained.spec != job.model.spec:
-                raise UserError(f"{run_dir} did not start from a model like {config.model.name}. Use {run.config}.")
-        same_start = from_leader(lambda: job.pretrained.digest == run.manifest()["digests"]["model"])
-        if not same_start and programs.abstract_fixed.frozen:
-            raise UserError(f"{run_dir} did not start from {config.model.name}, whose frozen weights it needs.")
-        if _trained_part(job.model) != _trained_part(model_of(run)):
-            raise UserError(f"{run_dir} trained other weights than this config's model section. Use {run.config}.")
-        if not same_start and job.objective.reference:
-            logger.warning(
-                f"{run_dir} did not start from {config.model.name}, which is the reference for these scores."
-            )
-        params = restore_weights(run, job.model, job.mesh).trees["params"]
-    fixed, (dataset,) = load_fixed(job, programs, grid, [dataset])
-    metrics, lines = score_dataset(programs, feed, dataset, params, fixed, TrainerState(0, 1, 0.0))
+        params = _trained_weights(job, programs, RunFolder(run_dir))
+    frozen, (dataset,) = load_frozen(job, programs, shape, [dataset])
+    metrics, lines = score_dataset(programs, feed, dataset, params, frozen, TrainerState(0, 1, 0.0))
     if predictions:
         from_leader(lambda: write_lines(locate(predictions), lines))
     return metrics
+
+
+def _trained_weights(job: Job, programs: Programs, run: RunFolder) -> Params:
+    """Restores the newest weights of `run`, if it trained the model that `job` describes."""
+    name = job.config.model.name
+    with description_of(run) as trained:
+        if trained.spec != job.model.spec:
+            raise UserError(f"{run.path} did not start from a model like {name}. Use {run.config}.")
+    same_start = from_leader(lambda: job.pretrained.digest == run.manifest()["digests"]["model"])
+    if not same_start and programs.abstract_frozen.policy:
+        raise UserError(f"{run.path} did not start from {name}, whose frozen weights it needs.")
+    if _trained_part(job.model) != _trained_part(model_of(run)):
+        raise UserError(f"{run.path} trained other weights than this config's model section. Use {run.config}.")
+    if not same_start and REFERENCE in programs.auxiliary:
+        logger.warning(f"{run.path} did not start from {name}, which is the reference for these scores.")
+    return restore_weights(run, job.model, job.mesh).trees["params"]
 
 
 def _with_the_split_of(run: RunFolder, config: Config) -> Config:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxrl.errors import UserError
+from jaxrl.training.config import Config
 
 MOST_STEPS = 2**31 - 1
 """Compiled programs count in int32."""
@@ -41,20 +42,20 @@ _LARGEST = {
 }
 
 
-def refuse_absurd_sizes(settings: dict[str, Any]) -> None:
-    """Raises `UserError` for a number that is past its bound. `settings` are a valid config's, section by section."""
+def refuse_absurd_sizes(config: Config) -> None:
+    """Raises `UserError` for a number that is past its bound."""
     bounds = dict(_LARGEST)
     # Elsewhere the data decides the width of a row, and a huge `max_length` only means that nothing is cut.
-    if settings["objective"].get("layout") == "concatenated":
+    if config.objective.pads_to_max_length:
         bounds["data.max_length"] = bounds["data.row_length"]
-    for key, number in _numbers(settings, ""):
+    for key, number in _numbers(config.model_dump(), ""):
         default = _LARGEST_FLOAT if isinstance(number, float) else MOST_STEPS
         largest = next((bound for keys, bound in bounds.items() if fnmatch.fnmatchcase(key, keys)), default)
         if abs(number) > largest:
             raise UserError(f"{key} is {number!s:.40}, but its size can be {largest:,} at most. Lower it.")
         if 0 < abs(number) < _SMALLEST_FLOAT:
             raise UserError(f"{key} is {number}, which float32 would take for 0. Raise it.")
-    rows, length = settings["train"]["microbatch_size"] or 1, settings["data"]["row_length"] or 1
+    rows, length = config.train.microbatch_size or 1, config.data.row_length or 1
     if rows * length > _MOST_TOKENS_IN_A_MICROBATCH:
         raise UserError(
             f"train.microbatch_size times data.row_length is {rows * length:,} tokens for one device, but can be "

@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,10 +12,11 @@ import numpy as np
 from jaxrl.devices.hosts import leader_logger
 from jaxrl.errors import RunError
 from jaxrl.losses.weighted import Smallest, Statistic, WeightedSum
-from jaxrl.objectives.base import Batch, BatchStats, Losses, Objective
+from jaxrl.objectives.base import AnyObjective
+from jaxrl.objectives.batches import Batch, BatchStats, Losses
+from jaxrl.objectives.rollout import Rollout, rollout_metrics
+from jaxrl.runs.history import Metrics
 from jaxrl.training.step import Update
-
-Metrics = dict[str, float]
 
 logger = leader_logger(__name__)
 
@@ -49,14 +50,14 @@ class _Step(NamedTuple):
     number: int
     update: Update
     losses: list[Losses]
-    work: BatchStats
-    rollout: Any
+    stats: BatchStats
+    rollout: Rollout | None
 
 
 class Meter:
     """Holds the results of steps on the device until they are logged, so that the host can run ahead."""
 
-    def __init__(self, objective: Objective[Any], tokens: int, peak_flops: float | None, max_nonfinite: int) -> None:
+    def __init__(self, objective: AnyObjective, tokens: int, peak_flops: float | None, max_nonfinite: int) -> None:
         """`tokens` were trained on before."""
         self.tokens = tokens
         self._objective, self._peak_flops, self._max_nonfinite = objective, peak_flops, max_nonfinite
@@ -69,16 +70,16 @@ class Meter:
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        """Leaves evaluation and saving out of the next `step_time`."""
+        """Leaves what has happened since the last step, such as an evaluation, out of the next `step_time`."""
         self._started = time.perf_counter()
 
     @property
     def has_steps(self) -> bool:
         return bool(self._steps)
 
-    def add(self, number: int, update: Update, losses: list[Losses], batch: Batch) -> None:
-        self._steps.append(_Step(number, update, losses, batch.work, batch.rollout))
-        self.tokens += batch.work.tokens
+    def add(self, number: int, update: Update, losses: list[Losses], batch: Batch[object]) -> None:
+        self._steps.append(_Step(number, update, losses, batch.stats, batch.rollout))
+        self.tokens += batch.stats.tokens
 
     def read(self) -> Metrics:
         """Waits for the devices, and averages the steps since the last call."""
@@ -87,20 +88,20 @@ class Meter:
         self._steps = []
         seconds = time.perf_counter() - self._started
         applied = [step for step in steps if self._was_applied(step)]
-        work = BatchStats(*(float(total) for total in np.sum([step.work for step in steps], axis=0, dtype=float)))  # type: ignore[arg-type]
+        stats = BatchStats(*map(sum, zip(*(step.stats for step in steps), strict=True)))
         metrics = {
             "loss": _mean([step.update.loss for step in applied]),
             "grad_norm": _mean([step.update.grad_norm for step in applied]),
             "learning_rate": float(steps[-1].update.learning_rate),
-            **self._objective.summarise([step.rollout for step in steps]),
+            **rollout_metrics([step.rollout for step in steps if step.rollout]),
             **pool(part.metrics for step in applied for part in step.losses),
             "num_tokens": self.tokens,
             "step_time": seconds / len(steps),
-            "tokens_per_second": work.tokens / seconds,
-            "model_flops_per_second": self._objective.forward_passes * work.forward_flops / seconds,
-            "padding_fraction": 1 - work.used_slots / work.slots if work.slots else 0.0,
+            "tokens_per_second": stats.tokens / seconds,
+            "model_flops_per_second": self._objective.training_flops(stats) / seconds,
+            "padding_fraction": 1 - stats.used_slots / stats.slots if stats.slots else 0.0,
         }
-        metrics |= self._objective.derive(metrics)
+        metrics |= self._objective.derived_metrics(metrics)
         if self._peak_flops:
             metrics["mfu"] = metrics["model_flops_per_second"] / self._peak_flops
         if len(applied) < len(steps):

@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, ArrayLike, Float, Int, Key
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
 
 from jaxrl.devices import stopping
-from jaxrl.devices.placement import on_devices, shardings_of
+from jaxrl.devices.placement import on_devices, replicated, row_sharding, shardings_of
 from jaxrl.devices.platform import platform_of
-from jaxrl.devices.sharding import RULES
 from jaxrl.models.base import Params, merge
-from jaxrl.objectives.base import Batch, Context, Losses, Microbatch, Objective
+from jaxrl.objectives.base import AnyObjective
+from jaxrl.objectives.batches import Batch, Carry, Context, Losses, Microbatch, evaluation_key, training_keys
 
 
 class State(NamedTuple):
@@ -31,15 +31,16 @@ class State(NamedTuple):
 class FrozenParams(NamedTuple):
     """The weights that no step changes."""
 
-    frozen: Params
-    reference: Params | None
-    """The starting values of the trained weights. With the frozen ones, they make the reference model."""
+    policy: Params
+    """Those of the model that is trained."""
+    auxiliary: dict[str, Params]
+    """Those of each auxiliary model that is held, less any that it shares with the policy."""
 
 
 class Accumulator(NamedTuple):
     loss: Float[Array, ""]
     grads: Params
-    carry: Any
+    carry: Carry
     """The objective's, which outlasts the step."""
 
 
@@ -53,24 +54,25 @@ class Programs:
     """Each method that is jitted here compiles once, when it is first called."""
 
     def __init__(
-        self, objective: Objective[Any], optimizer: optax.GradientTransformation, schedule: optax.Schedule, mesh: Mesh
+        self, objective: AnyObjective, optimizer: optax.GradientTransformation, schedule: optax.Schedule, mesh: Mesh
     ) -> None:
         self.objective, self.optimizer, self.schedule, self.mesh = objective, optimizer, schedule, mesh
-        self.everywhere = NamedSharding(mesh, PartitionSpec())
-        self.by_rows = NamedSharding(mesh, PartitionSpec(RULES["batch"]))
+        self.everywhere, self.by_rows = replicated(mesh), row_sharding(mesh)
+        self.auxiliary = objective.auxiliary_models()
         self._queued: Losses | None = None
 
-        model = objective.model
+        model = objective.setup.model
         params, _ = model.split(model.abstract_params(mesh))
         self.abstract_state = State(params, self._abstract_optimizer(params))
         scalar: Any = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.everywhere)
-        self.abstract_accumulator = Accumulator(scalar, params, objective.abstract_carry(mesh))
-        self.abstract_reference, frozen = model.split(model.abstract_params(mesh, model.dtype))
-        self.abstract_fixed = FrozenParams(frozen, self.abstract_reference if objective.reference == "held" else None)
+        self.abstract_accumulator = Accumulator(scalar, params, objective.format.abstract_carry(mesh))
+        _, frozen = model.split(model.abstract_params(mesh, model.dtype))
+        held = {name: self.abstract_auxiliary(name) for name, each in self.auxiliary.items() if not each.precompute}
+        self.abstract_frozen = FrozenParams(frozen, held)
         state, accumulator = shardings_of(self.abstract_state), shardings_of(self.abstract_accumulator)
 
         # XLA may skip a rounding to bfloat16 in the policy and not in its reference, and the two then differ by noise.
-        exact = {"xla_allow_excess_precision": False} if objective.reference and model.dtype != jnp.float32 else None
+        exact = {"xla_allow_excess_precision": False} if self.auxiliary and model.dtype != jnp.float32 else None
         jit = partial(model.jit, mesh=mesh, compiler_options=exact)
         self.start_optimizer = jit(optimizer.init, out_shardings=state.optimizer)
         self.start_accumulator = jit(self._start_accumulator, out_shardings=accumulator)
@@ -88,16 +90,30 @@ class Programs:
         )
         self.start_carry = jit(lambda: self._start_accumulator().carry, out_shardings=accumulator.carry)
         self.evaluate = jit(self._evaluate, out_shardings=(accumulator.carry, self.everywhere))
-        self.answer_logps = jit(objective.answer_logps, out_shardings=self.everywhere)
+        self.precompute = {
+            name: jit(each.precompute, out_shardings=self.everywhere)
+            for name, each in self.auxiliary.items()
+            if each.precompute
+        }
+
+    def abstract_auxiliary(self, name: str) -> Params:
+        """The weights of that auxiliary model that are its own."""
+        model = self.auxiliary[name].model
+        params = model.abstract_params(self.mesh, model.dtype)
+        return model.split(params)[0] if self._shares_frozen_weights(name) else params
+
+    def whole_auxiliary(self, name: str, own: Params, policy_frozen: Params) -> Params:
+        """All the weights of that auxiliary model."""
+        return merge(own, policy_frozen) if self._shares_frozen_weights(name) else own
 
     def add_batch(
-        self, accumulator: Accumulator, state: State, fixed: FrozenParams, batch: Batch, step: int = 0
+        self, accumulator: Accumulator, state: State, frozen: FrozenParams, batch: Batch[object], step: int = 0
     ) -> tuple[Accumulator, list[Losses]]:
         """Queues the microbatches, each while the one before it runs, and does not wait for the last."""
         weights = {name: np.float32(weight) for name, weight in batch.weights.items()}
         parts = []
         for index, microbatch in enumerate(batch.microbatches):
-            arguments = accumulator, state, fixed, self.place(microbatch), weights, np.array([step, index], np.uint32)
+            arguments = accumulator, state, frozen, self.place(microbatch), weights, np.array([step, index], np.uint32)
             # A step can be given up half-way, unless it has already changed the carry.
             if index == 0 or accumulator.carry is None:
                 accumulator, losses = stopping.launch(self.accumulate, *arguments)
@@ -109,18 +125,12 @@ class Programs:
             parts.append(losses)
         return accumulator, parts
 
-    def place(self, microbatch: Microbatch) -> Microbatch:
+    def place(self, microbatch: Microbatch[object]) -> Microbatch[object]:
         """Puts this host's part of a microbatch on its devices."""
         return Microbatch(on_devices(microbatch.rows, self.by_rows), on_devices(microbatch.shared, self.everywhere))
 
-    def local_rows(self, rows: int) -> tuple[int, ...]:
-        """Which of a microbatch's rows this host's devices hold."""
-        shards = self.by_rows.addressable_devices_indices_map((rows,)).values()
-        return tuple(sorted({row for index in shards if index for row in range(rows)[index[0]]}))
-
-    def keys(self, step: Int[ArrayLike, ""]) -> Key[Array, "2"]:
-        """`Context.key`, and the source of the dropout keys, after that many steps."""
-        return jax.random.split(self._key(step, training=True))
+    def _shares_frozen_weights(self, name: str) -> bool:
+        return self.auxiliary[name].pretrained is self.objective.setup.pretrained
 
     def _start_accumulator(self) -> Accumulator:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.abstract_accumulator)
@@ -129,15 +139,15 @@ class Programs:
         self,
         accumulator: Accumulator,
         state: State,
-        fixed: FrozenParams,
-        microbatch: Microbatch,
+        frozen: FrozenParams,
+        microbatch: Microbatch[object],
         weights: Mapping[str, Float[Array, ""]],
         number: Int[Array, "2"],
     ) -> tuple[Accumulator, Losses]:
         """`number` is that of the step and of its microbatch."""
-        key, dropout_key = self.keys(number[0])
-        context = Context(None, key, jax.random.fold_in(dropout_key, number[1]), accumulator.carry)
-        loss_of = self._loss_function(fixed, microbatch, context)
+        key, dropout_key = training_keys(self.objective.setup.seed, number[0])
+        context = Context({}, key, jax.random.fold_in(dropout_key, number[1]), accumulator.carry)
+        loss_of = self._loss_function(frozen, microbatch, context)
 
         def share_of_loss(params: Params) -> tuple[Float[Array, ""], Losses]:
             losses = loss_of(params)
@@ -152,21 +162,20 @@ class Programs:
         return Accumulator(accumulator.loss + loss, grads, losses.carry), losses._replace(carry=None)
 
     def _evaluate(
-        self, carry: Any, params: Params, fixed: FrozenParams, microbatch: Microbatch, number: Int[Array, ""]
-    ) -> tuple[Any, Losses]:
-        context = Context(None, self._key(number, training=False), None, carry)
-        losses = self._loss_function(fixed, microbatch, context)(params)
+        self, carry: Carry, params: Params, frozen: FrozenParams, microbatch: Microbatch[object], number: Int[Array, ""]
+    ) -> tuple[Carry, Losses]:
+        context = Context({}, evaluation_key(self.objective.setup.seed, number), None, carry)
+        losses = self._loss_function(frozen, microbatch, context)(params)
         return losses.carry, losses._replace(carry=None)
 
     def _loss_function(
-        self, fixed: FrozenParams, microbatch: Microbatch, context: Context
+        self, frozen: FrozenParams, microbatch: Microbatch[object], context: Context
     ) -> Callable[[Params], Losses]:
-        microbatch = microbatch._replace(rows=self.objective.model.precompute(fixed.frozen, microbatch.rows))
-        context = context._replace(reference=fixed.reference and merge(fixed.reference, fixed.frozen))
-        return lambda params: self.objective.loss(merge(params, fixed.frozen), microbatch, context)
-
-    def _key(self, number: Int[ArrayLike, ""], training: bool) -> Key[Array, ""]:
-        return jax.random.fold_in(jax.random.fold_in(jax.random.key(np.uint32(self.objective.seed)), training), number)
+        """The objective's loss as a function of the trained weights alone."""
+        microbatch = microbatch._replace(rows=self.objective.setup.model.precompute(frozen.policy, microbatch.rows))
+        auxiliary = {name: self.whole_auxiliary(name, own, frozen.policy) for name, own in frozen.auxiliary.items()}
+        context = context._replace(auxiliary=auxiliary)
+        return lambda params: self.objective.loss(merge(params, frozen.policy), microbatch, context)
 
     def _update(
         self, state: State, accumulator: Accumulator, step: Int[Array, ""]

@@ -12,9 +12,9 @@ import jaxrl
 from jaxrl import harmless
 from jaxrl.devices import runtime
 from jaxrl.errors import TransientError
+from jaxrl.pages import report
 from jaxrl.runs import log
 from jaxrl.runs.checkpoints import saved_steps
-from jaxrl.tools.pages import report
 from tests import tiny
 from tests.runs.cloud_storage import failure
 from tests.runs.test_cloud_storage import RUN

@@ -11,7 +11,7 @@ from pathlib import Path
 import jaxrl
 from docs.reference import COMMANDS, choices_of, default_of, fields_of
 from jaxrl.losses import dpo, grpo
-from jaxrl.objectives import OBJECTIVES
+from jaxrl.objectives import CONFIGS
 from jaxrl.objectives.dpo.config import REFERENCE_FREE, SFT_TERM
 from jaxrl.objectives.grpo.config import BUILT_IN
 
@@ -57,8 +57,8 @@ def command_lines():
 def config_lines():
     """With the defaults: a stored config names every key, and a key that is unread must be at its default."""
     fields = dict(fields_of(jaxrl.Config))
-    for name, objective in OBJECTIVES.items():
-        fields |= dict(fields_of(objective.config_class, f"objective[{name}]."))
+    for name, objective in CONFIGS.items():
+        fields |= dict(fields_of(objective, f"objective[{name}]."))
         yield f"config objective[{name}] has the learning rate {objective.default_learning_rate}"
     for key, field in fields.items():
         yield f"config {key} is required" if field.is_required() else f"config {key}={default_of(field)}"

@@ -4,7 +4,7 @@ import typing
 import pytest
 
 from jaxrl import UserError
-from jaxrl.objectives import OBJECTIVES
+from jaxrl.objectives import CONFIGS
 from jaxrl.training.config_file import _section_in, load_config, section_classes
 from jaxrl.training.optimizer import OptimizerConfig, make_schedule
 
@@ -25,7 +25,7 @@ def numeric_keys(section, name):
             yield f"{name}.{key}"
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("objective", CONFIGS)
 def test_every_numeric_key_refuses_an_absurd_value_by_name(objective):
     keys = [key for name, section in section_classes(objective).items() for key in numeric_keys(section, name)]
     assert "optimizer.warmup_steps" in keys

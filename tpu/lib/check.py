@@ -18,10 +18,11 @@ from jaxrl.data.sources import open_sources
 from jaxrl.errors import UserError, suggest
 from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.pretrained import Pretrained
-from jaxrl.objectives import objective_for
+from jaxrl.objectives import objective_class
 from jaxrl.storage import is_remote
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import load_config
+from jaxrl.user_code import UserCode
 
 logger = logging.getLogger("jaxrl.check")
 
@@ -42,9 +43,9 @@ def check_config(config: Config, copies: Sequence[str], zone: str) -> None:
         for source in getattr(config.data, role) or ():
             if is_here(source.path):
                 open_sources(source, role)
-    for path, function in reward_functions(config):
-        if is_here(path):
-            check_reward(path, function)
+    for code in user_code(config):
+        if is_here(code.path):
+            check_defined(code)
     check_model(config.model, config.objective.name)
 
 
@@ -61,16 +62,13 @@ def named_paths(config: Config) -> Iterator[tuple[str, str]]:
                 yield f"data.{role}", source.path
             elif source.path.startswith("tfds:") and source.data_dir and is_here(source.data_dir):
                 yield f"data.{role}.data_dir", source.data_dir
-    for path, _ in reward_functions(config):
-        yield "objective.rewards", path
+    for code in user_code(config):
+        yield code.key, code.path
 
 
-def reward_functions(config: Config) -> Iterator[tuple[str, str]]:
-    """The file and the name of each reward that is not built in."""
-    for reward in getattr(config.objective, "rewards", ()):
-        path, _, function = reward.name.rpartition(":")
-        if path:
-            yield path, function
+def user_code(config: Config) -> list[UserCode]:
+    """The user's own rewards, losses and callbacks."""
+    return [*config.objective.user_code, *config.train.user_code]
 
 
 def is_hub_id(name: str) -> bool:
@@ -115,10 +113,10 @@ def top_level_names(path: str) -> list[str]:
         raise UserError(f"{path} line {error.lineno}: {error.msg}. Mend that line.") from error
 
 
-def check_reward(path: str, function: str) -> None:
-    names = top_level_names(path)
-    if function not in names and b"import *" not in Path(path).read_bytes():
-        raise UserError(f"objective.rewards: {path} has no function {function}. {suggest(function, names)}")
+def check_defined(code: UserCode) -> None:
+    names = top_level_names(code.path)
+    if code.name not in names and b"import *" not in Path(code.path).read_bytes():
+        raise UserError(f"{code.key}: {code.path} has no {code.kind} {code.name}. {suggest(code.name, names)}")
 
 
 def check_model(model: ModelConfig, objective: str) -> None:
@@ -136,7 +134,7 @@ def check_model(model: ModelConfig, objective: str) -> None:
             model = model.model_copy(update={"name": folder})
         if is_hub_id(model.name) or is_here(model.name):
             pretrained = Pretrained(model)
-            objective_for(objective, pretrained)
+            objective_class(objective, pretrained)
             pretrained.model("tpu")
 
 

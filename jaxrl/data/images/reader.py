@@ -31,14 +31,6 @@ class ImageReader:
     def template_takes_parts(self) -> bool:
         return takes_parts(self.pretrained.tokenizer)
 
-    @property
-    def row_limits(self) -> DataConfig:
-        """The config with limits on what the model sees, which under `text_only` leave room for the largest image."""
-        if self.config.image_length_mode == "total":
-            return self.config
-        limits = self.config.model_dump(include={"max_length", "max_prompt_length"}, exclude_none=True)
-        return self.config.model_copy(update={key: x + self.tiler.most_tokens - 1 for key, x in limits.items()})
-
     def layout(self, picture: ImageInfo) -> ImageTokens:
         return self.tiler.layout(picture.width, picture.height, picture.tiling)
 

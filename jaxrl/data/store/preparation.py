@@ -50,10 +50,12 @@ class Preparation:
 
     kind: str
     encoder: Encoder
-    encode: Callable[[Record, Encoder], Draft]
+    encode: Callable[[Record], Draft]
     checked: Callable[[Example, Record], Example]
     size: Callable[[Example], int]
     skip_bad_rows: bool
+    key: str
+    """What the examples follow from, beside the code, the tokenizer and the `data` section. It names their cache."""
 
     def write(self, sources: Sequence[Source], renaming: Renaming, writer: StoreWriter) -> Store:
         reports = [FileReport(source.name, source.unit) for source in sources]
@@ -129,7 +131,7 @@ class Preparation:
             # Even if this record is dropped, the outcome depends on files that may change.
             if any(map(row.has, IMAGE_FIELDS)):
                 writer.forbid_reuse()
-            return _Drafted(row, shape, self.encode(row, self.encoder))
+            return _Drafted(row, shape, self.encode(row))
         except (Dropped, UserError) as cause:
             return _Lost(row.number, cause)
 

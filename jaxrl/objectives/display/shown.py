@@ -42,8 +42,10 @@ class Part:
         if not kept:
             return ""
         trained, cut = self.count("trained"), self.count("cut")
-        notes = ", ".join([f"{trained:,} trained"] * (0 < trained < kept) + [f"{cut:,} cut"] * bool(cut))
-        return f"{kept:,} ({notes})" if notes else f"{kept:,}"
+        notes = [f"{trained:,} trained"] if 0 < trained < kept else []
+        if cut:
+            notes.append(f"{cut:,} cut")
+        return f"{kept:,} ({', '.join(notes)})" if notes else f"{kept:,}"
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class Histogram:
 
 
 @dataclass(frozen=True)
-class Layout:
+class LayoutCost:
     name: str
     overrides: list[str]
     """What turns the config into this layout. Empty for the config's own."""
@@ -181,7 +183,7 @@ class Inspection:
     flagged_rows: list[Row]
     """The first record of each finding that is still trained on."""
     histograms: list[Histogram]
-    layouts: list[Layout]
+    layouts: list[LayoutCost]
     measured_steps: int
 
     @property
@@ -191,7 +193,7 @@ class Inspection:
     @property
     def scope_of_padding(self) -> str:
         steps, rows = counted(self.measured_steps, "step"), counted(self.microbatch_rows, "row")
-        sampled = ", with every completion at full length" * (self.objective == "grpo")
+        sampled = ", with every completion at full length" if self.objective == "grpo" else ""
         return f"over the first {steps}, in microbatches of {rows}{sampled}"
 
     def as_json(self) -> str:

@@ -1,10 +1,12 @@
 """Token ids as the tokens that are shown."""
 
 import itertools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from jaxrl.data.example import Cut
+import jax
+
+from jaxrl.data.example import Cut, Example
 from jaxrl.objectives.display.shown import Kind, Token
 
 if TYPE_CHECKING:
@@ -13,6 +15,23 @@ if TYPE_CHECKING:
 _LONGEST_CUT = 200
 _BYTES_IN_A_CHARACTER = 4
 _RUNS = ("image", "sampled", "padding")
+
+
+T = TypeVar("T")
+
+
+class Member(NamedTuple):
+    """An example of a batch, and the file and line that it came from."""
+
+    example: Example
+    place: str
+
+
+def single_rows(rows: T) -> Iterator[T]:
+    """Each row of a tree of arrays, as a tree of the same form."""
+    leaves, structure = jax.tree.flatten(rows)
+    for row in range(len(leaves[0])):
+        yield structure.unflatten([leaf[row : row + 1] for leaf in leaves])
 
 
 class Speller:

@@ -7,8 +7,9 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, model_validator
 from jaxrl.data.config import DataConfig
 from jaxrl.errors import suggest
 from jaxrl.losses.dpo import VARIANTS, check_dpo_options
-from jaxrl.objectives.base import ObjectiveConfig
+from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.settings import listed
+from jaxrl.user_code import UserCode, names_user_code
 
 SFT_TERM = "sft"
 REFERENCE_FREE = ("simpo", "orpo", "cpo")
@@ -19,7 +20,8 @@ class DPOConfig(ObjectiveConfig):
     beta: float = Field(0.1, gt=0)
     """How tightly the policy is held to the reference; the rewards' scale in `simpo` and `cpo`; lambda in `orpo`."""
     loss_type: Annotated[tuple[str, ...], BeforeValidator(listed)] = Field(("sigmoid",), min_length=1)
-    """One loss, or a list to add up. `sft` is a cross-entropy, and `simpo`, `orpo` and `cpo` need no reference."""
+    """One loss, or a list to add up. `sft` is a cross-entropy, and `simpo`, `orpo` and `cpo` need no reference.
+    `file.py:function` is a loss of your own."""
     loss_weights: Annotated[tuple[NonNegativeFloat, ...] | None, BeforeValidator(listed)] = None
     """One weight for each loss; by default all are 1."""
     label_smoothing: float = 0.0
@@ -41,7 +43,24 @@ class DPOConfig(ObjectiveConfig):
     precompute_ref_log_probs: bool = False
     """Scores the data with the reference once, and caches that, so that no second model is held."""
 
+    default_learning_rate = 1e-6
     free_on_resume = ("layout", "precompute_ref_log_probs")
+
+    @property
+    def needs_whole_batch(self) -> bool:
+        return any(VARIANTS[name].sorts_batch for name in self.loss_type if name in VARIANTS)
+
+    @property
+    def pads_to_max_length(self) -> bool:
+        return self.layout == "concatenated"
+
+    @property
+    def custom_losses(self) -> dict[str, UserCode]:
+        return {name: UserCode.parse("objective.loss_type", name) for name in filter(names_user_code, self.loss_type)}
+
+    @property
+    def user_code(self) -> list[UserCode]:
+        return list(self.custom_losses.values())
 
     @property
     def weights(self) -> dict[str, float]:
@@ -58,11 +77,14 @@ class DPOConfig(ObjectiveConfig):
 
     def options(self, loss_type: str) -> dict[str, Any]:
         """The options of `dpo_loss` for one loss of the mixture. Each gets only those that it reads."""
-        keys = ["beta", "f_divergence_type"]
-        keys += ["label_smoothing"] * VARIANTS[loss_type].uses_smoothing
-        keys += ["f_alpha_divergence_coef"] * (self.f_divergence_type == "alpha_divergence")
-        keys += ["discopop_tau"] * (loss_type == "discopop")
-        return {"loss_type": loss_type} | {key: getattr(self, key) for key in keys}
+        is_read = {
+            "beta": True,
+            "f_divergence_type": True,
+            "label_smoothing": VARIANTS[loss_type].uses_smoothing,
+            "f_alpha_divergence_coef": self.f_divergence_type == "alpha_divergence",
+            "discopop_tau": loss_type == "discopop",
+        }
+        return {"loss_type": loss_type} | {key: getattr(self, key) for key, read in is_read.items() if read}
 
     @model_validator(mode="after")
     def _check_losses(self) -> Self:
@@ -72,8 +94,8 @@ class DPOConfig(ObjectiveConfig):
                 check_dpo_options(name, self.beta, smoothing, self.f_divergence_type)
             elif name in REFERENCE_FREE:
                 check_dpo_options("sigmoid", self.beta, self.label_smoothing, self.f_divergence_type)
-            else:
-                known = [*VARIANTS, *REFERENCE_FREE, SFT_TERM]
+            elif not names_user_code(name):
+                known = [*VARIANTS, *REFERENCE_FREE, SFT_TERM, "file.py:function"]
                 raise ValueError(f"loss_type {name!r} is unknown. {suggest(name, known)}")
         if len(set(self.loss_type)) < len(self.loss_type):
             raise ValueError("loss_type names a loss twice. Name it once, and set loss_weights.")

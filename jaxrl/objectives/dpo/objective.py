@@ -1,132 +1,155 @@
-"""DPO for decoders, with both answers of a pair in one forward pass."""
+"""DPO for decoders and for encoder-decoders. Either scores both answers of a pair in one forward pass."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxrl.collate.pairs import concatenated_inputs
-from jaxrl.collate.rows import PADDING, PROMPT, Packed, decoder_rows, sum_by_answer
-from jaxrl.data.batching.packing import MicrobatchShape, RowMembers, fill_rows
+from jaxrl.collate.rows import PADDING, PROMPT, decoder_rows, sum_by_answer
+from jaxrl.collate.seq2seq import Seq2SeqRows
 from jaxrl.data.example import Example
 from jaxrl.data.records.pairs import read_pair
 from jaxrl.data.records.record import Record
+from jaxrl.data.seq2seq.fields import plain_text
 from jaxrl.data.text.drafts import Draft
-from jaxrl.data.text.encoding import Encoder
+from jaxrl.errors import UserError
+from jaxrl.losses.weighted import WeightedSum
 from jaxrl.models.base import Params
-from jaxrl.objectives.base import Batch, Microbatch, blank_example
-from jaxrl.objectives.dpo.base import PreferenceObjective
+from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.models.seq2seq.model import EncoderDecoder
+from jaxrl.objectives.base import REFERENCE, AuxiliaryModel, F, Objective
+from jaxrl.objectives.batches import Context, Losses, Microbatch
 from jaxrl.objectives.dpo.config import DPOConfig
-from jaxrl.objectives.formats.decoder import DecoderObjective
+from jaxrl.objectives.dpo.terms import load_custom_losses, preference_losses
+from jaxrl.objectives.formats.decoder import DecoderFormat
+from jaxrl.objectives.formats.encoder_decoder import EncoderDecoderFormat
+from jaxrl.objectives.formats.pairs import PAIR, ConcatenatedFormat, SharedPromptFormat
+from jaxrl.objectives.setup import Setup
 from jaxrl.ops.masking import IGNORE
 from jaxrl.ops.output_head import TokenScores
 
+_PROMPT_PART = 2
 
-class DPO(DecoderObjective[DPOConfig], PreferenceObjective):
-    @property
-    def encoding_key(self) -> str:
-        return self.config.layout
+
+class DPO(Objective[DPOConfig, F]):
+    """From the scores of a batch's pairs to its loss. A subclass scores them."""
+
+    record_kind = "preference"
+
+    def __init__(self, config: DPOConfig, setup: Setup[Any]) -> None:
+        super().__init__(config, setup)
+        self._custom_losses = load_custom_losses(config)
+
+    @abstractmethod
+    def score(self, params: Params, rows: Any) -> tuple[TokenScores, Float[Array, "pairs parts"]]:
+        """Each score summed over an answer, and the answers' lengths. All are 0 for pairs that `rows` lack.
+
+        Where the prompt is scored too, it follows the two answers.
+        """
+
+    def answer_logps(self, params: Params, microbatch: Microbatch[Any]) -> Float[Array, "pairs 2"]:
+        return self.score(params, microbatch.rows)[0].logps[:, :2]
+
+    def term_weights(self, examples: Sequence[Example]) -> dict[str, float]:
+        chosen_tokens = sum(int(example.trained[: len(example.answers[0])].sum()) for example in examples)
+        return {"pairs": len(examples), "chosen_tokens": chosen_tokens}
+
+    def loss(self, params: Params, microbatch: Microbatch[Any], context: Context) -> Losses:
+        if self.config.is_reference_free:
+            ref_logps = None
+        elif self.config.precompute_ref_log_probs:
+            ref_logps = jnp.asarray(microbatch.shared[REFERENCE])
+        else:
+            ref_logps = self.answer_logps(context.auxiliary[REFERENCE], microbatch)
+        scores, lengths = self.score(params, microbatch.rows)
+        prompt_nll = None
+        if lengths.shape[1] > _PROMPT_PART:
+            prompt_nll = WeightedSum(-scores.logps[:, _PROMPT_PART].sum(), lengths[:, _PROMPT_PART].sum())
+        answers = TokenScores(*(values[:, :2] for values in scores))
+        return preference_losses(self.config, self._custom_losses, answers, lengths[:, :2], ref_logps, prompt_nll)
+
+    def auxiliary_models(self) -> dict[str, AuxiliaryModel]:
+        if self.config.is_reference_free:
+            return {}
+        precompute = self.answer_logps if self.config.precompute_ref_log_probs else None
+        freed_by = "objective.precompute_ref_log_probs=true"
+        return {REFERENCE: AuxiliaryModel(self.setup.pretrained, self.setup.model, precompute, freed_by)}
+
+    def resume_facts(self) -> dict[str, list[str] | list[int]]:
+        return {"losses": [loss.version for loss in self._custom_losses.values()]} if self._custom_losses else {}
+
+
+class DecoderDPO(DPO[DecoderFormat[Any]]):
+    model_class = LanguageModel
+
+    def make_format(self) -> DecoderFormat[Any]:
+        if self.config.layout == "concatenated":
+            return ConcatenatedFormat(self.setup, self._scores_prompt)
+        return SharedPromptFormat(self.setup, self._scores_prompt)
+
+    def encode(self, record: Record) -> Draft:
+        return self.format.encoder.answers(record, *read_pair(record))
+
+    def term_weights(self, examples: Sequence[Example]) -> dict[str, float]:
+        weights = super().term_weights(examples)
+        if self._scores_prompt:
+            placeholders = self.format.model.never_sampled
+            prompts = sum(np.isin(example.prompt[1:], placeholders, invert=True).sum() for example in examples)
+            weights["prompt_and_chosen_tokens"] = prompts + weights["chosen_tokens"]
+        return weights
+
+    def score(self, params: Params, rows: Any) -> tuple[TokenScores, Float[Array, "pairs parts"]]:
+        packed = self.format.packed(rows)
+        inputs = decoder_rows(packed)
+        part = jnp.where(packed.answer == PROMPT, _PROMPT_PART, packed.answer)
+        parts = packed._replace(answer=part, trained=inputs.targets != IGNORE)
+        *sums, lengths = (
+            sum_by_answer(values, parts, self.setup.batch_size, 3 if self._scores_prompt else 2)
+            for values in (*self.format.model.score(params, inputs), jnp.ones(packed.tokens.shape))
+        )
+        return TokenScores(*sums), lengths
 
     @property
     def _scores_prompt(self) -> bool:
         """ORPO's cross-entropy covers a decoder's prompt, as it does in TRL."""
         return "orpo" in self.config.loss_type and not self.config.orpo_completion_only
 
-    @property
-    def _concatenates(self) -> bool:
-        return self.config.layout == "concatenated"
 
-    @property
-    def packs(self) -> bool:
-        return self.data.packing and not self._concatenates
+class EncoderDecoderDPO(DPO[EncoderDecoderFormat]):
+    """The encoder reads a prompt once. There is no dropout, so that the policy starts out equal to the reference."""
 
-    @property
-    def fixed_row_length(self) -> int | None:
-        return self.data.max_length if self._concatenates else self.data.row_length
+    model_class = EncoderDecoder
 
-    def slots(self, example: Example) -> int:
-        return max(map(len, _apart([example]))) if self._concatenates else len(example)
+    def make_format(self) -> EncoderDecoderFormat:
+        if self.config.changed("layout"):
+            raise UserError("objective.layout has no effect: an encoder-decoder reads each prompt once. Leave it out.")
+        return EncoderDecoderFormat(self.setup, PAIR)
 
-    def encode(self, record: Record, encoder: Encoder) -> Draft:
-        return encoder.answers(record, *read_pair(record))
+    def encode(self, record: Record) -> Draft:
+        encoder = self.format.encoder
+        encoder.refuse_unread_languages(record)
+        prompt, answers = read_pair(record)
+        parts = replace(record, fields={"prompt": prompt, **answers})
 
-    def largest_example(self, row_length: int) -> Example:
-        longest = min(self.data.max_length, row_length - (not self._concatenates))
-        answer = longest // 2 if self._concatenates else min(longest - 1, row_length - longest)
-        return blank_example(longest - answer, answer, answer)
+        def note_equal_answers(example: Example) -> Example:
+            if np.array_equal(example.answers[0], example.answers[1]):
+                equal = answers["chosen"] == answers["rejected"] or not any(cut.part for cut in example.cuts)
+                record.notes.add("the answers are equal" if equal else "the answers differ only after the cut")
+            return example
 
-    def collate(self, examples: Sequence[Example], grid: MicrobatchShape) -> Batch:
-        shared, weights = self.about_pairs(examples)
-        if not self._concatenates:
-            return self.packed_batch(examples, grid, shared, weights)
-        apart, parts = _apart(examples), grid.deal([[number] for number in range(len(examples))])
-        microbatches = [Microbatch(self._side_by_side(apart, part, grid), shared) for part in parts]
-        return Batch(microbatches, weights, self.measure(apart, slots=2 * len(parts) * grid.rows * grid.length))
+        return encoder.texts(record, *(plain_text(parts, name) for name in parts.fields)).then(note_equal_answers)
 
-    def about_pairs(self, examples: Sequence[Example]) -> tuple[dict[str, Any], dict[str, float]]:
-        shared, weights = super().about_pairs(examples)
-        if self._scores_prompt:
-            prompts = sum(np.isin(x.prompt[1:], self.model.never_sampled, invert=True).sum() for x in examples)
-            weights["prompt_and_chosen_tokens"] = prompts + weights["chosen_tokens"]
-        return shared, weights
-
-    def packed(self, rows: Any) -> Packed:
-        packed = self._stacked(rows) if self._concatenates else rows
-        return self._with_prompts_trained(packed) if self._scores_prompt else packed
-
-    def score(self, params: Params, rows: Any) -> tuple[TokenScores, Float[Array, "pairs parts"]]:
-        packed = self.packed(rows)
-        inputs = decoder_rows(packed)
-        part = jnp.where(packed.answer == PROMPT, 2, packed.answer)
-        parts = packed._replace(answer=part, trained=inputs.targets != IGNORE)
+    def score(self, params: Params, rows: Seq2SeqRows) -> tuple[TokenScores, Float[Array, "pairs 2"]]:
+        assert rows.targets is not None
+        batch_size = self.setup.batch_size
+        scores = self.format.model.score(params, *self.format.forward(params, rows))
+        pairs = jnp.where(rows.ids == PADDING, batch_size, rows.ids)
         *sums, lengths = (
-            sum_by_answer(x, parts, self.batch_size, 2 + self._scores_prompt)
-            for x in (*self.model.score(params, inputs), jnp.ones(packed.tokens.shape))
+            jnp.zeros((batch_size, 2)).at[pairs].add(values.sum(-1, dtype=jnp.float32), mode="drop")
+            for values in (*scores, rows.targets.mask)
         )
         return TokenScores(*sums), lengths
-
-    def _with_prompts_trained(self, packed: Packed) -> Packed:
-        """Each prompt counts once, and without its images' placeholders, which the model never predicts."""
-        prompts = (packed.answer == PROMPT) & ~jnp.isin(packed.tokens, jnp.array(self.model.never_sampled, int))
-        if self._concatenates:
-            prompts = prompts.at[len(prompts) // 2 :].set(False)
-        return packed._replace(trained=packed.trained | prompts)
-
-    def _side_by_side(
-        self, apart: Sequence[Example], rows: list[RowMembers], grid: MicrobatchShape
-    ) -> tuple[dict[str, Any], Any]:
-        """The batch that `concatenated_inputs` takes, with one pair a row, and each pair's pictures once."""
-        batch = {"pair": np.array([row[0] if row else PADDING for row in rows], np.int32)}
-        chosen = self.fill(apart[::2], rows, grid)
-        for name, filled in [("chosen", chosen), ("rejected", fill_rows(apart[1::2], rows, grid.length))]:
-            batch[f"{name}_input_ids"] = np.asarray(filled.tokens)
-            batch[f"{name}_attention_mask"] = np.asarray(filled.example != PADDING)
-            batch[f"{name}_labels"] = np.where(filled.trained, filled.tokens, IGNORE)
-        return batch, chosen.image_inputs
-
-    def _stacked(self, rows: Any) -> Packed:
-        batch, image_inputs = rows
-        stacked = concatenated_inputs(batch)
-        trained = stacked["concatenated_labels"] != IGNORE
-        side = jnp.arange(2).repeat(len(trained) // 2)
-        is_real = stacked["concatenated_attention_mask"] > 0
-        # An answer goes on over the unscored turns inside it, such as a tool's result.
-        in_answer = is_real & (trained.cumsum(axis=1) > 0)
-        return Packed(
-            tokens=stacked["concatenated_input_ids"],
-            example=jnp.where(is_real, stacked["pair"][:, None], PADDING),
-            answer=jnp.where(in_answer, side[:, None], PROMPT),
-            trained=trained,
-            image_inputs=image_inputs and image_inputs._replace(sources=jnp.concatenate([image_inputs.sources] * 2)),
-        )
-
-
-def _apart(pairs: Sequence[Example]) -> list[Example]:
-    """Each answer with its own copy of the prompt: chosen, rejected, chosen, and so on."""
-    return [
-        Example(pair.prompt, (answer,), trained, images=pair.images)
-        for pair in pairs
-        for answer, trained in zip(pair.answers, np.split(pair.trained, [len(pair.answers[0])]), strict=True)
-    ]

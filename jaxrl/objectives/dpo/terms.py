@@ -1,13 +1,17 @@
 """From the scores of a microbatch's pairs to the loss that the config names, and its metrics."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxrl.losses.dpo import dpo_loss
 from jaxrl.losses.reference_free import cpo_loss, log_odds_ratio, per_token, simpo_loss
 from jaxrl.losses.weighted import WeightedSum, masked_sum
-from jaxrl.objectives.base import Losses
+from jaxrl.objectives.batches import Losses
+from jaxrl.objectives.custom_loss import Arrays, CustomLoss
 from jaxrl.objectives.dpo.config import SFT_TERM, DPOConfig
 from jaxrl.ops.output_head import TokenScores
 
@@ -15,18 +19,40 @@ PerAnswer = Float[Array, "pairs 2"]
 """The arrays span the whole batch. The pairs of other microbatches have lengths of 0."""
 
 
+def load_custom_losses(config: DPOConfig) -> dict[str, CustomLoss]:
+    """The user's own losses by their names in `loss_type`, each tried out on random pairs."""
+    losses = {name: CustomLoss(code, config.beta, "pair") for name, code in config.custom_losses.items()}
+    rng, pairs = np.random.default_rng(0), 5
+
+    def random_arrays() -> Arrays:
+        logps, ref_logps = rng.uniform(-12, -8, (2, pairs, 2)).astype(np.float32)
+        return _keywords(logps, ref_logps, rng.integers(2, 20, (pairs, 2)).astype(np.float32))
+
+    for loss in losses.values():
+        loss.try_out((pairs,), random_arrays(), random_arrays())
+    return losses
+
+
 def preference_losses(
     config: DPOConfig,
+    custom_losses: Mapping[str, CustomLoss],
     scores: TokenScores,
     lengths: PerAnswer,
     ref_logps: PerAnswer | None,
     prompt_nll: WeightedSum | None,
 ) -> Losses:
-    """Preferences are averaged over pairs and cross-entropies over tokens. ORPO's may include `prompt_nll`."""
+    """Averages preferences over pairs, and cross-entropies over tokens. ORPO's may include `prompt_nll`."""
     weights, present = config.weights, lengths[:, 0] > 0
     preference = jnp.zeros(len(lengths))
     for name in config.pair_losses:
-        preference += weights[name] * _preference(config, name, scores.logps, ref_logps, lengths)
+        if name in custom_losses:
+            assert ref_logps is not None
+            # A pair of another microbatch has no length to divide by, and `where` keeps its NaN out of the gradient.
+            logps = jnp.where(present[:, None], scores.logps, -1.0)
+            losses = custom_losses[name](present.shape, _keywords(logps, ref_logps, jnp.maximum(lengths, 1)))
+        else:
+            losses = _preference(config, name, scores.logps, ref_logps, lengths)
+        preference += weights[name] * losses
     terms = {"pairs": masked_sum(preference, present)}
 
     nll = WeightedSum(-scores.logps[:, 0].sum(), lengths[:, 0].sum())
@@ -39,6 +65,16 @@ def preference_losses(
 
     metrics = _metrics(config, scores, ref_logps, lengths)
     return Losses(terms, metrics | ({"nll_loss": nll} if weights.keys() & {"cpo", "orpo"} else {}))
+
+
+def _keywords(logps: ArrayLike, ref_logps: ArrayLike, lengths: ArrayLike) -> Arrays:
+    """Arrays of `[pairs, 2]`, under the names of `dpo_loss`'s arguments."""
+    arrays = {"{}_logps": logps, "ref_{}_logps": ref_logps, "{}_lengths": lengths}
+    return {
+        name.format(side): jnp.asarray(array)[:, column]
+        for name, array in arrays.items()
+        for column, side in enumerate(("chosen", "rejected"))
+    }
 
 
 def _preference(

@@ -1,32 +1,47 @@
-"""What the objectives of a decoder have in common: shared-prompt rows, and the images in them."""
+"""A decoder's rows: each example is a prompt followed by its answers, and may hold images."""
 
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from jaxrl.collate.rows import Packed
-from jaxrl.data.batching.packing import MicrobatchShape, RowMembers, fill_rows, pack
-from jaxrl.data.config import CuttingKeys, ImageKeys, RowKeys, TemplateKeys
+from jaxrl.data.batching.packing import MicrobatchShape, RowMembers, fill_rows, pack, round_up, stack_extras
+from jaxrl.data.config import CuttingKeys, ImageKeys, RowKeys, SplittingKeys, TemplateKeys
 from jaxrl.data.example import Example
 from jaxrl.data.images.encoding import VisionEncoder
 from jaxrl.data.images.reader import most_tiles
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.data.text.encoding import Encoder
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.objectives.base import Batch, BatchStats, C, Microbatch, Objective
+from jaxrl.models.vision.model import VisionLanguageModel
+from jaxrl.objectives.batches import BatchStats, Microbatch, R
+from jaxrl.objectives.display.decoder import PackedDisplay
+from jaxrl.objectives.display.lengths import Lengths, histogram
+from jaxrl.objectives.display.shown import Histogram, Kind, Row
+from jaxrl.objectives.display.spelling import Member, single_rows
+from jaxrl.objectives.formats.base import Layout, RowFormat, blank_example
 
 
-class DecoderObjective(Objective[C]):
-    """An example is a prompt with its answers, and several examples may share a row."""
+class DecoderFormat(RowFormat[LanguageModel, R]):
+    """What the decoders' formats have in common. Their rows `R` become `Packed` ones on the device, if not before."""
 
-    model_class = LanguageModel
+    answer_names: Sequence[str] = ("answer",)
+    scored_kind: Kind = "trained"
+
+    @abstractmethod
+    def packed(self, rows: R) -> Packed:  # type: ignore[misc]
+        """A microbatch's rows as the loss reads them."""
 
     @property
     def data_keys(self) -> Sequence[str]:
-        images = ImageKeys.model_fields if self.images else ()
+        images = ImageKeys.model_fields if self.setup.images else ()
         return [*RowKeys.model_fields, *CuttingKeys.model_fields, *TemplateKeys.model_fields, *images]
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return VisionEncoder(self.setup.images, self.setup.now) if self.setup.images else super().encoder
 
     @property
     def packs(self) -> bool:
@@ -38,57 +53,95 @@ class DecoderObjective(Objective[C]):
 
     @property
     def widest_row(self) -> int:
-        return self.fixed_row_length or 2 * self.data.max_length
+        return self.fixed_row_length or 2 * self.setup.max_length
 
     @property
     def rows_hold_pixels(self) -> bool:
         return True
 
     def tiles_per_row(self, dataset: Dataset | None, row_length: int) -> int:
-        if self.images is None:
+        if self.setup.images is None:
             return 0
         if dataset is None:
-            return -(-row_length // self.images.spec.tokens_per_tile)
-        return most_tiles(dataset, row_length, self.batch_size if self.packs else 1)
+            tokens = self.setup.images.spec.tokens_per_tile
+            return round_up(row_length, tokens) // tokens
+        return most_tiles(dataset, row_length, self.setup.batch_size if self.packs else 1)
 
-    def tile_flops(self, tiles: int) -> int:
-        """A frozen tower runs once, whatever the other passes."""
-        return tiles and tiles * self.model.tile_flops() // (self.forward_passes if self.model.tower_is_frozen else 1)
+    def tile_stats(self, tiles: int) -> BatchStats:
+        if not isinstance(self.model, VisionLanguageModel):
+            return BatchStats()
+        flops = tiles * self.model.tile_flops()
+        return BatchStats(frozen_flops=flops) if self.model.tower_is_frozen else BatchStats(forward_flops=flops)
 
-    def encoder(self, now: datetime | None = None) -> Encoder:
-        return VisionEncoder(self.images, now) if self.images else super().encoder(now)
+    def histograms(self, lengths: Lengths) -> list[Histogram]:
+        positions, prompts = self.model.spec.max_positions, lengths.prompts
+        if self.data.max_prompt_length:
+            prompt = lengths.against_limit("prompt", prompts, "max_prompt_length", positions - 1)
+        else:
+            prompt = histogram("prompt", prompts)
+        # The config refuses a max_length that the prompt's own limit would fill.
+        least = prompt.suggested.value + 1 if prompt.suggested else 1
+        name = "prompt + longer answer" if len(self.answer_names) > 1 else "prompt + answer"
+        whole = lengths.against_limit(name, prompts + lengths.answers.max(1), "max_length", positions, least)
+        return [whole, prompt, *map(histogram, self.answer_names, lengths.answers.T)]
 
-    def packed_batch(
-        self, examples: Sequence[Example], grid: MicrobatchShape, shared: dict[str, Any], weights: Mapping[str, float]
-    ) -> Batch:
-        """The batch in shared-prompt rows."""
-        rows = pack([len(x) for x in examples], grid.length) if self.packs else [[n] for n in range(len(examples))]
-        microbatches = [Microbatch(self.fill(examples, part, grid), shared) for part in grid.deal(rows)]
-        work = self.measure(examples, slots=len(microbatches) * grid.rows * grid.length)
-        return Batch(microbatches, weights, work)
+    def layouts(self, examples: Iterable[Example]) -> list[Layout]:
+        return [Layout("packed", {"data.packing": True}), Layout("an example to a row", {"data.packing": False})]
 
-    def fill(self, examples: Sequence[Example], rows: list[RowMembers], grid: MicrobatchShape) -> Any:
+    def _show(self, members: Sequence[Member], shape: MicrobatchShape, count: int) -> Iterator[list[Row]]:
+        display = PackedDisplay(self._speller, self.model.spec, self.setup.images, self.answer_names, self.scored_kind)
+        for microbatch in self.collate([member.example for member in members], shape)[0]:
+            for rows in single_rows(microbatch.rows):
+                yield display.rows(self.packed(rows), members)
+
+    def _fill(self, examples: Sequence[Example], rows: list[RowMembers], shape: MicrobatchShape) -> Packed:
         """The arrays of one microbatch's rows."""
-        packed = fill_rows(examples, rows, grid.length)
-        if not (self.images and grid.tiles):
+        packed = fill_rows(examples, rows, shape.length)
+        if not (self.setup.images and shape.tiles):
             return packed
         members = [[examples[number] for number in row] for row in rows]
-        image_inputs = self.images.image_inputs(
-            members, np.asarray(packed.tokens), grid.tiles, decode=self.rows_hold_pixels
-        )
-        return packed._replace(image_inputs=image_inputs)
+        tokens = np.asarray(packed.tokens)
+        inputs = self.setup.images.image_inputs(members, tokens, shape.tiles, decode=self.rows_hold_pixels)
+        return packed._replace(image_inputs=inputs)
 
-    def packed(self, rows: Any) -> Packed:
-        """A microbatch's rows as a decoder's loss reads them."""
-        return rows
-
-    def measure(self, examples: Sequence[Example], slots: int) -> BatchStats:
-        """The work in `examples`, each of which has its prompt computed once."""
+    def _stats(self, examples: Sequence[Example], slots: int) -> BatchStats:
+        """The size of `examples`, each of which has its prompt computed once."""
         tokens = attended = 0
         for example in examples:
             prompt = len(example.prompt)
             tokens += sum(prompt + len(answer) for answer in example.answers)
             attended += prompt**2 // 2 + sum(len(x) * prompt + len(x) ** 2 // 2 for x in example.answers)
-        used, targets = sum(map(len, examples)), sum(int(example.trained.sum()) for example in examples)
-        flops = self.model.forward_flops(used, targets, attended) + self.tile_flops(sum(x.tiles for x in examples))
-        return BatchStats(tokens, used, slots, flops)
+        used = sum(map(len, examples))
+        targets = sum(int(example.trained.sum()) for example in examples)
+        images = self.tile_stats(sum(example.tiles for example in examples))
+        flops = self.model.forward_flops(used, targets, attended) + images.forward_flops
+        return BatchStats(tokens, used, slots, flops, images.frozen_flops)
+
+
+class PackedFormat(DecoderFormat[Packed]):
+    """Examples lie end to end in a row, each with its prompt once."""
+
+    def packed(self, rows: Packed) -> Packed:
+        return rows
+
+    def collate(
+        self, examples: Sequence[Example], shape: MicrobatchShape
+    ) -> tuple[list[Microbatch[Packed]], BatchStats]:
+        if self.packs:
+            rows = pack([len(example) for example in examples], shape.length)
+        else:
+            rows = [[number] for number in range(len(examples))]
+        shared = stack_extras(examples, self.setup.batch_size)
+        microbatches = [Microbatch(self._fill(examples, part, shape), shared) for part in shape.deal(rows)]
+        return microbatches, self._stats(examples, slots=len(microbatches) * shape.rows * shape.length)
+
+
+class SequenceFormat(PackedFormat):
+    """An example has one answer."""
+
+    @property
+    def data_keys(self) -> Sequence[str]:
+        return [*super().data_keys, *SplittingKeys.model_fields]
+
+    def largest_example(self, row_length: int) -> Example:
+        return blank_example(1, min(self.setup.max_length, row_length) - 1)

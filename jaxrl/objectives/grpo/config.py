@@ -7,9 +7,10 @@ from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model
 
 from jaxrl.data.config import DataConfig
 from jaxrl.errors import suggest
-from jaxrl.losses.grpo import check_grpo_options
-from jaxrl.objectives.base import ObjectiveConfig
+from jaxrl.losses.grpo import VARIANTS, Variant, check_grpo_options
+from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.settings import Section, listed
+from jaxrl.user_code import UserCode, names_user_code
 
 # Each built-in reward, and the one option that it reads.
 BUILT_IN = {
@@ -32,6 +33,10 @@ class RewardConfig(Section):
     target_length: int = Field(0, ge=0)
     """The number of tokens that `length` rewards most."""
 
+    @property
+    def user_code(self) -> UserCode | None:
+        return UserCode.parse("objective.rewards", self.name) if names_user_code(self.name) else None
+
     @model_validator(mode="before")
     @classmethod
     def _from_a_name(cls, value: Any) -> Any:
@@ -39,7 +44,7 @@ class RewardConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.name not in BUILT_IN and ".py:" not in self.name:
+        if self.name not in BUILT_IN and not names_user_code(self.name):
             raise ValueError(f"{self.name!r} is neither built in nor file.py:function. {suggest(self.name, BUILT_IN)}")
         self.refuse_unread({key: key == BUILT_IN.get(self.name) for key in BUILT_IN.values()}, self.name)
         if self.name == "regex":
@@ -75,7 +80,7 @@ class GRPOConfig(ObjectiveConfig):
     min_p: float = Field(0.0, ge=0, le=1)
     """Skip tokens below this share of the likeliest one's probability."""
     loss_type: str = "dapo"
-    """`dapo`, `grpo`, `bnpo`, `dr_grpo`, `luspo`, `cispo`, `sapo` or `vespo`."""
+    """`dapo`, `grpo`, `bnpo`, `dr_grpo`, `luspo`, `cispo`, `sapo`, `vespo`, or `file.py:function` for a loss of your own."""
     beta: float = Field(0.0, ge=0)
     """The weight of the KL to the starting model. At 0 no reference is held."""
     epsilon: float = Field(0.2, ge=0)
@@ -101,6 +106,7 @@ class GRPOConfig(ObjectiveConfig):
     num_completions_to_log: int = Field(32, ge=0)
     """How many completions of a logged step go to `completions.jsonl`."""
 
+    default_learning_rate = 1e-6
     free_on_resume = (
         "reward_retries",
         "reward_timeout",
@@ -108,6 +114,24 @@ class GRPOConfig(ObjectiveConfig):
         "sampling_microbatch_size",
         "num_completions_to_log",
     )
+
+    @property
+    def updates_per_batch(self) -> int:
+        return self.num_iterations
+
+    @property
+    def custom_loss(self) -> UserCode | None:
+        return UserCode.parse("objective.loss_type", self.loss_type) if names_user_code(self.loss_type) else None
+
+    @property
+    def variant(self) -> Variant:
+        """The built-in loss. A loss of one's own is averaged as `dapo` is."""
+        return VARIANTS["dapo" if self.custom_loss else self.loss_type]
+
+    @property
+    def user_code(self) -> list[UserCode]:
+        rewards = [reward.user_code for reward in self.rewards]
+        return [code for code in (*rewards, self.custom_loss) if code]
 
     @field_validator("num_generations")
     @classmethod
@@ -118,11 +142,14 @@ class GRPOConfig(ObjectiveConfig):
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
-        variant = check_grpo_options(self.loss_type, self.importance_sampling_level, self.epsilon_high)
+        is_built_in = self.custom_loss is None
+        if is_built_in:
+            check_grpo_options(self.loss_type, self.importance_sampling_level, self.epsilon_high)
+        clips = is_built_in and self.variant.clips
         is_read = {
-            "epsilon": variant.clips,
-            "epsilon_high": variant.clips or self.loss_type == "cispo",
-            "importance_sampling_level": self.loss_type != "vespo",
+            "epsilon": clips,
+            "epsilon_high": clips or self.loss_type == "cispo",
+            "importance_sampling_level": is_built_in and self.loss_type != "vespo",
             "scale_rewards": self.multi_objective_aggregation == "sum_then_normalize",
             "leave_one_out": self.multi_objective_aggregation == "sum_then_normalize",
         }

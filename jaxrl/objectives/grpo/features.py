@@ -1,67 +1,80 @@
-"""What a frozen vision tower saw for the sampler, kept on the devices for the policy and the reference."""
+"""What a frozen vision tower computed for the sampler, kept on the devices for the policy and the reference."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Int, PyTree
 
-from jaxrl.collate.rows import ImageInputs, map_image_inputs
-from jaxrl.data.batching.packing import MicrobatchShape
-from jaxrl.devices.placement import on_devices
+from jaxrl.collate.rows import PADDING, ImageInputs, Packed
+from jaxrl.data.batching.packing import MicrobatchShape, round_up
+from jaxrl.data.example import Example
+from jaxrl.devices.placement import on_devices, row_sharding
 from jaxrl.devices.sharding import bytes_on_a_device
 from jaxrl.models.base import Params
-from jaxrl.models.vision.model import Features
-from jaxrl.objectives.base import Batch
-from jaxrl.training.step import Programs
+from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.models.vision.model import Features, VisionLanguageModel
+from jaxrl.objectives.batches import Microbatch
+from jaxrl.objectives.setup import Setup
 
 
 class SharedFeatures:
-    def __init__(self, programs: Programs, grid: MicrobatchShape, rows: int, tiles: int) -> None:
+    def __init__(self, setup: Setup[LanguageModel], mesh: Mesh, shape: MicrobatchShape, rows: int, tiles: int) -> None:
         """The sampler takes a batch in parts of `rows` prompts, each with up to `tiles` tiles."""
-        model, self._by_rows, self._grid = programs.objective.model, programs.by_rows, grid
-        self._parts = -(-programs.objective.batch_size // rows)
+        model = setup.model
+        assert isinstance(model, VisionLanguageModel)
+        self._by_rows, self._shape = row_sharding(mesh), shape
+        self._parts = round_up(setup.batch_size, rows) // rows
         tower = model.spec.vision.tower
         self.abstract_part = jax.ShapeDtypeStruct(
             (rows, tiles, tower.positions, tower.width), model.dtype, sharding=self._by_rows
         )
-        self.encode_images = model.jit(
-            model.encode_images, programs.mesh, out_shardings=self._by_rows, keep_unused=True
-        )
-        self._gather = model.jit(_gather, programs.mesh, out_shardings=self._by_rows)
+        self.encode_images = model.jit(model.encode_images, mesh, out_shardings=self._by_rows, keep_unused=True)
+        self._gather = model.jit(_gather, mesh, out_shardings=self._by_rows)
 
     @property
     def held_bytes(self) -> int:
         """A batch's features lie on the devices twice: in the sampler's order, and in that of the update's rows."""
         return 2 * self._parts * bytes_on_a_device(self.abstract_part)
 
-    def added_to(self, batches: list[Batch], seen: Sequence[ImageInputs]) -> list[Batch]:
-        """The updates on one rollout, with features in place of their places."""
+    def added_to(
+        self,
+        microbatches: Sequence[Microbatch[Packed]],
+        encoded: Sequence[ImageInputs],
+        groups: Sequence[Example],
+        owners: Sequence[int],
+    ) -> list[Microbatch[Packed]]:
+        """The microbatches of `groups`, with their images' features. `owners` has the number of each group's prompt."""
         # A short batch repeats a part, to keep the one compiled shape.
-        parts = [seen[min(n, len(seen) - 1)].features for n in range(self._parts)]
+        parts = [encoded[min(number, len(encoded) - 1)].features for number in range(self._parts)]
 
-        def fetch(image_inputs: ImageInputs) -> ImageInputs:
-            return image_inputs._replace(
-                places=None, features=self._gather(parts, on_devices(image_inputs.places, self._by_rows))
-            )
+        def with_features(packed: Packed) -> Packed:
+            indices = np.zeros((len(packed.tokens), self._shape.tiles, 2), np.int32)
+            for row, numbers in enumerate(packed.example.tolist()):
+                members = [number for number in dict.fromkeys(numbers) if number != PADDING]
+                found = [(owners[member], tile) for member in members for tile in range(groups[member].tiles)]
+                indices[row, : len(found)] = np.reshape(found, (-1, 2))
+            return _with_features(packed, self._gather(parts, on_devices(indices, self._by_rows)))
 
-        rows = [map_image_inputs(fetch, microbatch.rows) for microbatch in batches[0].microbatches]
-        return [
-            batch._replace(microbatches=[x._replace(rows=y) for x, y in zip(batch.microbatches, rows, strict=True)])
-            for batch in batches
-        ]
+        return [Microbatch(with_features(rows), shared) for rows, shared in microbatches]
 
-    def abstract_rows(self, rows: Any) -> Any:
+    def abstract_rows(self, rows: Packed) -> Packed:
         part = self.abstract_part
-        features: Any = part.update(shape=(self._grid.rows, self._grid.tiles, *part.shape[2:]))
-        return map_image_inputs(lambda image_inputs: image_inputs._replace(places=None, features=features), rows)
+        return _with_features(rows, part.update(shape=(self._shape.rows, self._shape.tiles, *part.shape[2:])))
 
     def lowered(self, params: Params, image_inputs: ImageInputs) -> Iterator[tuple[str, jax.stages.Lowered]]:
         yield "see", self.encode_images.lower(params, image_inputs)
-        places = jax.ShapeDtypeStruct((self._grid.rows, self._grid.tiles, 2), jnp.int32, sharding=self._by_rows)
-        yield "gather", self._gather.lower([self.abstract_part] * self._parts, places)
+        indices = jax.ShapeDtypeStruct((self._shape.rows, self._shape.tiles, 2), jnp.int32, sharding=self._by_rows)
+        yield "gather", self._gather.lower([self.abstract_part] * self._parts, indices)
 
 
-def _gather(parts: list[Features], places: Int[Array, "rows tiles 2"]) -> Features:
-    return jnp.concatenate(parts)[places[..., 0], places[..., 1]]
+def _with_features(packed: Packed, features: PyTree) -> Packed:
+    assert packed.image_inputs
+    return packed._replace(image_inputs=packed.image_inputs._replace(features=features))
+
+
+def _gather(parts: list[Features], indices: Int[Array, "rows tiles 2"]) -> Features:
+    """The features at each pair of a prompt's number and a tile's."""
+    return jnp.concatenate(parts)[indices[..., 0], indices[..., 1]]

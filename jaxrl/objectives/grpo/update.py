@@ -1,64 +1,88 @@
 """The compiled side of GRPO: groups in shared-prompt rows, to a loss and TRL's metrics."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import stop_gradient
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Shaped
 
 from jaxrl.collate.rows import Packed, by_answer, decoder_rows
+from jaxrl.errors import UserError
 from jaxrl.losses.grpo import VARIANTS, PolicyTerms, grpo_loss, kl_to_reference, policy_terms, vespo_weight
 from jaxrl.losses.weighted import Largest, Smallest, Statistic, masked_sum
 from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.objectives.base import Losses
+from jaxrl.objectives.batches import Losses, Microbatch
+from jaxrl.objectives.custom_loss import Arrays, CustomLoss
 from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.grpo.format import ADVANTAGES, IS_FRESH, SAMPLER_LOGPS
 
 TERM = "policy"
 
 
-class SampledRows(NamedTuple):
-    packed: Packed
-    advantages: Float[Array, "rows length"]
-    sampler_logps: Float[Array, "rows length"]
+def load_custom_loss(config: GRPOConfig) -> CustomLoss | None:
+    """The user's own loss, if the config names one, tried out on random completions."""
+    if not config.custom_loss:
+        return None
+    loss = CustomLoss(config.custom_loss, config.beta, "token")
+    if config.beta and not loss.takes("ref_logps"):
+        raise UserError(
+            f"objective.beta has no effect, since {config.custom_loss.name} does not take ref_logps. "
+            "Add the KL to that function, or leave objective.beta out."
+        )
+    rng, shape = np.random.default_rng(0), (5, 7)
+
+    def random_arrays() -> Arrays:
+        logps, old_logps, ref_logps = rng.uniform(-1.1, -1, (3, *shape)).astype(np.float32)
+        advantages = rng.normal(size=shape[0]).astype(np.float32)
+        mask = np.arange(shape[1]) < rng.integers(2, shape[1], (shape[0], 1))
+        arrays = {"logps": logps, "old_logps": old_logps, "advantages": advantages, "mask": mask}
+        return arrays | {"ref_logps": ref_logps if config.beta else None}
+
+    loss.try_out(shape, random_arrays(), random_arrays())
+    return loss
 
 
 def policy_loss(
     config: GRPOConfig,
+    custom_loss: CustomLoss | None,
     model: LanguageModel,
     params: Params,
     reference: Params | None,
-    sampled: SampledRows,
-    is_fresh: Bool[Array, ""],
+    microbatch: Microbatch[Packed],
     completions: int,
 ) -> Losses:
-    """`is_fresh` says that `params` drew these samples. A row holds at most `completions` of them."""
-    packed, rows = sampled.packed, decoder_rows(sampled.packed)
+    """Computes the loss and TRL's metrics of rows that hold at most `completions` answers each."""
+    packed, is_fresh = microbatch.rows, microbatch.shared[IS_FRESH]
+    assert packed.extras
+    rows, sampler_logps = decoder_rows(packed), packed.extras[SAMPLER_LOGPS]
 
-    def lines(values: Array) -> Array:
+    def by_completion(values: Shaped[Array, "rows length"]) -> Shaped[Array, "completions time"]:
         return by_answer(values, packed, min(completions, values.shape[1]), config.max_completion_length)
 
-    ref_logps = None if reference is None else lines(model.score(reference, rows, config.temperature).logps)
+    ref_logps = None if reference is None else by_completion(model.score(reference, rows, config.temperature).logps)
     scores = model.score(params, rows, config.temperature)
-    logps, mask, advantages = lines(scores.logps), lines(packed.trained), lines(sampled.advantages)[:, 0]
+    logps, mask = by_completion(scores.logps), by_completion(packed.trained)
+    advantages = by_completion(packed.extras[ADVANTAGES])[:, 0]
     # The first ratio is exactly 1, whatever rounding parts the sampler from the trainer.
-    old_logps = jnp.where(is_fresh, stop_gradient(logps), lines(sampled.sampler_logps))
-    loss = grpo_loss(
-        logps,
-        old_logps,
-        advantages,
-        mask,
-        ref_logps=ref_logps,
-        example_mask=mask.any(1),
-        **config.model_dump(include={"beta", "epsilon", "epsilon_high", "loss_type", "importance_sampling_level"}),
-    )
-
+    old_logps = jnp.where(is_fresh, stop_gradient(logps), by_completion(sampler_logps))
     level = config.importance_sampling_level
     terms = policy_terms(logps, old_logps, advantages, mask, level, config.epsilon, config.epsilon_high)
-    metrics = _clip_metrics(config.loss_type, terms) | {"entropy": masked_sum(scores.entropy, packed.trained)}
-    drift = jnp.abs(scores.logps - sampled.sampler_logps)
-    metrics["sampling/sampling_logp_difference/mean"] = masked_sum(drift, packed.trained & is_fresh)
-    metrics["sampling/sampling_logp_difference/max"] = Largest(jnp.where(packed.trained & is_fresh, drift, 0.0).max())
+    if custom_loss:
+        # `terms.logps` is masked, so whatever the function makes of the padding stays out of the gradient.
+        arrays = {"logps": terms.logps, "old_logps": old_logps, "advantages": advantages, "mask": mask}
+        loss = masked_sum(custom_loss(logps.shape, arrays | {"ref_logps": ref_logps}), mask)
+        metrics = {}
+    else:
+        options = config.model_dump(
+            include={"beta", "epsilon", "epsilon_high", "loss_type", "importance_sampling_level"}
+        )
+        loss = grpo_loss(logps, old_logps, advantages, mask, ref_logps=ref_logps, example_mask=mask.any(1), **options)
+        metrics = _clip_metrics(config.loss_type, terms)
+
+    drift, is_compared = jnp.abs(scores.logps - sampler_logps), packed.trained & is_fresh
+    metrics["entropy"] = masked_sum(scores.entropy, packed.trained)
+    metrics["sampling/sampling_logp_difference/mean"] = masked_sum(drift, is_compared)
+    metrics["sampling/sampling_logp_difference/max"] = Largest(jnp.where(is_compared, drift, 0.0).max())
     if ref_logps is not None:
         metrics["kl"] = masked_sum(kl_to_reference(terms, ref_logps), mask)
     return Losses({TERM: loss}, metrics)

@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from jaxrl.collate.permutation import split_row
 from jaxrl.data.batching.streams import ADDED_TOKENS
 from jaxrl.data.config import DataConfig
-from jaxrl.objectives.base import ObjectiveConfig
+from jaxrl.objectives.config import ObjectiveConfig
 
 _DEFAULT_LENGTH = 512
 
@@ -34,6 +34,8 @@ class PLMConfig(ObjectiveConfig):
     """See `mask_alpha`."""
     bi_data: bool = True
     """Whether the second half of the streams read the text backwards."""
+
+    default_learning_rate = 1e-4
 
     def sizes(self, length: int) -> Sizes:
         """The settings for rows of that length, with their defaults. Those that do not suit it raise `ValueError`."""

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -26,9 +26,9 @@ logger = logging.getLogger(__name__)
 END_OF_DOCUMENT = "<eod>"
 
 
-@dataclass(frozen=True)
-class RowExample(Example):
-    row: StreamRow = field(kw_only=True)
+def row_example(row: StreamRow) -> Example:
+    """A stream's row as an example, with the row's arrays as its extras."""
+    return Example(row.input_ids, extras=row._asdict())
 
 
 class Corpus:
@@ -68,7 +68,7 @@ class Corpus:
 
         return Draft([text], finish)
 
-    def arrange(self, lines: Dataset, layout: StreamShape, seed: int, *, shuffle: bool) -> Dataset:
+    def arrange(self, lines: Dataset, shape: StreamShape, seed: int, *, shuffle: bool) -> Dataset:
         """The first row of every stream, then the second of each, and so on. A row's place is its first line's."""
         is_last = _ends_a_document(lines)
         if shuffle and is_last.sum() == 1:
@@ -76,23 +76,22 @@ class Corpus:
         order = shuffle_groups(is_last.cumsum() - is_last, seed) if shuffle else np.arange(len(is_last))
         ids = [self._line(lines.examples[index], is_last[index]) for index in order]
         ends = np.cumsum([len(line) for line in ids])
-        if ends[-1] < layout.least_tokens:
+        if ends[-1] < shape.least_tokens:
             raise UserError(
-                f"{lines.report.source} is too short for one batch: it has {ends[-1]} tokens, and {layout.streams} "
-                f"streams with rows of {layout.length} need {layout.least_tokens}. "
+                f"{lines.report.source} is too short for one batch: it has {ends[-1]} tokens, and {shape.streams} "
+                f"streams with rows of {shape.length} need {shape.least_tokens}. "
                 "Add text, or lower train.batch_size or data.max_length."
             )
-        streams = Streams(join_lines(ids, self._starts_word), layout, seed)
-        step, stream = np.divmod(np.arange(streams.steps * layout.streams), layout.streams)
+        streams = Streams(join_lines(ids, self._starts_word), shape, seed)
+        step, stream = np.divmod(np.arange(streams.steps * shape.streams), shape.streams)
         first_lines = order[np.searchsorted(ends, streams.start(stream, step), side="right")]
 
-        def make(index: int) -> RowExample:
-            row = streams.row(int(stream[index]), int(step[index]))
-            return RowExample(row.input_ids, row=row)
+        def make(index: int) -> Example:
+            return row_example(streams.row(int(stream[index]), int(step[index])))
 
         # The rows follow from the text and the config, so none has to be made for the digest.
         digest = b"".join(hashlib.sha256(array.data).digest() for array in streams.text)
-        lengths = np.full(len(step), layout.length)
+        lengths = np.full(len(step), shape.length)
         return replace(
             lines,
             examples=Examples(len(step), make, digest),

@@ -3,61 +3,66 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
+from dataclasses import replace
 
 import jax
 
+from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.data.store.reading import read_datasets
 from jaxrl.errors import UserError
-from jaxrl.objectives.display.decoder import RowReader
+from jaxrl.objectives.display.findings import summarise_split
+from jaxrl.objectives.display.lengths import Lengths
 from jaxrl.objectives.display.shown import Inspection, Row
-from jaxrl.tools.inspection.findings import examples_at, first_of_each, summarise_split
-from jaxrl.tools.inspection.layouts import MEASURED_BATCHES, compare_layouts
-from jaxrl.tools.inspection.lengths import Measured
+from jaxrl.tools.inspection.findings import examples_at, first_of_each
+from jaxrl.tools.inspection.layouts import compare_layouts
 from jaxrl.training.config import Config
-from jaxrl.training.job import Job
+from jaxrl.training.job import SAMPLED_BATCHES, Job
 
 _ROWS = 2
 _MOST_MEASURED = 50_000
 
 
 def inspect(config: Config, rows: int | None = None, lines: Sequence[int] = ()) -> Inspection:
-    """With `lines`, those records of `data.train` are shown in place of the first step's rows."""
+    """Reads a config's data, and shows the first step's rows, or with `lines` those records of `data.train`."""
     if lines and rows is not None:
         raise UserError(
             "--line shows records in place of the first step's rows, so --rows has no effect. Leave it out."
         )
     count = _ROWS if rows is None else rows
     job = Job(config, _cpu_devices(config))
-    is_running_text = job.objective.record_kind == "text"
-    if lines and is_running_text:
+    row_format = job.objective.format
+    if lines and row_format.spans_records:
         raise UserError(f"--line has no effect on {config.objective.name}, whose rows run across lines. Leave it out.")
     records, refusal = _read(job)
-    datasets = {split: job.objective.arrange(dataset) for split, dataset in records.items()}
+    datasets = {split: row_format.arrange(dataset) for split, dataset in records.items()}
     train = datasets["train"]
     order = job.order(train)
     steps = job.steps(order)
-    programs = job.programs(steps)
-    grid = job.grid(programs, *datasets.values())
+    shape = job.microbatch_shape(*datasets.values())
 
-    reader = RowReader(programs, grid, train)
-    flagged = first_of_each(train) if count and not (lines or is_running_text) else {}
-    measured = {split: Measured(job.objective, config.data, x, _MOST_MEASURED) for split, x in records.items()}
-    largest = {split: lengths.largest for split, lengths in measured.items()}
-    batches = min(MEASURED_BATCHES, -(-steps // job.objective.updates_per_batch))
+    if lines:
+        shown = [row for line in lines for row in _rows_at(job, shape, train, line)]
+    else:
+        shown = row_format.show(train, order[0], shape, count)
+    flagged = first_of_each(train) if count and not (lines or row_format.spans_records) else {}
+    lengths = {split: Lengths(row_format.setup, dataset, _MOST_MEASURED) for split, dataset in records.items()}
+    largest = {split: each.largest for split, each in lengths.items()}
+    batches = min(SAMPLED_BATCHES, math.ceil(steps / config.objective.updates_per_batch))
     return Inspection(
         objective=config.objective.name,
         model=config.model.name,
         steps=steps,
         batch_size=config.train.batch_size,
-        microbatch_rows=grid.rows,
+        microbatch_rows=shape.rows,
         refusal=refusal,
         splits=[summarise_split(split, dataset.report) for split, dataset in datasets.items()],
-        rows=[row for line in lines for row in _rows_at(reader, line)] if lines else reader.read(order[0], count),
-        flagged_rows=[row for at, why in flagged.items() for row in reader.read([at], 1, "; ".join(why))],
-        histograms=measured["train"].histograms(),
-        layouts=compare_layouts(job, programs, grid, datasets, largest, batches),
+        rows=shown,
+        flagged_rows=[
+            row for at, why in flagged.items() for row in row_format.show(train, [at], shape, 1, "; ".join(why))
+        ],
+        histograms=row_format.histograms(lengths["train"]),
+        layouts=compare_layouts(job, shape, datasets, largest, batches),
         measured_steps=batches,
     )
 
@@ -75,30 +80,32 @@ def _cpu_devices(config: Config) -> list[jax.Device]:
 def _read(job: Job) -> tuple[dict[str, Dataset], str | None]:
     """Each split's records, and the message with which a malformed one would stop training."""
 
-    def read(config: Config) -> dict[str, Dataset]:
-        datasets = read_datasets(config, job.objective, ("train", "eval"), {}, datetime.now())
+    def read(skip_bad_rows: bool) -> dict[str, Dataset]:
+        preparation, train = replace(job.objective.preparation(), skip_bad_rows=skip_bad_rows), job.config.train
+        datasets = read_datasets(job.config.data, preparation, ("train", "eval"), {}, train.seed, train.cache_dir)
         if "train" not in datasets:
             raise UserError("data.train is required. Set it to a data file.")
         return datasets
 
     # First as the config has it, so that training finds these tokens in the cache.
     try:
-        return read(job.config), None
+        return read(job.config.data.skip_bad_rows), None
     except UserError as error:
         if not job.config.data.skip_bad_rows:
-            lenient = job.config.data.model_copy(update={"skip_bad_rows": True})
             with suppress(UserError):
-                return read(job.config.model_copy(update={"data": lenient})), str(error)
+                return read(skip_bad_rows=True), str(error)
         raise
 
 
-def _rows_at(reader: RowReader, line: int) -> list[Row]:
-    report = reader.dataset.report
+def _rows_at(job: Job, shape: MicrobatchShape, dataset: Dataset, line: int) -> list[Row]:
+    report = dataset.report
     found = [row for row in report.rows() if row.number == line]
-    if indices := list(examples_at(reader.dataset, line)):
-        places = [(f"{x.file} {x.unit} {line}", x.reason) for x in found]
-        reasons = {at: [reason for place, reason in places if place == reader.dataset.place(at)] for at in indices}
-        return [row for at in indices for row in reader.read([at], 1, "; ".join(reasons[at]) or "In a row of its own")]
+    rows = []
+    for index in examples_at(dataset, line):
+        reasons = [each.reason for each in found if f"{each.file} {each.unit} {line}" == dataset.place(index)]
+        rows += job.objective.format.show(dataset, [index], shape, 1, "; ".join(reasons) or "In a row of its own")
+    if rows:
+        return rows
     if found:
         raise UserError(f"--line {line}: that record is {found[0].reason}, so it has no row. {found[0].detail}".strip())
     raise UserError(f"--line {line}: no training record of {report.source} starts there. Choose another line.")

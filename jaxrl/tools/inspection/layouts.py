@@ -2,107 +2,62 @@
 
 import copy
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from jaxrl.data.batching.packing import MicrobatchShape, round_up
-from jaxrl.data.seq2seq.padding import longest
+from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.store.dataset import Dataset
-from jaxrl.objectives.display.decoder import collated
-from jaxrl.objectives.display.shown import Layout
-from jaxrl.objectives.dpo.objective import DPO
-from jaxrl.objectives.formats.encoder_decoder import EncoderDecoderObjective
-from jaxrl.objectives.plm.objective import PLM
+from jaxrl.objectives import make_objective
+from jaxrl.objectives.display.shown import LayoutCost
 from jaxrl.training.config import flatten
-from jaxrl.training.job import Job
-from jaxrl.training.step import Programs
-
-MEASURED_BATCHES = 16
-"""No fewer than `Job.grid` looks at."""
-_BUCKET_PERCENTILES = 50, 80, 95, 100
-_BUCKET_MULTIPLE = 8
-
-_Settings = dict[str, Any]
+from jaxrl.training.job import SAMPLED_BATCHES, Job
 
 
 def compare_layouts(
-    job: Job,
-    programs: Programs,
-    grid: MicrobatchShape,
-    datasets: Mapping[str, Dataset],
-    largest: Mapping[str, int],
-    steps: int,
-) -> list[Layout]:
-    """`largest` has each split's example of the most tokens, on which the width of a row depends."""
-    train = datasets["train"]
-    order, now = job.order(train), flatten(job.config.model_dump(mode="json"))
-    batches = [order[step] for step in range(MEASURED_BATCHES)]
-    sampled, layouts = [index for batch in batches for index in batch], []
-    for name, settings in _choices(job, train, sampled):
-        changes = {key: value for key, value in settings.items() if value != now[key]}
-        other, own = _changed(job, changes), grid
+    job: Job, shape: MicrobatchShape, datasets: Mapping[str, Dataset], largest: Mapping[str, int], steps: int
+) -> list[LayoutCost]:
+    """Measures each layout. `largest` has each split's example of the most tokens, which decides a row's width."""
+    train, current = datasets["train"], flatten(job.config.model_dump(mode="json"))
+    order = job.order(train)
+    batches = [order[step] for step in range(SAMPLED_BATCHES)]
+    sampled = [index for batch in batches for index in batch]
+    known = {split: [largest[split], *(sampled if split == "train" else ())] for split in datasets}
+    costs = []
+    for name, settings in job.objective.format.layouts(map(train.examples.__getitem__, sampled)):
+        changes = {key: value for key, value in settings.items() if value != current[key]}
+        other, own = job, shape
         if changes:
-            known = {split: [largest[split], *(sampled if split == "train" else ())] for split in datasets}
-            own = other.grid(programs, *(_resized(other, datasets[split], known[split]) for split in datasets))
-        work = [collated(other.objective, own, train, batch)[0].work for batch in batches[:steps]]
-        used, slots = sum(x.used_slots for x in work), sum(x.slots for x in work)
+            other = _changed(job, changes)
+            own = other.microbatch_shape(*(_resized(other, datasets[split], known[split]) for split in datasets))
+        stats = [other.objective.format.measure(train, batch, own) for batch in batches[:steps]]
+        used, slots = sum(each.used_slots for each in stats), sum(each.slots for each in stats)
         overrides = [f"{key}={_written(value)}" for key, value in changes.items()]
-        layouts.append(Layout(name, overrides, own.length, slots / len(work), 1 - used / slots))
-    return layouts
+        costs.append(LayoutCost(name, overrides, own.length, slots / len(stats), 1 - used / slots))
+    return costs
 
 
-def _choices(job: Job, dataset: Dataset, sampled: Sequence[int]) -> Iterator[tuple[str, _Settings]]:
-    objective = job.objective
-    if isinstance(objective, PLM):
-        yield "streams", {}
-    elif isinstance(objective, EncoderDecoderObjective):
-        yield "padded to the limits", {"data.length_buckets": []}
-        if objective.data.length_buckets:
-            yield "the config's buckets", {}
-        buckets, own = _buckets(objective, dataset, sampled), [list(x) for x in objective.data.widths[:-1]]
-        if buckets and buckets != own:
-            yield "buckets that suit the data", {"data.length_buckets": buckets}
-    elif isinstance(objective, DPO):
-        yield "shared prompt, packed", {"objective.layout": "shared_prompt", "data.packing": True}
-        yield "shared prompt, a pair to a row", {"objective.layout": "shared_prompt", "data.packing": False}
-        yield "concatenated", {"objective.layout": "concatenated", "data.row_length": None}
-    else:
-        yield "packed", {"data.packing": True}
-        yield "an example to a row", {"data.packing": False}
-
-
-def _buckets(objective: EncoderDecoderObjective[Any], dataset: Dataset, sampled: Sequence[int]) -> list[list[int]]:
-    limits, lengths = objective.data.widths[-1], [longest([dataset.examples[index]]) for index in sampled]
-    buckets = {
-        tuple(min(round_up(int(x), _BUCKET_MULTIPLE), limit) for x, limit in zip(widths, limits, strict=True))
-        for widths in np.percentile(lengths, _BUCKET_PERCENTILES, axis=0, method="inverted_cdf")
-    }
-    return [list(bucket) for bucket in sorted(buckets - {limits})]
-
-
-def _changed(job: Job, changes: _Settings) -> Job:
+def _changed(job: Job, changes: Mapping[str, object]) -> Job:
     """The same model and tokenizer, which are slow to read, under other settings."""
 
-    def under(section: str) -> _Settings:
+    def under(section: str) -> dict[str, object]:
         return {key.removeprefix(f"{section}."): x for key, x in changes.items() if key.startswith(f"{section}.")}
 
-    other, objective = copy.copy(job), job.objective
-    config = objective.config.model_copy(update=under("objective"))
-    data = objective.data.model_copy(update=under("data"))
-    other.objective = replace(objective, config=config, data=data)
-    other.config = job.config.model_copy(update={"data": job.config.data.model_copy(update=under("data"))})
+    objective = job.config.objective.model_copy(update=under("objective"))
+    data = job.config.data.model_copy(update=under("data"))
+    other = copy.copy(job)
+    other.config = job.config.model_copy(update={"objective": objective, "data": data})
+    other.objective = make_objective(objective, replace(job.objective.setup, data=data))
     return other
 
 
 def _resized(job: Job, dataset: Dataset, indices: Sequence[int]) -> Dataset:
-    """`dataset` with the sizes that `job.grid` looks at, as they are in that job's layout."""
+    """`dataset` with the sizes that decide the microbatch's shape, as they are in that job's layout."""
     sizes, known = np.zeros_like(dataset.sizes), [*indices, int(dataset.sizes.argmax())]
-    sizes[known] = [job.objective.slots(dataset.examples[index]) for index in known]
+    sizes[known] = [job.objective.format.slots(dataset.examples[index]) for index in known]
     return replace(dataset, sizes=sizes)
 
 
-def _written(value: Any) -> str:
+def _written(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

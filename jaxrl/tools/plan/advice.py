@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxrl.devices.slices import gib, larger_slices
+from jaxrl.objectives.feed import KVCache
 from jaxrl.tools.plan.blueprint import GENERATING, Blueprint
-
-_LENGTH_KEYS = ("max_length", "row_length", "max_source_length", "max_target_length")
 
 
 def advise(blueprint: Blueprint, peaks: Mapping[str, int]) -> Iterator[str]:
@@ -23,8 +22,8 @@ def advise(blueprint: Blueprint, peaks: Mapping[str, int]) -> Iterator[str]:
     state_matters = state >= limit or _smallest_cache(blueprint) < limit
     if state_matters and blueprint.job.mesh.shape["data"] > 1:
         yield "Split the weights over every chip: mesh.data=1 mesh.fsdp=-1."
-    if too_large.intersection(GENERATING):
-        yield from _shrink_the_cache(blueprint, max(peaks.get(name, 0) for name in GENERATING))
+    if (cache := blueprint.feed.kv_cache) and too_large.intersection(GENERATING):
+        yield from _shrink_the_cache(blueprint, cache, max(peaks.get(name, 0) for name in GENERATING))
     if state < limit:
         if too_large.difference(GENERATING):
             yield from _shrink_the_step(blueprint)
@@ -36,51 +35,45 @@ def advise(blueprint: Blueprint, peaks: Mapping[str, int]) -> Iterator[str]:
 
 def _smallest_cache(blueprint: Blueprint) -> int:
     """The KV cache of one prompt, which no number of chips shrinks unless they split its heads."""
-    return blueprint.feed.cache_bytes // blueprint.prompts_at_once if blueprint.sampler else 0
+    cache = blueprint.feed.kv_cache
+    return cache.bytes // cache.prompts if cache and cache.size_key else 0
 
 
-def _shrink_the_cache(blueprint: Blueprint, peak: int) -> Iterator[str]:
-    cache, job = blueprint.feed.cache_bytes, blueprint.job
-    if blueprint.sampler is None:
+def _shrink_the_cache(blueprint: Blueprint, cache: KVCache, peak: int) -> Iterator[str]:
+    if cache.size_key is None:
         if blueprint.microbatch_size > 1:
-            yield f"Shrink the KV cache of {gib(cache)}, which follows the microbatch: train.microbatch_size=1."
-        yield "Search with fewer beams in objective.generation_config, or set objective.predict_with_generate=false."
+            yield f"Shrink the KV cache of {gib(cache.bytes)}, which follows the microbatch: train.microbatch_size=1."
+        yield cache.advice
         return
-    smallest, room = _smallest_cache(blueprint), blueprint.tpu.chip.usable_hbm_bytes - (peak - cache)
-    if smallest < cache:
-        yield f"Shrink the KV cache from {gib(cache)} to {gib(smallest)}: objective.sampling_microbatch_size=1."
+    smallest, room = _smallest_cache(blueprint), blueprint.tpu.chip.usable_hbm_bytes - (peak - cache.bytes)
+    if smallest < cache.bytes:
+        yield f"Shrink the KV cache from {gib(cache.bytes)} to {gib(smallest)}: {cache.size_key}=1."
     if smallest <= room:
         return
-    if split := {n: smallest * job.mesh.shape["tensor"] // n for n in _larger_tensor_sizes(blueprint)}:
+    if split := {n: smallest * blueprint.job.mesh.shape["tensor"] // n for n in _larger_tensor_sizes(blueprint)}:
         tensor = next((n for n, size in split.items() if size <= room), max(split))
         yield (
             f"Split a prompt's KV cache by heads, from {gib(smallest)} to {gib(split[tensor])}: "
-            f"mesh.data=1 mesh.fsdp=-1 mesh.tensor={tensor} objective.sampling_microbatch_size=1."
+            f"mesh.data=1 mesh.fsdp=-1 mesh.tensor={tensor} {cache.size_key}=1."
         )
-    objective = blueprint.sampler.objective
-    yield (
-        f"The KV cache grows with objective.num_generations ({objective.group_size}) times "
-        f"objective.max_completion_length ({objective.sampling.max_new_tokens}). Lower either."
-    )
+    yield cache.advice
 
 
 def _shrink_the_step(blueprint: Blueprint) -> Iterator[str]:
     job = blueprint.job
     if job.model.remat != "full":
         yield "Keep less for the backward pass: train.remat=full."
-    if blueprint.microbatch_size > 1 and not job.objective.needs_whole_batch:
+    if blueprint.microbatch_size > 1 and not job.config.objective.needs_whole_batch:
         yield "Take fewer rows at once: train.microbatch_size=1."
-    keys = [f"data.{key}" for key in _LENGTH_KEYS if key in job.objective.data_keys]
-    if blueprint.sampler:
-        keys = ["objective.max_completion_length", "data.max_prompt_length", "data.row_length"]
-    yield f"Narrow the rows, now {blueprint.grid.length} tokens, with {' or '.join(keys)}."
+    yield f"Narrow the rows, now {blueprint.shape.length} tokens, with {' or '.join(job.objective.format.length_keys)}."
 
 
 def _shrink_the_state(blueprint: Blueprint, peak: int) -> Iterator[str]:
     config, tpu, resident = blueprint.job.config, blueprint.tpu, blueprint.resident()
     if not blueprint.job.model.lora:
-        if resident["reference"] and "precompute_ref_log_probs" in type(config.objective).model_fields:
-            yield f"Free the reference's {gib(resident['reference'])}: objective.precompute_ref_log_probs=true."
+        for name, auxiliary in blueprint.programs.auxiliary.items():
+            if auxiliary.freed_by and not auxiliary.precompute:
+                yield f"Free the {name}'s {gib(resident[name])}: {auxiliary.freed_by}."
         if not config.model.from_scratch:
             yield "Train an adapter, with no optimiser state or reference for the rest: model.lora.rank=16."
         if config.optimizer.name == "adamw":
@@ -98,13 +91,11 @@ def leaner_settings(blueprint: Blueprint) -> Iterator[list[str]]:
     """Overrides that each add one saving to those before, starting with the savings that cost least speed."""
     job, shape = blueprint.job, blueprint.job.mesh.shape
     sizes = {}
-    if (
-        not job.objective.needs_whole_batch
-        and max(blueprint.microbatch_size, job.objective.default_microbatch_size) > 1
-    ):
+    may_take_several = max(blueprint.microbatch_size, job.objective.format.default_microbatch_size) > 1
+    if may_take_several and not job.config.objective.needs_whole_batch:
         sizes["train.microbatch_size"] = blueprint.microbatch_size
-    if blueprint.sampler:
-        sizes["objective.sampling_microbatch_size"] = blueprint.prompts_at_once
+    if (cache := blueprint.feed.kv_cache) and cache.size_key:
+        sizes[cache.size_key] = cache.prompts
 
     def split(tensor: int) -> dict[str, Any]:
         return {"mesh.data": 1, "mesh.fsdp": blueprint.tpu.chips // tensor, "mesh.tensor": tensor}

@@ -11,10 +11,9 @@ from jaxrl.devices.sharding import bytes_on_a_device, shard_count
 from jaxrl.devices.slices import Slice
 from jaxrl.devices.tpu_compiler import slice_devices
 from jaxrl.models.base import merge
-from jaxrl.objectives.base import Microbatch
-from jaxrl.objectives.grpo.feed import RolloutFeed
+from jaxrl.objectives.base import REFERENCE
+from jaxrl.objectives.batches import Microbatch
 from jaxrl.training.config import Config
-from jaxrl.training.feeds import make_feed
 from jaxrl.training.job import Job
 
 GENERATING = ("sample", "generate")
@@ -28,32 +27,33 @@ class Blueprint:
         self.tpu, self.job = tpu, Job(config, slice_devices(tpu))
         job = self.job
         self.programs = job.programs(config.train.steps or 1000)
-        rows, length = job.microbatch_rows, job.widest_row
-        examples = [job.objective.largest_example(length)] * config.train.batch_size
-        self.grid = MicrobatchShape(rows, length, tuple(range(rows)), job.objective.tiles_per_row(None, length))
-        self.batch = job.objective.collate(examples, self.grid)
-        self.feed = make_feed(job, self.programs, self.grid)
-        self.sampler = self.feed if isinstance(self.feed, RolloutFeed) else None
+        row_format, rows, length = job.objective.format, job.microbatch_rows, job.widest_row
+        examples = [row_format.largest_example(length)] * config.train.batch_size
+        self.shape = MicrobatchShape(rows, length, tuple(range(rows)), row_format.tiles_per_row(None, length))
+        self.batch = job.objective.collate(examples, self.shape)
+        self.feed = job.objective.make_feed(job.mesh, self.shape, [])
 
     @property
     def microbatch_size(self) -> int:
         """The rows that a chip takes at once, whether the config or the objective chose them."""
-        return self.grid.rows // shard_count(self.job.mesh, "batch")
+        return self.shape.rows // shard_count(self.job.mesh, "batch")
 
     @property
-    def prompts_at_once(self) -> int:
-        """The prompts that a chip samples together; 0 with no sampler."""
-        return self.sampler.rows // shard_count(self.job.mesh, "batch") if self.sampler else 0
+    def cache_bytes(self) -> int:
+        """The keys and values that a chip holds while it generates."""
+        return self.feed.kv_cache.bytes if self.feed.kv_cache else 0
 
     def resident(self) -> dict[str, int]:
-        """What stays on a chip from step to step."""
+        """The bytes that stay on a chip from step to step."""
         state, accumulator = self.programs.abstract_state, self.programs.abstract_accumulator
-        frozen, reference = self.programs.abstract_fixed
+        frozen = self.programs.abstract_frozen
         parts = {
-            "weights": (state.params, frozen),
+            "weights": (state.params, frozen.policy),
             "optimizer": state.optimizer,
             "gradients": (accumulator.loss, accumulator.grads),
-            "reference": reference,
+            # A plan has this key even with no reference.
+            REFERENCE: None,
+            **frozen.auxiliary,
         }
         held = {"memory": bytes_on_a_device(accumulator.carry), "images": self.feed.held_bytes}
         return {name: bytes_on_a_device(tree) for name, tree in parts.items()} | {k: x for k, x in held.items() if x}
@@ -61,22 +61,27 @@ class Blueprint:
     def lowered(self) -> Iterator[tuple[str, jax.stages.Lowered, int]]:
         """Each program, with the bytes that lie on the chip while it runs but are not among its arguments."""
         programs, resident = self.programs, self.resident()
-        state, accumulator, fixed = programs.abstract_state, programs.abstract_accumulator, programs.abstract_fixed
+        state, accumulator, frozen = programs.abstract_state, programs.abstract_accumulator, programs.abstract_frozen
         rows, shared = self.batch.microbatches[0]
-        microbatch = Microbatch(
-            abstract_like(self.feed.abstract_rows(rows), programs.by_rows), abstract_like(shared, programs.everywhere)
-        )
+        rows = abstract_like(self.feed.abstract_rows(rows), programs.by_rows)
+        unscored = Microbatch(rows, abstract_like(shared, programs.everywhere))
+        scoring = {
+            name: program.lower(
+                programs.whole_auxiliary(name, programs.abstract_auxiliary(name), frozen.policy), unscored
+            )
+            for name, program in programs.precompute.items()
+        }
+        scores = {name: lowered.out_info for name, lowered in scoring.items()}
+        microbatch = Microbatch(rows, abstract_like({**shared, **scores}, programs.everywhere))
         weights = {name: np.float32(weight) for name, weight in self.batch.weights.items()}
 
         number, held = np.zeros(2, np.uint32), self.feed.held_bytes
-        yield "accumulate", programs.accumulate.lower(accumulator, state, fixed, microbatch, weights, number), held
-        yield "update", programs.update.lower(state, accumulator, np.int32(0)), bytes_on_a_device(fixed) + held
-        beside = resident["optimizer"] + resident["gradients"] + held
-        for name, lowered in self.feed.lowered(merge(state.params, fixed.frozen)):
-            yield name, lowered, beside + resident["reference"] + resident.get("memory", 0)
+        yield "accumulate", programs.accumulate.lower(accumulator, state, frozen, microbatch, weights, number), held
+        yield "update", programs.update.lower(state, accumulator, np.int32(0)), bytes_on_a_device(frozen) + held
+        for name, lowered in self.feed.lowered(merge(state.params, frozen.policy)):
+            yield name, lowered, sum(resident.values()) - resident["weights"]
         if self.job.config.data.eval or self.job.config.data.eval_fraction:
-            lowered = programs.evaluate.lower(accumulator.carry, state.params, fixed, microbatch, number[0])
-            yield "evaluate", lowered, beside
-        if self.job.objective.reference == "precomputed":
-            reference = merge(programs.abstract_reference, fixed.frozen)
-            yield "reference", programs.answer_logps.lower(reference, microbatch), 0
+            lowered = programs.evaluate.lower(accumulator.carry, state.params, frozen, microbatch, number[0])
+            yield "evaluate", lowered, resident["optimizer"] + resident["gradients"] + held
+        for name, lowered in scoring.items():
+            yield name, lowered, 0

@@ -59,7 +59,7 @@ def plan(config: Config, tpu_name: str, *, fit: bool = False) -> Plan:
         except UserError:
             continue
         # Compiling takes minutes, and this much is known without it.
-        if sum(candidate.resident().values()) + candidate.feed.cache_bytes < first.hbm_limit_bytes:
+        if sum(candidate.resident().values()) + candidate.cache_bytes < first.hbm_limit_bytes:
             logger.info(f"Trying {' '.join(overrides)}")
             if (found := _compile(candidate)).fits:
                 return replace(found, overrides=overrides)
@@ -67,7 +67,7 @@ def plan(config: Config, tpu_name: str, *, fit: bool = False) -> Plan:
 
 
 def _compile(blueprint: Blueprint) -> Plan:
-    job, tpu, grid, work = blueprint.job, blueprint.tpu, blueprint.grid, blueprint.batch.work
+    job, tpu, shape, stats = blueprint.job, blueprint.tpu, blueprint.shape, blueprint.batch.stats
     resident, limit = blueprint.resident(), tpu.chip.usable_hbm_bytes
     peaks, texts = {}, []
     for name, lowered, beside in blueprint.lowered():
@@ -76,15 +76,15 @@ def _compile(blueprint: Blueprint) -> Plan:
         peaks[name] = compiled.peak_bytes + beside
         texts.append(compiled.text)
     peak = max(*peaks.values(), sum(resident.values()))
-    tiles = work.used_slots * grid.tiles // grid.length
+    images = job.objective.format.tile_stats(stats.used_slots * shape.tiles // shape.length)
     fits = peak <= limit and None not in texts
     host = plan_host(blueprint)
     return Plan(
         tpu=tpu.name,
         chips=tpu.chips,
         mesh=dict(job.mesh.shape),
-        microbatch_rows=grid.rows,
-        row_length=grid.length,
+        microbatch_rows=shape.rows,
+        row_length=shape.length,
         remat=job.model.remat,
         parameters=job.model.parameter_count,
         fits=fits,
@@ -92,8 +92,8 @@ def _compile(blueprint: Blueprint) -> Plan:
         hbm_limit_bytes=limit,
         hbm_bytes=resident | {"temporaries": peak - sum(resident.values())},
         program_peak_bytes=peaks,
-        kv_cache_bytes=blueprint.feed.cache_bytes,
-        model_flops_per_step=job.objective.forward_passes * (work.forward_flops + job.objective.tile_flops(tiles)),
+        kv_cache_bytes=blueprint.cache_bytes,
+        model_flops_per_step=job.objective.training_flops(stats) + job.objective.training_flops(images),
         collectives=collectives("\n".join(filter(None, texts))),
         host=host,
         warnings=[*sharding_warnings(job.model, job.mesh), *host_warnings(blueprint, host)],

@@ -15,11 +15,11 @@ from jaxtyping import Array, Float, Int
 from jaxrl.collate.rows import Packed, decoder_rows
 from jaxrl.data.batching.packing import MicrobatchShape, fill_rows
 from jaxrl.data.example import Example
-from jaxrl.devices.placement import abstract_like, on_devices, shardings_of
+from jaxrl.devices.placement import abstract_like, local_rows, on_devices, shardings_of
 from jaxrl.errors import RunError
 from jaxrl.inference.sampler import Completions, Sampling, sample
 from jaxrl.models.base import Params
-from jaxrl.objectives.base import Batch, Microbatch
+from jaxrl.objectives.batches import Batch, Microbatch
 from jaxrl.ops.masking import IGNORE
 from jaxrl.tools.speed.timing import median_seconds, peak_memory
 from jaxrl.tools.speed.workload import EXAMPLES_IN_A_ROW, Workload
@@ -48,10 +48,12 @@ class RandomModel:
         self.workload = workload
         self.jobs = {name: Job(workload.config(name, folder, devices), devices) for name in ("sft", "dpo")}
         self.programs = {name: job.programs(steps=1) for name, job in self.jobs.items()}
-        job, programs = self.jobs["sft"], self.programs["sft"]
+        job = self.jobs["sft"]
         self.model: Any = job.model
         self.mesh = job.mesh
-        self.grid = MicrobatchShape(job.microbatch_rows, workload.row_length, programs.local_rows(job.microbatch_rows))
+        self.shape = MicrobatchShape(
+            job.microbatch_rows, workload.row_length, local_rows(job.mesh, job.microbatch_rows)
+        )
         self._compiled: dict[str, Future[jax.stages.Compiled]] = {}
 
     def traced(self) -> Iterator[tuple[str, jax.stages.Traced]]:
@@ -61,11 +63,15 @@ class RandomModel:
             rows, shared = batch.microbatches[0]
             microbatch = Microbatch(self._abstract_rows(rows), abstract_like(shared, programs.everywhere))
             weights = {term: np.float32(weight) for term, weight in batch.weights.items()}
-            state, accumulator, fixed = programs.abstract_state, programs.abstract_accumulator, programs.abstract_fixed
+            state, accumulator, frozen = (
+                programs.abstract_state,
+                programs.abstract_accumulator,
+                programs.abstract_frozen,
+            )
             number = np.zeros(2, np.uint32)
             yield (
                 f"{name} accumulate",
-                programs.accumulate.trace(accumulator, state, fixed, microbatch, weights, number),
+                programs.accumulate.trace(accumulator, state, frozen, microbatch, weights, number),
             )
             yield f"{name} update", programs.update.trace(state, accumulator, np.int32(0))
         jit = partial(self.model.jit, mesh=self.mesh, out_shardings=programs.everywhere)
@@ -110,7 +116,7 @@ class RandomModel:
         programs, batch = self.programs[name], self._batch(name)
         programs.accumulate = self._compiled[f"{name} accumulate"].result()
         programs.update = self._compiled[f"{name} update"].result()
-        fixed = FrozenParams({}, self._reference() if programs.objective.reference else None)
+        frozen = FrozenParams({}, {name: self._cast_copy(x) for name, x in programs.abstract_frozen.auxiliary.items()})
         state = State(self.params, programs.start_optimizer(self.params))
         accumulator = programs.start_accumulator()
         updates = []
@@ -119,7 +125,7 @@ class RandomModel:
 
         def step() -> State:
             nonlocal state, accumulator
-            accumulator, _ = programs.add_batch(accumulator, state, fixed, batch)
+            accumulator, _ = programs.add_batch(accumulator, state, frozen, batch)
             state, accumulator, update = programs.update(state, accumulator, np.int32(0))
             updates.append(update)
             return state
@@ -127,34 +133,34 @@ class RandomModel:
         seconds = median_seconds(step)
         self.params = state.params
         _require_finite(jax.device_get(updates), f"{name.upper()} losses or gradients")
-        flops = programs.objective.forward_passes * batch.work.forward_flops
-        return Throughput(seconds, batch.work.tokens, flops, peak_memory())
+        flops = programs.objective.training_flops(batch.stats)
+        return Throughput(seconds, batch.stats.tokens, flops, peak_memory())
 
-    def _batch(self, name: str) -> Batch:
+    def _batch(self, name: str) -> Batch[object]:
         """Full rows. A prompt is a quarter of an SFT example and half of a pair."""
         quarter = self.workload.row_length // EXAMPLES_IN_A_ROW // 4
         lengths = {"sft": (quarter, 3 * quarter), "dpo": (2 * quarter, quarter, quarter)}[name]
         objective = self.jobs[name].objective
-        return objective.collate(self._random_examples(objective.batch_size, *lengths), self.grid)
+        return objective.collate(self._random_examples(objective.setup.batch_size, *lengths), self.shape)
 
     def _short_rows(self) -> Packed:
         """This host's share of one row for each device, short enough that float32 adds little to the peak."""
         length = self.workload.row_length // 4
-        examples = self._random_examples(self.grid.rows, 1, length - 1)
-        return fill_rows(examples, [[row] for row in self.grid.local_rows], length)
+        examples = self._random_examples(self.shape.rows, 1, length - 1)
+        return fill_rows(examples, [[row] for row in self.shape.local_rows], length)
 
     def _prompts(self) -> tuple[Int[np.ndarray, "prompts length"], Int[np.ndarray, " prompts"]]:
         """This host's prompts, and their lengths."""
-        count, length = self.grid.rows * self.workload.prompts, self.workload.new_tokens
+        count, length = self.shape.rows * self.workload.prompts, self.workload.new_tokens
         examples = self._random_examples(count, length)
-        ids = np.stack([examples[row].prompt for row in self.programs["sft"].local_rows(count)])
+        ids = np.stack([examples[row].prompt for row in local_rows(self.mesh, count)])
         return ids, np.full(len(ids), length, np.int32)
 
     def _abstract_rows(self, own_rows: Any) -> Any:
         """The shapes of all hosts' rows together."""
 
         def describe(x: np.ndarray) -> jax.ShapeDtypeStruct:
-            rows = len(x) * self.grid.rows // len(self.grid.local_rows)
+            rows = len(x) * self.shape.rows // len(self.shape.local_rows)
             return jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype, sharding=self.programs["sft"].by_rows)
 
         return jax.tree.map(describe, own_rows)
@@ -167,11 +173,13 @@ class RandomModel:
 
         return [Example(ids(prompt), tuple(map(ids, answers)), np.ones(sum(answers), bool)) for _ in range(count)]
 
-    def _reference(self) -> Params:
+    def _cast_copy(self, abstract: Params) -> Params:
+        """The weights in the compute type, as a reference holds them."""
+
         def cast_copy(params: Params) -> Params:
             return jax.tree.map(lambda weight: jnp.array(weight, self.model.dtype, copy=True), params)
 
-        return jax.jit(cast_copy, out_shardings=shardings_of(self.programs["dpo"].abstract_reference))(self.params)
+        return jax.jit(cast_copy, out_shardings=shardings_of(abstract))(self.params)
 
     def _compare_dtypes(self, params: Params, packed: Packed) -> tuple[Float[Array, ""], Float[Array, ""]]:
         rows = decoder_rows(packed)

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jaxrl.training.feeds import make_feed
 
 import jaxrl
 from jaxrl import UserError
@@ -24,7 +25,6 @@ from jaxrl.data.store.preparation import Preparation
 from jaxrl.data.store.reading import _code_digest
 from jaxrl.data.store.selection import hold_out, mix
 from jaxrl.data.store.store import Store, is_intact
-from jaxrl.training.feeds import make_feed
 from tests import tiny, tiny_seq2seq
 from tests.data.sources.test_sources import WRITERS
 from tests.tiny import assistant, user

@@ -7,8 +7,8 @@ import pytest
 from etils import epath
 
 import jaxrl
-from jaxrl.tools.pages import report, samples
-from jaxrl.tools.pages.curves import History
+from jaxrl.pages import report, samples
+from jaxrl.pages.curves import History
 from tests import tiny
 from tests.tools.inspection.reading import HOSTILE, SPELT, Page
 from tests.training.runs import interrupted

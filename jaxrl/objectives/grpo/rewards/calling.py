@@ -5,7 +5,6 @@ import functools
 import inspect
 import threading
 import time
-import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -13,38 +12,22 @@ from typing import Any
 
 from jaxrl.errors import TransientError, UserError
 from jaxrl.interrupts import within
-from jaxrl.objectives.on_policy import RewardFunction
+from jaxrl.objectives.setup import RewardFunction
+from jaxrl.user_code import accepted_by
 
 FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 """All that a reward can raise, apart from an interruption of the run itself."""
-
-_BUGS = (ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, NameError, SyntaxError, TypeError)
-_MISTAKES = (*_BUGS, ValueError, FileNotFoundError, NotImplementedError, RecursionError, SystemExit)
 
 
 class RewardUnavailable(TransientError, UserError):
     """A reward kept failing, as a service does. Callers that catch `UserError` for a failed reward get this too."""
 
 
-def is_mistake(error: BaseException) -> bool:
-    """Whether `error` is of a kind that code raises. Clients of services raise `OSError`, or kinds of their own."""
-    return isinstance(error, _MISTAKES)
-
-
-def describe(error: BaseException) -> str:
-    """The error, with the line that raised it."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
-    is_ours = frames[-1].filename in (__file__, within.__code__.co_filename)
-    return f"{error!r:.300}" + ("" if is_ours else f" ({frames[-1].filename} line {frames[-1].lineno})")
-
-
 class Call:
     """One call of a reward, which starts at once. An asynchronous one goes on in the background."""
 
     def __init__(self, function: RewardFunction, arguments: dict[str, Any], timeout: float | None) -> None:
-        parameters = inspect.signature(function).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            arguments = {key: value for key, value in arguments.items() if key in parameters}
+        arguments = accepted_by(function, arguments)
         self._timeout, self._started = timeout, time.monotonic()
         self._value = self._error = self._future = None
         try:

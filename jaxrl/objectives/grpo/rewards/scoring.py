@@ -13,11 +13,13 @@ import numpy as np
 
 from jaxrl.data.records.record import Record
 from jaxrl.errors import UserError
+from jaxrl.objectives.feed import TrainerState
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.rewards import built_in
-from jaxrl.objectives.grpo.rewards.calling import FAILURES, Call, RewardUnavailable, describe, is_mistake
+from jaxrl.objectives.grpo.rewards.calling import FAILURES, Call, RewardUnavailable
 from jaxrl.objectives.grpo.rewards.loading import load_reward
-from jaxrl.objectives.on_policy import RewardFunction, TrainerState
+from jaxrl.objectives.setup import RewardFunction
+from jaxrl.user_code import describe, is_mistake
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +63,6 @@ class Rewards:
             if not callable(function):
                 raise UserError(f"The reward {function!r:.60} is not a function. Give functions with TRL's signature.")
             self.functions[f"{name}_{number}" if name in self.functions else name] = function
-        self.columns: dict[str, None] = {}
-        """Every field of any record. A function gets them all, whichever records a batch holds."""
         self.weights = np.array(config.reward_weights or [1.0] * len(named))
         if len(self.weights) != len(named):
             raise UserError(f"objective.reward_weights needs one weight for each of {list(self.functions)}.")

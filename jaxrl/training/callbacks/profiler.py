@@ -1,7 +1,7 @@
 """A profiler trace of a window of steps."""
 
+from collections.abc import Callable
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import jax
 from etils import epath
@@ -9,20 +9,22 @@ from etils import epath
 from jaxrl.devices import stopping
 from jaxrl.harmless import harmless
 from jaxrl.storage import copy_files
+from jaxrl.training.callbacks.base import BuiltIn, Run
 
 
-class Profiler:
+class Profiler(BuiltIn):
     """Each host traces itself. The trace is made locally, since the profiler has its own idea of remote paths."""
 
-    def __init__(self, folder: epath.Path, window: tuple[int, int] | None) -> None:
-        self._folder, self._steps = folder, range(window[0], window[1] + 1) if window else range(0)
+    def __init__(self, folder: epath.Path, window: tuple[int, int], wait_for_steps: Callable[[], object]) -> None:
+        self._folder, self._wait_for_steps = folder, wait_for_steps
+        self._steps = range(window[0], window[1] + 1)
         self._scratch: TemporaryDirectory[str] | None = None
 
-    def reach(self, step: int, queued: Any) -> None:
-        """Starts or ends the trace before `step`, once the `queued` work of earlier steps is done."""
-        if (step in self._steps) == (self._scratch is not None):
+    def before_step(self, run: Run) -> None:
+        """Starts or ends the trace, once the work of earlier steps is done."""
+        if (run.step + 1 in self._steps) == (self._scratch is not None):
             return
-        jax.block_until_ready(queued)
+        self._wait_for_steps()
         if self._scratch:
             self.close()
         else:

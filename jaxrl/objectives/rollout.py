@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -20,7 +19,8 @@ class Rollout:
     finished: Bool[np.ndarray, "prompts group"]
     logged: list[tuple[str, float]]
     """What the reward functions passed to `log_metric`."""
-    samples: list[dict[str, Any]]
+    pass_threshold: float
+    """The first reward from which a completion counts for pass@k."""
 
     @property
     def warnings(self) -> list[str]:
@@ -33,7 +33,10 @@ class Rollout:
         return [warning for warning, holds in found.items() if holds]
 
 
-def summarise(rollouts: Sequence[Rollout], pass_threshold: float) -> dict[str, float]:
+def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """TRL's metrics of rewards and lengths, over all these rollouts."""
+    if not rollouts:
+        return {}
     total, advantages, lengths, finished = (
         np.concatenate([getattr(rollout, name) for rollout in rollouts])
         for name in ("total", "advantages", "lengths", "finished")
@@ -48,7 +51,7 @@ def summarise(rollouts: Sequence[Rollout], pass_threshold: float) -> dict[str, f
         metrics |= {f"rewards/{name}/mean": _mean(values), f"rewards/{name}/std": _std(values)}
 
     first, group = next(iter(rewards.values())), total.shape[1]
-    passes = (first >= pass_threshold).sum(1)[~np.isnan(first).all(1)]
+    passes = (first >= rollouts[0].pass_threshold).sum(1)[~np.isnan(first).all(1)]
     for k in sorted({*(2**n for n in range(group.bit_length())), group}):
         metrics[f"pass@{k}"] = _mean(np.array([pass_at(k, count, group) for count in passes]))
 

@@ -1,14 +1,14 @@
 """The lines of `metrics.jsonl` as charts, in coordinates from 0 to 100."""
 
 import math
-from array import array
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+
+from jaxrl.runs.history import History
 
 _MOST_POINTS = 200
 _MOST_DOTS = 40
@@ -20,7 +20,6 @@ _ABOUT_THE_RUN = (
     *("learning_rate", "grad_norm", "step_time", "tokens_per_second"),
     *("model_flops_per_second", "mfu", "padding_fraction", "skipped_steps"),
 )
-_NOT_DRAWN = ("step", "epoch", "num_tokens")
 
 Points = Float[np.ndarray, "points 2"]
 
@@ -48,29 +47,14 @@ class Chart:
         return self.name in _ABOUT_THE_RUN
 
 
-class History:
-    """Each metric's steps and values, kept compactly, so that a long run's log need not be read for every report."""
-
-    def __init__(self, lines: Iterable[Mapping[str, Any]] = ()) -> None:
-        self._series: dict[str, dict[str, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
-        for line in lines:
-            self.add(line)
-
-    def add(self, line: Mapping[str, Any]) -> None:
-        """A value that is not finite is left out."""
-        for key, value in line.items():
-            if key not in _NOT_DRAWN and isinstance(value, int | float) and math.isfinite(value):
-                name = key.removeprefix("eval/")
-                self._series[name]["train" if name == key else "eval"].extend((line["step"], value))
-
-    def charts(self, steps: int) -> list[Chart]:
-        """One for each metric, with its evaluation beside it."""
-        names = [name for name in _FIRST if name in self._series]
-        names += [name for name in self._series if name not in _FIRST]
-        return [
-            _chart(name, {split: np.array(x).reshape(-1, 2) for split, x in self._series[name].items()}, steps)
-            for name in names
-        ]
+def charts(history: History, steps: int) -> list[Chart]:
+    """One for each metric, with its evaluation beside it."""
+    names = [name for name in _FIRST if name in history.series]
+    names += [name for name in history.series if name not in _FIRST]
+    return [
+        _chart(name, {split: np.array(x).reshape(-1, 2) for split, x in history.series[name].items()}, steps)
+        for name in names
+    ]
 
 
 def figure(value: float) -> str:

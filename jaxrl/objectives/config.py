@@ -1,0 +1,42 @@
+"""The base of the `objective` section."""
+
+from typing import ClassVar
+
+from jaxrl.data.config import DataConfig
+from jaxrl.settings import Section
+from jaxrl.user_code import UserCode
+
+
+class ObjectiveConfig(Section):
+    """An objective's settings, and what follows from them before any model or data is read."""
+
+    name: str
+
+    default_learning_rate: ClassVar[float]
+    free_on_resume: ClassVar[tuple[str, ...]] = ()
+    """Keys that change speed or memory, and never the result."""
+
+    @property
+    def updates_per_batch(self) -> int:
+        return 1
+
+    @property
+    def needs_whole_batch(self) -> bool:
+        """Whether the loss couples the examples, so that they must share one microbatch."""
+        return False
+
+    @property
+    def pads_to_max_length(self) -> bool:
+        """Whether every row is `data.max_length` wide, whatever the data."""
+        return False
+
+    @property
+    def user_code(self) -> list[UserCode]:
+        """The user's functions that these settings name."""
+        return []
+
+    def resolve_defaults(self, data: DataConfig) -> DataConfig:
+        """`data` with this objective's defaults. A key that does not suit the objective raises `ValueError`."""
+        if data.max_prompt_length and data.max_prompt_length >= data.max_length:
+            raise ValueError(f"max_prompt_length leaves no room for an answer. Set it below {data.max_length}.")
+        return data

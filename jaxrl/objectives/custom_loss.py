@@ -1,0 +1,65 @@
+"""A loss that the user wrote, named in a config as `file.py:function`."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxrl.errors import UserError
+from jaxrl.losses.weighted import widen
+from jaxrl.user_code import UserCode, accepted_by, describe, with_source_hash
+
+Arrays = Mapping[str, ArrayLike | None]
+
+
+class CustomLoss:
+    """Calls the function with those of the arrays that it takes, and checks the shape of its result."""
+
+    def __init__(self, code: UserCode, beta: float, unit: str) -> None:
+        """The function gives a loss for each `unit`."""
+        self._code, self._beta, self._unit = code, beta, unit
+        self._function = code.load()
+
+    @property
+    def version(self) -> str:
+        return with_source_hash(self._code.name, self._function)
+
+    def takes(self, name: str) -> bool:
+        return bool(accepted_by(self._function, {name: None}))
+
+    def __call__(self, shape: tuple[int, ...], arrays: Arrays) -> Float[Array, "*shape"]:
+        arguments = {**arrays, "beta": self._beta}
+        try:
+            losses = self._function(**accepted_by(self._function, arguments))
+        except (Exception, SystemExit) as error:
+            raise self._error(
+                f"raised {describe(error)}. It is compiled by jax.jit, and may take these keywords: "
+                f"{', '.join(name if value is not None else f'{name} (None here)' for name, value in arguments.items())}."
+            ) from error
+        is_array = isinstance(losses, jax.Array)
+        if not is_array or losses.shape != shape or not jnp.issubdtype(losses.dtype, jnp.floating):
+            found = f"{losses.dtype} of shape {losses.shape}" if is_array else f"a {type(losses).__name__}"
+            raise self._error(
+                f"returned {found}, for inputs of shape {shape}. Return a jax array of floats in that shape, with one "
+                f"loss for each {self._unit}: the trainer takes their mean."
+            )
+        return widen(losses)
+
+    def try_out(self, shape: tuple[int, ...], arrays: Arrays, others: Arrays) -> None:
+        """Refuses a function that fails on `arrays`, or whose first row depends on the others.
+
+        `others` are further arrays of the same shapes.
+        """
+        compiled = jax.jit(lambda arrays: self(shape, arrays))
+        same_first_row = jax.tree.map(lambda own, other: np.concatenate([own[:1], other[1:]]), arrays, others)
+        first, second = np.asarray(compiled(arrays)), np.asarray(compiled(same_first_row))
+        if not np.allclose(first[0], second[0], rtol=1e-4, equal_nan=True):
+            raise self._error(
+                "gives a row a loss that depends on the other rows, so the result would change with the microbatches "
+                "and the mesh. Reduce nothing over the first axis: the trainer takes the mean."
+            )
+
+    def _error(self, problem: str) -> UserError:
+        return UserError(f"{self._code.key}: {self._code.name} in {self._code.path} {problem}")

@@ -1,0 +1,130 @@
+"""GRPO's rows: a prompt with as many of its completions as fit, each token with its advantage."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxrl.collate.rows import Packed
+from jaxrl.data.batching.order import in_batches
+from jaxrl.data.batching.packing import MicrobatchShape, pack
+from jaxrl.data.example import Example, Ids
+from jaxrl.data.records.record import Record
+from jaxrl.errors import UserError
+from jaxrl.inference.sampler import Completions
+from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.models.vision.model import VisionLanguageModel
+from jaxrl.objectives.batches import BatchStats, Microbatch
+from jaxrl.objectives.display.lengths import Lengths
+from jaxrl.objectives.display.shown import Histogram
+from jaxrl.objectives.formats.decoder import PackedFormat
+from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.setup import Setup
+
+ADVANTAGES, SAMPLER_LOGPS = "advantages", "sampler_logps"
+"""The extras of each token."""
+IS_FRESH = "is_fresh"
+"""A shared array: whether the weights that are trained drew these samples."""
+
+
+class GroupFormat(PackedFormat):
+    """The dataset's examples are prompts. What is collated are groups: prompts with sampled answers."""
+
+    scored_kind = "sampled"
+
+    def __init__(self, setup: Setup[LanguageModel], config: GRPOConfig) -> None:
+        super().__init__(setup)
+        self._config, self._completion = config, config.max_completion_length
+        self.answer_names = [f"completion {number + 1}" for number in range(config.num_generations)]
+
+    @property
+    def encoding_key(self) -> str:
+        # `reward_funcs` take the place of the built-in rewards, and so of their checks of each record.
+        return repr([self._config.model_dump(mode="json"), bool(self.setup.reward_funcs)])
+
+    @property
+    def rows_hold_pixels(self) -> bool:
+        """What a frozen tower computed for the sampler serves the update too."""
+        return not (isinstance(self.model, VisionLanguageModel) and self.model.tower_is_frozen)
+
+    @property
+    def widest_row(self) -> int:
+        # Under tight limits, twice the longest sequence would make most groups spill.
+        return self.fixed_row_length or max(2 * self.setup.max_length, 1280)
+
+    @property
+    def length_keys(self) -> list[str]:
+        return ["objective.max_completion_length", "data.max_prompt_length", "data.row_length"]
+
+    def slots(self, example: Example) -> int:
+        """Room for the whole group if a row can be that wide, and for one completion at least."""
+        whole_group = len(example.prompt) + self._config.num_generations * self._completion
+        return max(len(example.prompt) + self._completion, min(whole_group, self.widest_row))
+
+    def checked(self, example: Example, record: Record) -> Example:
+        if (length := len(example.prompt) + self._completion) > self.model.spec.max_positions:
+            raise UserError(
+                f"{record.place} and a completion take {length} tokens, but the model has "
+                f"{self.model.spec.max_positions} positions. Lower objective.max_completion_length or data.max_length."
+            )
+        return super().checked(example, record)
+
+    def groups(
+        self,
+        prompt: Example,
+        drawn: Completions,
+        lengths: Int[np.ndarray, " group"],
+        advantages: Float[np.ndarray, " group"],
+        row_length: int,
+    ) -> Iterator[Example]:
+        """A prompt's completions, spilt over as few rows as they need. One of length 0 is masked."""
+        kept = np.flatnonzero(lengths)
+        for row in pack(lengths[kept].tolist(), row_length - len(prompt.prompt)):
+            members = kept[row]
+            answers = [np.asarray(drawn.tokens[member, : lengths[member]]) for member in members]
+            logps = np.concatenate([drawn.logps[member, : lengths[member]] for member in members])
+            yield _group(prompt, answers, advantages[members].repeat(lengths[members]), logps)
+
+    def collate(
+        self, examples: Sequence[Example], shape: MicrobatchShape
+    ) -> tuple[list[Microbatch[Packed]], BatchStats]:
+        microbatches, stats = super().collate(examples, shape)
+        return [Microbatch(rows, {IS_FRESH: np.array(True)}) for rows, _ in microbatches], stats
+
+    def largest_example(self, row_length: int) -> Example:
+        prompt = min(self.setup.max_prompt_length or 1, max(row_length - self._completion, 1))
+        if prompt + self._completion > row_length:
+            raise UserError("data.row_length cannot hold a completion. Raise it, or leave it out.")
+        return self.stand_ins(Example(np.zeros(prompt, np.int32)), row_length)[0]
+
+    def stand_ins(self, example: Example, row_length: int) -> list[Example]:
+        """Sampling needs weights, so blanks of the greatest length stand for the completions."""
+        blanks = [np.zeros(self._completion, np.int32)] * self._config.num_generations
+        groups = []
+        for answers in in_batches(blanks, (row_length - len(example.prompt)) // self._completion):
+            zeros = np.zeros(len(answers) * self._completion)
+            groups.append(_group(example, answers, zeros, zeros))
+        return groups
+
+    def histograms(self, lengths: Lengths) -> list[Histogram]:
+        room = self.model.spec.max_positions - self._completion
+        return [lengths.against_limit("prompt", lengths.prompts, "max_prompt_length", room)]
+
+
+def _group(
+    prompt: Example,
+    answers: Sequence[Ids],
+    advantages: Float[np.ndarray, " answer_tokens"],
+    logps: Float[np.ndarray, " answer_tokens"],
+) -> Example:
+    def after_prompt(values: Float[np.ndarray, " answer_tokens"]) -> Float[np.ndarray, " tokens"]:
+        return np.pad(values.astype(np.float32), (len(prompt.prompt), 0))
+
+    return Example(
+        prompt.prompt,
+        tuple(answers),
+        np.ones(len(logps), bool),
+        token_extras={ADVANTAGES: after_prompt(advantages), SAMPLER_LOGPS: after_prompt(logps)},
+        images=prompt.images,
+        cuts=prompt.cuts,
+    )

@@ -1,0 +1,112 @@
+"""From sampled completions to their rewards and advantages."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxrl.data.example import Example
+from jaxrl.data.images.placeholders import with_images_restored
+from jaxrl.inference.sampler import Completions
+from jaxrl.losses.advantages import group_advantages
+from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.objectives.feed import TrainerState
+from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.grpo.rewards.scoring import Rewards
+from jaxrl.objectives.rollout import Rollout
+from jaxrl.objectives.setup import Setup
+
+_group_advantages = jax.jit(group_advantages, static_argnames=("scale_rewards", "leave_one_out"))
+
+PerCompletion = Float[np.ndarray, "prompts group"]
+
+
+class Verdict(TypedDict):
+    """One host's share of a batch, judged. It is plain JSON."""
+
+    rewards: list[list[float | None]]
+    """For each function, a reward for each completion."""
+    logged: list[tuple[str, float]]
+    samples: list[dict[str, Any]]
+
+
+class Judge:
+    def __init__(
+        self, config: GRPOConfig, setup: Setup[LanguageModel], rewards: Rewards, columns: Sequence[str]
+    ) -> None:
+        """A reward function gets all of `columns`, whichever of them a batch's records have."""
+        self._config, self._setup, self._rewards, self._columns = config, setup, rewards, columns
+
+    def score(self, prompts: Sequence[Example], completions: Completions, state: TrainerState) -> Verdict:
+        """Calls the reward functions on some of a batch's groups."""
+        group, tokenizer = self._config.num_generations, self._setup.pretrained.tokenizer
+        records = [example.record for example in prompts if example.record for _ in range(group)]
+        lengths, finished = completions.lengths.ravel(), completions.finished.ravel()
+        ids = [row[:n].tolist() for row, n in zip(completions.tokens.reshape(len(records), -1), lengths, strict=True)]
+        # A stop token need not be a special one.
+        without_stop = [own[:-1] if stopped else own for own, stopped in zip(ids, finished, strict=True)]
+        texts = [tokenizer.decode(own, skip_special_tokens=True) for own in without_stop]
+
+        fields = [fields for fields in map(self._fields, prompts) for _ in range(group)]
+        columns = {str(name): [own.get(name) for own in fields] for name in self._columns}
+        asked = columns.pop("prompt")
+        answers = [
+            [{"role": "assistant", "content": text}] if isinstance(prompt, list | tuple) else text
+            for prompt, text in zip(asked, texts, strict=True)
+        ]
+        columns |= {"prompts": asked, "completions": answers, "completion_ids": ids}
+        rewards, notes = self._rewards(columns, [record.place for record in records], state)
+        samples = [
+            {name: values[n] for name, values in notes.extra.items() if n < len(values)}
+            | {"source": record.place, "prompt": record.content("prompt"), "completion": texts[n]}
+            for n, record in enumerate(records[: self._config.num_completions_to_log])
+        ]
+        return Verdict(rewards=rewards, logged=notes.metrics, samples=samples)
+
+    def rollout(self, completions: Completions, verdicts: Sequence[Verdict]) -> Rollout:
+        """Joins the verdicts on a whole batch, and computes its advantages."""
+        shape = completions.lengths.shape
+        rewards = np.concatenate([np.array(each["rewards"], float) for each in verdicts], axis=1).reshape(-1, *shape)
+        unscored = np.isnan(rewards).all(0)
+
+        def weighted(values: Float[np.ndarray, "functions prompts group"]) -> PerCompletion:
+            return np.where(unscored, np.nan, np.tensordot(self._rewards.weights, np.nan_to_num(values), 1))
+
+        total = weighted(rewards)
+        if self._config.multi_objective_aggregation == "sum_then_normalize":
+            advantages = self._advantages(total, self._config.scale_rewards)
+        else:
+            normalised = np.stack([self._advantages(values, "group") for values in rewards])
+            advantages = self._advantages(weighted(normalised), "batch")
+        return Rollout(
+            rewards=dict(zip(self._rewards.functions, rewards, strict=True)),
+            total=total,
+            advantages=advantages,
+            lengths=np.asarray(completions.lengths),
+            finished=np.asarray(completions.finished),
+            logged=[(name, value) for verdict in verdicts for name, value in verdict["logged"]],
+            pass_threshold=self._config.pass_threshold,
+        )
+
+    def samples(self, rollout: Rollout, verdicts: Sequence[Verdict]) -> list[dict[str, Any]]:
+        """The lines of `completions.jsonl`."""
+        numbers: dict[str, np.ndarray] = {f"rewards/{name}": values for name, values in rollout.rewards.items()}
+        numbers |= {"reward": rollout.total, "advantage": rollout.advantages, "finished": rollout.finished}
+        texts = [sample for verdict in verdicts for sample in verdict["samples"]]
+        return [
+            sample | {key: values.flat[n].item() for key, values in numbers.items()}
+            for n, sample in enumerate(texts[: self._config.num_completions_to_log])
+        ]
+
+    def _fields(self, prompt: Example) -> Mapping[str, Any]:
+        assert prompt.record
+        images = self._setup.images
+        return with_images_restored(prompt.record, prompt.images, images) if images else prompt.record.fields
+
+    def _advantages(self, rewards: PerCompletion, scale: str) -> PerCompletion:
+        # Unscored groups fill a short batch, to keep the one compiled shape.
+        padded = np.pad(rewards, ((0, self._setup.batch_size - len(rewards)), (0, 0)), constant_values=np.nan)
+        advantages = _group_advantages(padded, scale_rewards=scale, leave_one_out=self._config.leave_one_out)
+        return np.asarray(advantages)[: len(rewards)]
