@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from jaxrl.data.seq2seq.collator import Seq2SeqCollator
     from jaxrl.inference.generation import generate
     from jaxrl.inference.loaded import LoadedModel, load_model, save_model
+    from jaxrl.inference.samples import sample
     from jaxrl.training.config import Config
     from jaxrl.training.trainer import train
 
@@ -48,6 +49,7 @@ __all__ = [
     "orpo_loss",
     "pad_to_length",
     "permutation_batch",
+    "sample",
     "save_model",
     "sequence_logps",
     "shift_tokens_right",
@@ -63,6 +65,7 @@ _LAZY = {
     "Seq2SeqCollator": "jaxrl.data.seq2seq.collator",
     "generate": "jaxrl.inference.generation",
     "load_model": "jaxrl.inference.loaded",
+    "sample": "jaxrl.inference.samples",
     "save_model": "jaxrl.inference.loaded",
     "train": "jaxrl.training.trainer",
 }

@@ -1,3 +1,6 @@
+import inspect
+import operator
+import re
 import subprocess
 import sys
 from functools import partial
@@ -12,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 import jaxrl
 from tests.stored import surface
 
+LOADED_MODEL_METHODS = [name for name in surface.METHODS if name.startswith("LoadedModel.")]
 RNG = np.random.default_rng(0)
 LOGITS = RNG.normal(size=(8, 6, 11)).astype("float32")
 LABELS = np.where(RNG.random((8, 6)) < 0.3, -100, RNG.integers(11, size=(8, 6)))
@@ -60,6 +64,7 @@ def test_every_public_function_has_a_sharded_case():
         "train",
         "load_model",
         "generate",
+        "sample",
         "save_model",
     } <= set(CALLS)
 
@@ -97,6 +102,15 @@ print(*{name.split(".")[0] for name in sys.modules} - before - sys.stdlib_module
 
 def test_every_public_name_resolves():
     assert all(callable(getattr(jaxrl, name)) for name in jaxrl.__all__)
+
+
+@pytest.mark.parametrize("name", [x for x in jaxrl.__all__ if x.islower() and x != "train"] + LOADED_MODEL_METHODS)
+def test_a_docstring_lists_the_arguments_and_the_result(name):
+    function = operator.attrgetter(name)(jaxrl)
+    signature = inspect.signature(function)
+    arguments, _, result = inspect.getdoc(function).partition("\nReturns:\n")
+    assert re.findall(r"^    (\w+): ", arguments, re.MULTILINE) == [x for x in signature.parameters if x != "self"]
+    assert bool(result) == (signature.return_annotation is not None)
 
 
 def test_nothing_public_was_removed_renamed_or_given_another_default():

@@ -12,7 +12,16 @@ from jaxrl.ops.explicit import accepts_explicit_sharding
 def pad_to_length(
     x: Shaped[Array, "*batch time"], length: int, pad_value: float, *, side: Literal["left", "right"] = "right"
 ) -> Shaped[Array, "*batch length"]:
-    """Pads the last axis to `length`. A longer input raises `ValueError`: nothing is cut.
+    """Pads the last axis to a static length.
+
+    Args:
+        x: The array to pad.
+        length: The length to reach. A longer input raises `ValueError`: nothing is cut.
+        pad_value: What to pad with.
+        side: Where the padding goes.
+
+    Returns:
+        `x` with a last axis of `length`.
 
     >>> pad_to_length(jnp.array([[7, 2]]), 4, 0, side="left").tolist()
     [[0, 0, 7, 2]]

@@ -1,10 +1,10 @@
 """Chosen and rejected answers as one batch, for one forward pass."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxrl.collate.padding import pad_to_length
 from jaxrl.losses.likelihood import sequence_logps
@@ -27,11 +27,17 @@ class PairLogps(NamedTuple):
 def concatenated_inputs(
     batch: Mapping[str, Array], *, max_length: int | None = None, pad_token_id: int = 0
 ) -> dict[str, Array]:
-    """Stacks each `chosen_X` on its `rejected_X` as `concatenated_X`: 2B rows, chosen first.
+    """Stacks each `chosen_X` on its `rejected_X`, for one forward pass over both.
 
-    Pairs of shape `[B, T]` are padded on the right to `max_length` (by default the longest of them):
-    `*labels` with -100, `*input_ids` with `pad_token_id`, and masks and all others with 0. Other pairs are
-    stacked as they are. An unpaired array, such as `pixel_values`, keeps its key and is repeated to match.
+    Args:
+        batch: Arrays with one row for each pair. Pairs of shape `[B, T]` are padded on the right: `*labels` with -100,
+            `*input_ids` with `pad_token_id`, and all others with 0. Other pairs are stacked as they are.
+        max_length: The length to pad to; by default the longest.
+        pad_token_id: The token that pads `*input_ids`.
+
+    Returns:
+        Each pair as `concatenated_X`, with 2B rows, chosen first. An unpaired array, such as `pixel_values`, keeps its
+        key and is repeated to match.
 
     >>> batch = {"chosen_labels": jnp.array([[5, 6]]), "rejected_labels": jnp.array([[7]]), "image": jnp.array([9])}
     >>> {key: value.tolist() for key, value in concatenated_inputs(batch).items()}
@@ -47,20 +53,26 @@ def concatenated_inputs(
     stacked = {key: jnp.concatenate([x, x]) for key, x in batch.items() if not key.startswith(_SIDES)}
     for name, pair in pairs.items():
         if pair[0].ndim == 2:
-            pad_value = IGNORE if name.endswith("labels") else pad_token_id if name.endswith("input_ids") else 0
-            pair = [pad_to_length(x, length, pad_value) for x in pair]
+            pair = [pad_to_length(x, length, _pad_value(name, pad_token_id)) for x in pair]
         stacked[f"concatenated_{name}"] = jnp.concatenate(pair)
     return stacked
 
 
 def concatenated_forward(
-    apply_fn: Callable[..., Float[Array, "rows time vocab"]], params: Any, batch: Mapping[str, Array]
+    apply_fn: Callable[..., Float[Array, "rows time vocab"]], params: object, batch: Mapping[str, Array]
 ) -> PairLogps:
     """Scores both answers of each pair with one call of any decoder.
 
-    `batch` holds `chosen_` and `rejected_` `input_ids`, `attention_mask` and `labels` (-100 on the prompt).
-    The call is `apply_fn(params, input_ids, attention_mask, **other_arrays)`, where the other arrays are the
-    rest of `concatenated_inputs(batch)` without their prefix. Keys that start with `ref_` are left out.
+    Args:
+        apply_fn: Gives logits, as `apply_fn(params, input_ids, attention_mask, **other_arrays)`. The other arrays are
+            the rest of `concatenated_inputs(batch)`, without their prefix.
+        params: Passed to `apply_fn` as it is.
+        batch: Holds `chosen_` and `rejected_` `input_ids`, `attention_mask` and `labels` (-100 on the prompt). Keys
+            that start with `ref_` are left out.
+
+    Returns:
+        `chosen_logps`, `rejected_logps`, `chosen_lengths` and `rejected_lengths`: each answer's summed log-probability,
+        and the number of tokens in that sum.
     """
     needed = [side + name for side in _SIDES for name in ("input_ids", "attention_mask", "labels")]
     if missing := [key for key in needed if key not in batch]:
@@ -76,12 +88,18 @@ def concatenated_forward(
 
 @accepts_explicit_sharding
 def _split_scores(
-    logits: Float[Array, "rows time vocab"], labels: Int[Array, "rows time"], attention_mask: Int[Array, "rows time"]
+    logits: Float[Array, "rows time vocab"], labels: Int[Array, "rows time"], attention_mask: Shaped[Array, "rows time"]
 ) -> PairLogps:
     # Padding is never scored, and neither is a row's first real token, which only padding precedes.
     real = attention_mask != 0
     labels = jnp.where(real & (jnp.cumsum(real, axis=1) > 1), labels, IGNORE)
     return PairLogps(*jnp.split(sequence_logps(logits, labels), 2), *jnp.split((labels != IGNORE).sum(1), 2))
+
+
+def _pad_value(name: str, pad_token_id: int) -> int:
+    if name.endswith("labels"):
+        return IGNORE
+    return pad_token_id if name.endswith("input_ids") else 0
 
 
 def _find_pairs(batch: Mapping[str, Array]) -> dict[str, list[Array]]:

@@ -15,6 +15,8 @@ from jaxrl.ops.masking import IGNORE
 
 
 class LocalPerm(NamedTuple):
+    """The results of XLNet's `_local_perm`, under its names."""
+
     perm_mask: Float[Array, "length length"]
     """1 in row `i` and column `j` where token `i` cannot see token `j`."""
     new_targets: Int[Array, " length"]
@@ -24,7 +26,7 @@ class LocalPerm(NamedTuple):
 
 
 class PermutationBatch(TypedDict):
-    """Named as transformers' `XLNetLMHeadModel` names its arguments. The targets fill the slots from left to right."""
+    """A batch under the names of `XLNetLMHeadModel`'s arguments. The targets fill the slots from left to right."""
 
     input_ids: Int[Array, "rows length"]
     perm_mask: Bool[Array, "rows length length"]
@@ -48,14 +50,14 @@ class _Part(NamedTuple):
         return slice(self.start, self.start + self.length)
 
 
-class _Sight(NamedTuple):
+class _AttentionMask(NamedTuple):
     """Token `i` sees token `j` iff `rank[j] < reach[i]`."""
 
     rank: Int[Array, " length"]
     reach: Int[Array, " length"]
 
     @property
-    def hidden(self) -> Bool[Array, "length length"]:
+    def perm_mask(self) -> Bool[Array, "length length"]:
         return self.rank >= self.reach[:, None]
 
 
@@ -78,9 +80,20 @@ def local_perm(
     predicted.
 
     Args:
-        key: Draws one permutation of `perm_size` offsets, which every block of that size follows in its turn.
-        targets: The token after each input. `new_targets` shifts them back, so that each target is its own token.
+        key: Draws one permutation of `perm_size` offsets, which every block follows.
+        inputs: The row's tokens.
+        targets: The token after each input.
+        is_masked: True at the tokens to predict.
+        perm_size: The size of the blocks that are permuted. It divides the row's length.
+        sep_id: The SEP token.
+        cls_id: The CLS token.
+        pad_id: The pad token, if the row may have padding.
         order: Each position's rank over the whole length. It replaces the draw, and then `key` may be None.
+
+    Returns:
+        `perm_mask`, which is 1 in row `i` and column `j` where token `i` cannot see token `j`; `new_targets`, which is
+        `targets` shifted back, so that each is its own token; `target_mask`; and the inputs of the content and query
+        streams, `inputs_k` and `inputs_q`.
 
     >>> inputs, targets, is_masked = jnp.array([[7, 8, 9], [8, 9, 5], [0, 1, 1]])
     >>> local_perm(None, inputs, targets, is_masked, 3, order=jnp.array([0, 2, 1])).perm_mask.astype(int).tolist()
@@ -100,7 +113,7 @@ def local_perm(
         order = _draw_order(key, len(inputs), perm_size)
     is_functional, is_padding = _kinds(inputs, sep_id, cls_id, pad_id)
     is_target = is_masked & ~is_functional & ~is_padding
-    perm_mask = _sight(jnp.asarray(order), is_target, is_functional).hidden | is_padding
+    perm_mask = _attention_mask(jnp.asarray(order), is_target, is_functional).perm_mask | is_padding
     target_mask = is_target.astype(jnp.float32)
     new_targets = jnp.concatenate([inputs[:1], targets[:-1]])
     return LocalPerm(perm_mask.astype(jnp.float32), new_targets, target_mask, inputs, target_mask)
@@ -125,12 +138,21 @@ def permutation_batch(
 
     Args:
         key: One key, or one for each row, whose result then depends on nothing but that key and that row.
+        input_ids: The tokens.
         num_predict: The targets in a row, which the two parts share by their lengths. Slots stay unused, with the
             label -100, only where a part has too few tokens that are not SEP, CLS or padding.
         reuse_len: The first tokens of a row, which become memory. They cannot see the rest, which sees them all.
         perm_size: The size of the blocks that are permuted; by default each part is one block.
         word_starts: The tokens that begin a word; by default all.
         mask_alpha: With `mask_beta`, spaces the spans: one of `n` words lies among `n * mask_alpha // mask_beta` more.
+        mask_beta: See `mask_alpha`.
+        sep_id: The SEP token.
+        cls_id: The CLS token.
+        pad_id: The pad token, if rows may have padding.
+
+    Returns:
+        A dict of `input_ids`, `perm_mask`, `target_mapping`, `target_mask` and `labels`, as transformers'
+        `XLNetLMHeadModel` names them. The targets fill the `num_predict` slots from left to right.
 
     >>> batch = permutation_batch(jax.random.key(0), jnp.array([[7, 8, 4, 3]]), num_predict=3)
     >>> batch["labels"].tolist()
@@ -147,28 +169,30 @@ def permutation_batch(
     rows, length = input_ids.shape
     parts = split_row(length, reuse_len, num_predict, perm_size)
 
-    def draw_part(key: Key[Array, ""], ids: Array, word_starts: Array, part: _Part) -> tuple[Array, _Sight]:
+    def draw_part(key: Key[Array, ""], ids: Array, word_starts: Array, part: _Part) -> tuple[Array, _AttentionMask]:
         for_spans, for_order = jax.random.split(key)
         is_functional, is_padding = _kinds(ids, sep_id, cls_id, pad_id)
         eligible = ~is_functional & ~is_padding
         is_target = span_mask(
             for_spans, word_starts, eligible, part.targets, mask_alpha=mask_alpha, mask_beta=mask_beta
         )
-        rank, reach = _sight(_draw_order(for_order, part.length, perm_size or part.length), is_target, is_functional)
+        rank, reach = _attention_mask(
+            _draw_order(for_order, part.length, perm_size or part.length), is_target, is_functional
+        )
         # Every rank of the new part lies beyond every reach of the reused one, and padding lies beyond all.
         base = 2 * part.start
-        return is_target, _Sight(jnp.where(is_padding, 2 * length, base + rank), base + reach)
+        return is_target, _AttentionMask(jnp.where(is_padding, 2 * length, base + rank), base + reach)
 
     def draw_row(key: Key[Array, ""], ids: Array, word_starts: Array) -> PermutationBatch:
         drawn = [
             draw_part(jax.random.fold_in(key, part.start), ids[part.columns], word_starts[part.columns], part)
             for part in parts
         ]
-        is_target, sight = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *drawn)
+        is_target, mask = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *drawn)
         (positions,) = jnp.nonzero(is_target, size=num_predict, fill_value=length)
         return PermutationBatch(
             input_ids=ids,
-            perm_mask=sight.hidden,
+            perm_mask=mask.perm_mask,
             target_mapping=jax.nn.one_hot(positions, length, dtype=jnp.float32),
             target_mask=(positions < length).astype(jnp.float32),
             labels=ids.astype(int).at[positions].get(mode="fill", fill_value=IGNORE),
@@ -221,9 +245,9 @@ def _kinds(
     return (ids == sep_id) | (ids == cls_id), is_padding
 
 
-def _sight(
+def _attention_mask(
     order: Int[Array, " length"], is_target: Bool[Array, " length"], is_functional: Bool[Array, " length"]
-) -> _Sight:
-    """The ordinary tokens share rank 0. Every token but a target reaches its own rank."""
+) -> _AttentionMask:
+    """The mask that imposes `order`. Ordinary tokens share rank 0, and every token but a target sees its own rank."""
     rank = jnp.where(is_target | is_functional, order + 1, 0)
-    return _Sight(rank, rank + ~is_target)
+    return _AttentionMask(rank, rank + ~is_target)

@@ -13,7 +13,7 @@ The prompt's last token opens each answer, so no slot has two targets. Key `k` i
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxrl.ops.masking import IGNORE
+
+T = TypeVar("T")
 
 PADDING = -1
 """The example number of a slot that holds no token."""
@@ -44,8 +46,8 @@ class ImageInputs(NamedTuple):
     """What the vision tower made of the pixels."""
 
 
-def map_image_inputs(change: Callable[[ImageInputs], ImageInputs], rows: Any) -> Any:
-    """`rows`, a tree of arrays, with the pictures anywhere in it changed."""
+def map_image_inputs(change: Callable[[ImageInputs], ImageInputs], rows: T) -> T:
+    """`rows`, a tree of arrays, with the image inputs anywhere in it changed."""
     return jax.tree.map(
         lambda x: change(x) if isinstance(x, ImageInputs) else x, rows, is_leaf=lambda x: isinstance(x, ImageInputs)
     )
@@ -105,24 +107,30 @@ def decoder_rows(packed: Packed) -> DecoderInputs:
     def shifted(values: Int[Array, "rows length"], blank: int) -> Int[Array, "rows length"]:
         return jnp.where(idle, blank, jnp.take_along_axis(values, previous, axis=1))
 
+    image_inputs = packed.image_inputs
+    if image_inputs is not None:
+        image_inputs = image_inputs._replace(sources=shifted(image_inputs.sources, TEXT))
     return DecoderInputs(
         input_ids=shifted(packed.tokens, 0),
         positions=jnp.where(idle, 0, prompt_end - latest(opens_example) + offset),
         until=jnp.where(idle, slot + 1, until),
         targets=jnp.where(packed.trained & ~idle, packed.tokens, IGNORE),
-        image_inputs=packed.image_inputs
-        and packed.image_inputs._replace(sources=shifted(packed.image_inputs.sources, TEXT)),
+        image_inputs=image_inputs,
     )
 
 
-def sum_by_answer(values: Array, packed: Packed, examples: int, answers: int) -> Array:
-    """Adds up `values` `[rows, length]` over the trained tokens of each answer, to `[examples, answers]`."""
+def sum_by_answer(
+    values: Shaped[Array, "rows length"], packed: Packed, examples: int, answers: int
+) -> Shaped[Array, "examples answers"]:
+    """Adds up `values` over the trained tokens of each answer."""
     bins = jnp.where(packed.trained, packed.example * answers + packed.answer, examples * answers)
     return jnp.zeros(examples * answers, values.dtype).at[bins].add(values, mode="drop").reshape(examples, answers)
 
 
-def by_answer(values: Array, packed: Packed, answers: int, width: int) -> Array:
-    """Moves `values` `[rows, length]` of trained tokens to `[rows * answers, width]`, one answer to a line.
+def by_answer(
+    values: Shaped[Array, "rows length"], packed: Packed, answers: int, width: int
+) -> Shaped[Array, "lines width"]:
+    """Moves the `values` of trained tokens to `[rows * answers, width]`, one answer to a line.
 
     A row may hold up to `answers` answers of up to `width` tokens. All other places are 0.
     """

@@ -36,10 +36,16 @@ def shift_tokens_right(
     *,
     wrap: bool = False,
 ) -> Int[Array, "*batch time"]:
-    """The decoder's inputs: `labels` one place later, with `pad_token_id` for -100.
+    """Makes the inputs of an encoder-decoder's decoder from its labels.
 
-    T5 and BART start with `decoder_start_token_id`, which for T5 is its pad token. With `wrap`, mBART's rule, a
-    row starts with its own last token that is neither -100 nor the pad token.
+    Args:
+        labels: The target tokens, with -100 at padding.
+        pad_token_id: The token that takes the place of -100.
+        decoder_start_token_id: The first input, for T5 and BART. T5's is its pad token.
+        wrap: mBART's rule: a row starts with its own last token that is neither -100 nor the pad token.
+
+    Returns:
+        The start token, followed by all of `labels` but the last.
 
     >>> labels = jnp.array([[7, 2, 250, -100]])
     >>> shift_tokens_right(labels, 1, 2).tolist(), shift_tokens_right(labels, 1, wrap=True).tolist()

@@ -28,7 +28,7 @@ def span_mask(
     word = jnp.maximum(jnp.cumsum(starts) - 1, 0)
     sizes = jnp.zeros(length, int).at[word].add(eligible)
     queue = argsort_of_draws(_priorities(key, length, mask_alpha, mask_beta))
-    taken = jnp.zeros_like(sizes).at[queue].set(_take_in_turn(sizes[queue], count))
+    taken = jnp.zeros_like(sizes).at[queue].set(_take_greedily(sizes[queue], count))
     piece = jnp.cumsum(eligible) - 1 - (jnp.cumsum(sizes) - sizes)[word]
     return eligible & (piece < taken[word])
 
@@ -57,17 +57,17 @@ def _priorities(key: Key[Array, ""], words: int, mask_alpha: int, mask_beta: int
     return (for_word + jnp.uint32(2**31)).at[members].set(for_span[:, None], mode="drop")
 
 
-def _take_in_turn(sizes: Int[Array, " words"], count: int) -> Int[Array, " words"]:
-    """The pieces taken from each word, when words are taken in turn and those that no longer fit are passed over."""
+def _take_greedily(sizes: Int[Array, " words"], count: int) -> Int[Array, " words"]:
+    """The pieces taken from each word, when words are taken in order and those that no longer fit are passed over."""
 
     def fitting(taken: Int[Array, " words"]) -> Int[Array, " words"]:
         return jnp.where((taken == 0) & (sizes <= count - taken.sum()), sizes, 0)
 
-    def take_a_run(taken: Int[Array, " words"]) -> Int[Array, " words"]:
+    def take_prefix(taken: Int[Array, " words"]) -> Int[Array, " words"]:
         offered = fitting(taken)
         return taken + jnp.where(taken.sum() + jnp.cumsum(offered) <= count, offered, 0)
 
-    # The room left after a run is less than one word, so this takes a few rounds, not one for each word.
-    taken = jax.lax.while_loop(lambda taken: fitting(taken).any(), take_a_run, jnp.zeros_like(sizes))
+    # The room left after a prefix is less than one word, so this takes a few rounds, not one for each word.
+    taken = jax.lax.while_loop(lambda taken: fitting(taken).any(), take_prefix, jnp.zeros_like(sizes))
     left = sizes - taken
     return taken + jnp.clip(count - taken.sum() - (jnp.cumsum(left) - left), 0, left)

@@ -10,6 +10,8 @@ from jaxrl.ops.explicit import accepts_explicit_sharding
 
 
 class Truncated(NamedTuple):
+    """Shortened rows, and whether each one kept all of its protected tokens."""
+
     ids: Int[Array, "*batch target_length"]
     mask: Shaped[Array, "*batch target_length"]
     fits: Bool[Array, "*batch"]
@@ -24,10 +26,18 @@ def truncate_with_protected_tokens(
     *,
     pad_token_id: int = 0,
 ) -> Truncated:
-    """Keeps every protected token and the rightmost others, in order, padded on the left to `target_length`.
+    """Shortens each row to its protected tokens and the rightmost others, in their order.
 
-    Padding does not count, wherever it lies and whatever its id. `fits` is false where the protected tokens
-    alone are too many. Such a row holds the rightmost of them, and no longer matches its images: drop it.
+    Args:
+        ids: The tokens, padded on either side.
+        mask: 0 at padding, which does not count, whatever its id.
+        target_length: The length of the result.
+        protected_tokens: The ids that are never dropped, such as an image's.
+        pad_token_id: The token that pads the result.
+
+    Returns:
+        `ids` and `mask`, padded on the left, and `fits`, which is false where the protected tokens alone are too many.
+        Such a row holds the rightmost of them, and no longer matches its images: drop it.
 
     >>> ids = jnp.array([[9, 9, 1, 2, 3, 0]])
     >>> [x.tolist() for x in truncate_with_protected_tokens(ids, ids > 0, 3, [9])]

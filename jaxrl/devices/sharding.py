@@ -21,7 +21,7 @@ RULES: dict[str | None, tuple[str, ...]] = {
     # Tables are split along the width alone, because the loss walks through their vocabulary in blocks.
     "table": ("fsdp", "tensor"),
     # In decoding, each matrix is split along its other axis, and the few tokens travel in its place.
-    "resting": ("fsdp", "tensor"),
+    "decode": ("fsdp", "tensor"),
     None: (),
 }
 

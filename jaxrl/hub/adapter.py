@@ -28,6 +28,8 @@ _HARMLESS_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "n
 
 
 class Adapter:
+    """A LoRA adapter in PEFT's format."""
+
     def __init__(self, files: Files) -> None:
         self.files = files
 
@@ -78,7 +80,7 @@ class Adapter:
             yield f"{len(unused)} of the adapter's tensors are left out, as their layers are not run: {unused[0]}."
 
     def lora(self, naming: Naming) -> Lora:
-        """The adapted layers are those that have tensors, whatever patterns chose them."""
+        """Reads the adapter's settings. The adapted layers are those that have tensors, whatever chose them."""
         settings = self.settings
         names = [name for name in self._tensor_names(naming) if not re.search(naming.unused, name)]
         if foreign := [name for name in names if not name.endswith(tuple(PARTS.values()))]:

@@ -33,9 +33,9 @@ def write_model(
     *,
     start: Pretrained | None,
 ) -> None:
-    """Every host calls this, and the leader writes. `config.json` comes last, so half an export never loads.
+    """Writes a folder that transformers loads. Every host calls this, and the leader writes.
 
-    `start` supplies the weights that were frozen.
+    `start` supplies the weights that were frozen. `config.json` comes last, so half an export never loads.
     """
     stored = run_on_all_hosts(lambda: starting_tensors(model, start))
     from_leader(partial(begin_export, folder))
@@ -53,7 +53,7 @@ def write_adapter(
     revision: str | None,
     dtype: str = "float32",
 ) -> None:
-    """With the tokenizer, whose chat template may not be that of the `base`."""
+    """Writes a folder that PEFT loads, with the tokenizer, whose chat template may not be that of the `base`."""
     settings = as_json(adapter_settings(model, tensors_of(model, model.shapes), base, revision))
     from_leader(partial(begin_export, folder))
     _write_files(folder, [adapter_file(model, params, jnp.dtype(dtype), writes=is_leader())])
@@ -62,13 +62,13 @@ def write_adapter(
 
 
 def require_empty(folder: epath.Path, remedy: str) -> None:
-    """What an export left when it was cut short does not count."""
+    """Refuses a folder that holds anything but the remains of an export that was cut short."""
     if not from_leader(partial(is_free, folder)):
         raise UserError(f"{folder} already exists. Remove it, or choose {remedy}.")
 
 
 def _write_files(folder: epath.Path, files: Iterable[File]) -> None:
-    """A bucket takes several files at once, since one connection is far slower than the host's network."""
+    """Writes `files`, to a bucket several at once, since one connection is far slower than the host's network."""
     pool = ThreadPoolExecutor(CONCURRENT_UPLOADS)
     uploads: deque[Future[object]] = deque()
 

@@ -19,6 +19,8 @@ from jaxrl.storage import is_remote, list_objects, locate, publish_bytes
 
 
 class Files:
+    """The files of one model or adapter, wherever they lie."""
+
     def __init__(self, name: str, key: str, revision: str | None = None) -> None:
         """`key` is the setting that gave the name, for messages."""
         self.name, self.key, self.revision = name, key, revision
@@ -65,6 +67,7 @@ class Files:
         }
 
     def read_json(self, name: str) -> dict[str, Any] | None:
+        """The object in the file `name`, or None if there is no such file."""
         if name not in self.names:
             return None
         place = f"{self.name.rstrip('/')}/{name}"
@@ -77,7 +80,7 @@ class Files:
         return contents
 
     def has(self, name: str) -> bool:
-        """Unlike `names`, this also looks into the folders of a local model."""
+        """Whether the file exists. Unlike `names`, this also looks into the folders of a local model."""
         return name in self.names or (self.is_local and (self.folder / name).is_file())
 
     def open(self, names: Sequence[str]) -> list[WeightFile]:

@@ -32,6 +32,7 @@ _WEIGHTS = r"(adapter_model|model(-\d+-of-\d+)?)\.safetensors"
 
 
 def is_tokenizer_file(name: str) -> bool:
+    """Whether this file belongs to a tokenizer or its chat templates."""
     return any(re.fullmatch(pattern, name) for pattern in _TOKENIZER)
 
 
@@ -41,6 +42,7 @@ def is_description(name: str) -> bool:
 
 
 def as_json(settings: Mapping[str, Any]) -> bytes:
+    """The bytes of a JSON file that holds `settings`."""
     return (json.dumps(settings, indent=2) + "\n").encode()
 
 
@@ -53,7 +55,7 @@ def names_in(folder: epath.Path) -> list[str]:
 
 
 def remove_files(folder: epath.Path, wanted: Callable[[str], bool]) -> None:
-    """The configs go first, so that what is left never loads."""
+    """Removes the `wanted` files. The configs go first, so that what is left never loads."""
     for name in sorted(filter(wanted, names_in(folder)), key=lambda name: name not in (CONFIG, ADAPTER_CONFIG)):
         remove_file(folder / name)
 
@@ -80,6 +82,7 @@ def begin_export(folder: epath.Path) -> None:
 
 
 def finish_export(folder: epath.Path) -> None:
+    """Removes the mark that `begin_export` left."""
     remove_file(folder / _UNFINISHED)
 
 

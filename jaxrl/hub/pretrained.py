@@ -32,8 +32,10 @@ from jaxrl.models.configs import implemented
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.lora import EMBEDDING, HEAD, Lora
 from jaxrl.models.naming import Naming
-from jaxrl.models.registry import MODELS
+from jaxrl.models.registry import MODELS, AnyModel, AnySpec
 from jaxrl.models.vision.model import VisionLanguageModel
+from jaxrl.models.vision.spec import VisionLanguageSpec, VisionSpec
+from jaxrl.settings import listed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -42,6 +44,8 @@ _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", 
 
 
 class Pretrained:
+    """The model that a config names. Nothing large is read until it is asked for."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -76,16 +80,23 @@ class Pretrained:
         return settings
 
     @cached_property
-    def model_class(self) -> type[Model[Any]]:
+    def model_class(self) -> type[AnyModel]:
         return MODELS[implemented("model_type", self.settings.get("model_type"), MODELS)]
 
     @cached_property
-    def _stored_spec(self) -> Any:
+    def _stored_spec(self) -> AnySpec:
         return self.model_class.read_spec(self.settings)
 
     @cached_property
-    def spec(self) -> Any:
+    def spec(self) -> AnySpec:
+        """The architecture, with rows for any new tokens."""
         return replace(self._stored_spec, vocabulary=self.new_tokens.stop) if self.new_tokens else self._stored_spec
+
+    @property
+    def vision_spec(self) -> VisionSpec:
+        """The vision tower and connector of a model that `has_vision`."""
+        assert isinstance(self.spec, VisionLanguageSpec)
+        return self.spec.vision
 
     @cached_property
     def new_tokens(self) -> range:
@@ -110,12 +121,18 @@ class Pretrained:
         if not issubclass(self.model_class, LanguageModel):
             raise UserError(f"{key} is implemented for decoders, and {self.name} is none. Leave it out.")
 
-    def model(self, platform: str, remat: str = "auto") -> Model[Any]:
+    def plain_model(self, lora: Lora | None = None, frozen_parts: tuple[str, ...] = ()) -> AnyModel:
+        """The model with none of the config's settings, for the names and shapes of its weights."""
+        return self.model_class(self.spec, lora=lora, frozen_parts=frozen_parts)  # type: ignore[arg-type]
+
+    def model(self, platform: str, remat: str = "auto") -> AnyModel:
         """The model as the config has it run on `platform`: cpu, gpu or tpu."""
-        model = self.model_class.for_platform(self.spec, platform, self.config.dtype, remat)
+        # The spec is the one that this class read, which its type cannot say.
+        model = self.model_class.for_platform(self.spec, platform, self.config.dtype, remat)  # type: ignore[arg-type]
         if self.config.freeze_vision and not self.has_vision:
             raise UserError(f"model.freeze_vision: {self.name} has no vision tower. Leave it out.")
-        return replace(model, lora=self._lora(model.naming), frozen_parts=("vision",) * self.config.freeze_vision)
+        frozen_parts = ("vision",) if self.config.freeze_vision else ()
+        return replace(model, lora=self._lora(model.naming), frozen_parts=frozen_parts)
 
     def _lora(self, naming: Naming) -> Lora | None:
         asked = self.config.lora
@@ -186,7 +203,7 @@ class Pretrained:
     @property
     def _named_stop_ids(self) -> list[int]:
         named = self.generation_settings.get("eos_token_id")
-        return [] if named is None else named if isinstance(named, list) else [named]
+        return listed(named) or []
 
     @cached_property
     def weight_files(self) -> list[WeightFile]:
@@ -230,7 +247,7 @@ class Pretrained:
         """Identifies the function that the model computes, with its adapter if it has one."""
         additions: list[object] = []
         if self.adapter:
-            lora = self.adapter.lora(self.model_class(self.spec).naming)
+            lora = self.adapter.lora(self.plain_model().naming)
             additions += [self.adapter.weight_file.sha256, lora.scale, *lora.token_rows]
         if self.new_tokens:
             additions.append(self.new_tokens.stop)

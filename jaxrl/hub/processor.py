@@ -37,6 +37,7 @@ def processor_files(files: Files, changes: Mapping[str, Any]) -> dict[str, dict[
     for name in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
         if settings := files.read_json(name):
             settings.pop("chat_template", None)
-            (settings if name == "preprocessor_config.json" else settings.get("image_processor", {})).update(changes)
+            image_settings = settings if name == "preprocessor_config.json" else settings.get("image_processor", {})
+            image_settings.update(changes)
             found[name] = settings
     return found

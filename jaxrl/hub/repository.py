@@ -29,10 +29,13 @@ T = TypeVar("T")
 
 
 def fits_the_cache(size: int, free_disk: int) -> bool:
+    """Whether weights of this size are worth keeping in the hub's cache."""
     return size <= CACHED_SHARE * free_disk
 
 
 class Repository:
+    """A model on the hub, pinned to the commit that its revision names now."""
+
     def __init__(self, name: str, key: str, revision: str | None) -> None:
         """Fetches the model's description. `key` is the setting that gave the name, for messages."""
         self.name, self.key = name, key
@@ -104,6 +107,8 @@ class Repository:
 
 
 class HubFile(WeightFile):
+    """A file of weights on the hub, read by byte ranges."""
+
     def __init__(self, repository: Repository, name: str) -> None:
         self.name, self.address, self._repository = name, f"{repository.name}/{name}", repository
         self._url = huggingface_hub.hf_hub_url(repository.name, name, revision=repository.commit)
@@ -114,7 +119,7 @@ class HubFile(WeightFile):
         self.size = self._about.size
 
     def _resolve(self) -> huggingface_hub.HfFileMetadata:
-        """The hub limits these requests, but not those for the address on its CDN with which it answers."""
+        """Asks the hub for the file's size and its CDN address. The hub limits these requests; the CDN does not."""
         # By default the library asks for the file's place in Xet, and not for that address.
         return huggingface_hub.get_hf_file_metadata(self._url, headers={"Accept": "*/*"}, timeout=_TIMEOUT)
 
@@ -176,6 +181,7 @@ def _outage_behind(error: BaseException | None) -> BaseException | None:
 
 
 def _retried(request: Callable[[], T]) -> T:
+    """Calls `request`, and again after a wait whenever it meets an outage."""
     for seconds in _WAITS:
         try:
             return request()

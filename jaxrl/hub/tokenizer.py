@@ -20,6 +20,7 @@ _CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 
 
 def load_tokenizer(files: Files, template_path: str | None, has_processor: bool) -> "PreTrainedTokenizerBase":
+    """Loads the tokenizer, with the chat template at `template_path`, or else the processor's, or else its own."""
     from transformers import AutoTokenizer
 
     try:
@@ -67,7 +68,7 @@ def tokenizer_files(
 
 
 def _was_chosen_by_hub_id(files: Files, tokenizer: "PreTrainedTokenizerBase") -> bool:
-    """transformers overrules the class that some models' files name, but knows those models by their ids alone."""
+    """Whether transformers chose the tokenizer's class by the model's hub id, which an export will not have."""
     from transformers import AutoTokenizer, TokenizersBackend
 
     if not files.repository or type(tokenizer) is not TokenizersBackend:
@@ -83,7 +84,8 @@ def takes_parts(tokenizer: "PreTrainedTokenizerBase") -> bool:
 
 def turn_end_ids(tokenizer: "PreTrainedTokenizerBase") -> set[int]:
     """The tokens with which the chat template ends an answer or a tool call. A base model's EOS is often another."""
-    markers, in_parts = marker_ids(tokenizer), takes_parts(tokenizer)
+    markers = marker_ids(tokenizer)
+    in_parts = takes_parts(tokenizer)
 
     def markers_after(text: str, *turns: dict[str, Any]) -> list[int]:
         _, found, rest = _render(tokenizer, [_QUESTION, *turns], in_parts).rpartition(text)

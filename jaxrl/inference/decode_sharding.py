@@ -16,19 +16,19 @@ T = TypeVar("T")
 
 
 def shard_for_decode(layers: M) -> M:
-    """Stacked `layers` for decoding. They move once, where `gathered` would fetch them again for every token."""
+    """Shards stacked `layers` along their heads or MLP width, once. `gathered` would fetch them for every token."""
 
     def move(param: nnx.Variable) -> nnx.Variable:
         before = param.get_metadata("axes")
-        after = tuple("resting" if axis in ("heads", "mlp") else None for axis in before)
+        after = tuple("decode" if axis in ("heads", "mlp") else None for axis in before)
         return param.replace(moved(param[...], (None, *before), (None, *after)), axes=after)
 
     return map_params(move, layers)
 
 
 def output_head_for_decode(unembedding: Float[Array, "vocab embed"]) -> OutputHead:
-    """`all_logits` for decoding, as `shard_for_decode` is for the layers."""
-    unembedding = moved(unembedding, (None, "table"), ("resting", None))
+    """Shards the output head along the vocabulary, once, and gives the function that computes its logits."""
+    unembedding = moved(unembedding, (None, "table"), ("decode", None))
 
     def head(hidden: Float[Array, "rows length embed"]) -> Float[Array, "rows length vocab"]:
         return columns_to_rows(all_logits(moved(hidden, ("batch", None, None), ("replica", None, None)), unembedding))
@@ -36,10 +36,12 @@ def output_head_for_decode(unembedding: Float[Array, "vocab embed"]) -> OutputHe
     return head
 
 
-def in_runs(stacked: T) -> list[T]:
-    """Stacked layers or their caches, as the runs of layers that decoding scans over.
+def split_layers(stacked: T) -> list[T]:
+    """Splits stacked layers, or their caches, into the segments that decoding scans over.
 
-    On a CPU each layer is its own run. That compiles more slowly, but a scan would copy it for every token.
+    On a CPU each layer is its own segment. That compiles more slowly, but a scan would copy it for every token.
     """
+    if not runs_on_cpu():
+        return [stacked]
     layers = len(jax.tree.leaves(stacked)[0])
-    return [jax.tree.map(itemgetter(slice(n, n + 1)), stacked) for n in range(layers)] if runs_on_cpu() else [stacked]
+    return [jax.tree.map(itemgetter(slice(n, n + 1)), stacked) for n in range(layers)]

@@ -8,21 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType, Mesh
+from jax.sharding import Mesh
+from jax.stages import Wrapped
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxrl.devices.mesh import MeshConfig, make_mesh
 from jaxrl.devices.platform import platform_of
-from jaxrl.devices.sharding import MESH_AXES
-from jaxrl.errors import UserError
-from jaxrl.hub.config import ModelConfig
+from jaxrl.errors import UserError, suggest
+from jaxrl.hub.config import LoraConfig, ModelConfig
 from jaxrl.hub.export import require_empty, write_model
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.loading import load_weights
-from jaxrl.models.base import Model, Params
+from jaxrl.inference.meshes import as_auto_mesh, call_on_mesh, from_explicit_mesh, outside_explicit_mesh, to_set_mesh
+from jaxrl.models.base import Params, merge
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.layers import all_logits
+from jaxrl.models.registry import AnyModel
 from jaxrl.models.seq2seq.model import EncoderDecoder
+from jaxrl.ops.output_head import CappedUnembedding
 from jaxrl.storage import locate, reading
 
 if TYPE_CHECKING:
@@ -34,24 +37,32 @@ class Engine:
     """All of a loaded model but its weights."""
 
     pretrained: Pretrained
-    model: Any
+    model: AnyModel
     mesh: Mesh
-    _programs: dict[Hashable, Any] = field(default_factory=dict)
+    _programs: dict[Hashable, Wrapped] = field(default_factory=dict)
 
-    def program(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        """A jitted function is kept, since a new one would compile again."""
+    def program(self, key: Hashable, make: Callable[[], Wrapped]) -> Wrapped:
+        """The jitted function that `make` gave for `key` the first time. A new one would compile again."""
         if key not in self._programs:
             self._programs[key] = make()
         return self._programs[key]
 
 
 class LoadedModel:
-    """What `load_model` returns."""
+    """A pretrained model, as `load_model` returns it. Its methods are pure functions of the weights passed to them.
+
+    They work under `jit`, `vmap` and `grad`, and on inputs that are sharded over a mesh with explicit axes.
+
+    Attributes:
+        params: The weights, as a nested dict of sharded arrays with the layers stacked along a first axis. Assign to
+            it, or pass other values to `generate`, `sample` and `save_model`.
+        tokenizer: transformers' tokenizer.
+        mesh: The model's devices, on the automatic axes `data`, `fsdp` and `tensor`.
+    """
 
     def __init__(self, engine: Engine, params: Params) -> None:
         self._engine = engine
         self.params = params
-        """A nested dict of sharded arrays. Assign to it, or pass other values to `generate` and `save_model`."""
 
     @property
     def mesh(self) -> Mesh:
@@ -67,27 +78,105 @@ class LoadedModel:
         input_ids: Int[Array, "rows length"],
         attention_mask: Shaped[Array, "rows length"] | None = None,
         decoder_input_ids: Int[Array, "rows target"] | None = None,
-    ) -> Float[Array, "rows length vocab"]:
-        """The logits of rows of text, in float32. It is pure, and suits `concatenated_forward` as it is.
+    ) -> Float[Array, "rows outputs vocab"]:
+        """Computes the logits of rows of text. It suits `concatenated_forward` as it is, and has no second derivative.
 
-        Padding may lie on either side. An encoder-decoder needs `decoder_input_ids`, and gives their logits.
-        It works under `jit`, `vmap` and `grad`, but has no second derivative.
+        Args:
+            params: A tree like `self.params`.
+            input_ids: The tokens, padded on either side.
+            attention_mask: 0 at padding; by default there is none.
+            decoder_input_ids: The inputs of an encoder-decoder's decoder. Other models take none.
+
+        Returns:
+            The float32 logits that follow each of `input_ids`, or each of `decoder_input_ids`.
         """
-        meshes = jax.sharding.get_abstract_mesh(), jax.typeof(input_ids).sharding.mesh
-        if any(kind != AxisType.Auto for mesh in meshes for kind in mesh.axis_types):
-            raise UserError("apply cannot run on a mesh with explicit or manual axes. Use model.mesh in its place.")
-        mask = jnp.ones_like(input_ids) if attention_mask is None else attention_mask
+        return self._call(_logits, params, input_ids, attention_mask, decoder_input_ids)
+
+    def hidden_states(
+        self,
+        params: Params,
+        input_ids: Int[Array, "rows length"],
+        attention_mask: Shaped[Array, "rows length"] | None = None,
+        decoder_input_ids: Int[Array, "rows target"] | None = None,
+    ) -> Float[Array, "rows outputs embed"]:
+        """Runs all of `apply` but the output head, so that `token_logps` can score tokens without the logits.
+
+        Args:
+            params: A tree like `self.params`.
+            input_ids: The tokens, padded on either side.
+            attention_mask: 0 at padding; by default there is none.
+            decoder_input_ids: The inputs of an encoder-decoder's decoder. Other models take none.
+
+        Returns:
+            The output head's input, in the model's `dtype`: after the final norm, and after T5's scaling.
+        """
+        return self._call(_hidden_states, params, input_ids, attention_mask, decoder_input_ids)
+
+    def unembedding(self, params: Params) -> Float[Array, "vocab embed"] | CappedUnembedding:
+        """Picks out the output head, as `token_logps` takes it.
+
+        Args:
+            params: A tree like `self.params`.
+
+        Returns:
+            The head's matrix, which is the embedding if they are tied, with any rows that an adapter trains. If the
+            model caps its logits, as Gemma 2 does, it is an object that holds the matrix as `weight` and the cap as
+            `final_logit_softcapping`, so that `token_logps` cannot miss the cap.
+        """
         model = self._engine.model
-        logits = self._engine.program("logits", lambda: model.jit(partial(_logits, model), self.mesh))
-        return logits(params, input_ids, mask, decoder_input_ids)
+        _check_params(model, params)
+        if isinstance(model, LanguageModel) and model.spec.logit_cap:
+            return CappedUnembedding(model.unembedding(params), model.spec.logit_cap)
+        if isinstance(model, LanguageModel | EncoderDecoder):
+            return model.unembedding(params)
+        raise UserError(
+            f"{self._engine.pretrained.name} is neither a decoder nor an encoder-decoder. Choose one that is."
+        )
+
+    def partition(self, params: Params) -> tuple[Params, Params]:
+        """Separates the weights to train from the rest. Take gradients of the first, and pass both to `combine`.
+
+        Args:
+            params: A tree like `self.params`.
+
+        Returns:
+            `(trainable, frozen)`: the adapter and the model's own weights, or with no adapter `params` and `{}`.
+        """
+        _check_params(self._engine.model, params)
+        return self._engine.model.split(params)
+
+    def combine(self, trainable: Params, frozen: Params) -> Params:
+        """Undoes `partition`. No array is copied.
+
+        Args:
+            trainable: The weights that are trained.
+            frozen: The others.
+
+        Returns:
+            A tree like `self.params`.
+        """
+        return merge(trainable, frozen)
+
+    def _call(
+        self,
+        function: Callable[..., Array],
+        params: Params,
+        ids: Int[Array, "rows length"],
+        mask: Shaped[Array, "rows length"] | None,
+        decoder_ids: Int[Array, "rows target"] | None,
+    ) -> Float[Array, "rows outputs width"]:
+        model = self._engine.model
+        _check_params(model, params)
+        program = self._engine.program(function, lambda: model.jit(partial(function, model), self.mesh))
+        return call_on_mesh(program, self.mesh, params, ids, mask, decoder_ids)
 
 
 def unpack(loaded: LoadedModel, params: Params | None) -> tuple[Engine, Params]:
-    """The model's engine, with `params` if they are this model's, or with none its own."""
-    engine, params = loaded._engine, loaded.params if params is None else params
-    if jax.tree.map(jnp.shape, params) != jax.tree.map(jnp.shape, engine.model.shapes):
-        raise UserError("params has other names or shapes than the model's own. Pass a tree like model.params.")
-    return engine, params
+    """The model's engine, and `params` or by default its own weights, ready for programs on the engine's mesh."""
+    engine = loaded._engine
+    params = loaded.params if params is None else params
+    _check_params(engine.model, params)
+    return engine, from_explicit_mesh(params, engine.model.abstract_params(engine.mesh))
 
 
 @reading()
@@ -98,24 +187,43 @@ def load_model(
     dtype: str = "auto",
     param_dtype: str = "float32",
     adapter: str | os.PathLike[str] | None = None,
+    lora: Mapping[str, Any] | None = None,
     revision: str | None = None,
 ) -> LoadedModel:
-    """Reads a Hugging Face model, from the hub or a folder, straight into each device's shards.
+    """Reads a Hugging Face model straight into each device's shards. Every host calls it.
 
-    `mesh` gives the sizes of the axes `data`, `fsdp` and `tensor`, or is a `jax.sharding.Mesh` with some of them.
-    By default the weights are split over all devices. The model computes in `dtype`, which is float32 on CPU and
-    bfloat16 elsewhere, and holds its weights in `param_dtype`. `adapter` is a PEFT LoRA adapter to add.
+    Args:
+        name: A hub id, or a folder (local or `gs://`).
+        mesh: The sizes of the axes `data`, `fsdp` and `tensor`, or a `jax.sharding.Mesh` with some of them. By default
+            the weights are split over all devices. If `jax.set_mesh` has set this mesh, they are arrays on it.
+        dtype: What the model computes in. `auto` is float32 on CPU and bfloat16 elsewhere.
+        param_dtype: What it holds its weights in: float32 or bfloat16.
+        adapter: A PEFT LoRA adapter to add, by hub id or folder.
+        lora: Starts a LoRA adapter, in float32, with the keys of a config's `model.lora`. `{}` takes the defaults.
+        revision: A branch, tag or commit on the hub.
+
+    Returns:
+        The model, with its weights and its tokenizer.
     """
     _check_dtype("param_dtype", param_dtype)
-    pretrained = Pretrained(ModelConfig.of(name=name, dtype=dtype, adapter=adapter, revision=revision))
-    mesh = _adopted(mesh) if isinstance(mesh, Mesh) else make_mesh(MeshConfig.of(**mesh or {}), jax.devices())
-    model = pretrained.model(platform_of(mesh))
-    params = load_weights(pretrained, model, model.abstract_params(mesh, jnp.dtype(param_dtype)))
-    return LoadedModel(Engine(pretrained, model, mesh), params)
+    config = ModelConfig.of(name=name, dtype=dtype, adapter=adapter, lora=_read_lora(lora), revision=revision)
+    pretrained = Pretrained(config)
+    own_mesh = as_auto_mesh(mesh) if isinstance(mesh, Mesh) else make_mesh(MeshConfig.of(**mesh or {}), jax.devices())
+    with outside_explicit_mesh():
+        model = pretrained.model(platform_of(own_mesh))
+        abstract = model.abstract_params(own_mesh, jnp.dtype(param_dtype))
+        if config.lora:
+            # In bfloat16, most updates would be lost to rounding.
+            trainable, _ = model.split(model.abstract_params(own_mesh, jnp.float32))
+            abstract = merge(abstract, trainable)
+        params = load_weights(pretrained, model, abstract)
+    if isinstance(mesh, Mesh):
+        params = to_set_mesh(params, mesh)
+    return LoadedModel(Engine(pretrained, model, own_mesh), params)
 
 
 def load_for_answers(name: str, adapter: str | None = None) -> LoadedModel:
-    """With so few rows, only splitting the layers themselves keeps every device busy."""
+    """Loads a model to answer a few prompts. With so few rows, only tensor parallelism keeps every device busy."""
     param_dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     return load_model(name, mesh={"fsdp": 1, "tensor": -1}, param_dtype=param_dtype, adapter=adapter)
 
@@ -124,32 +232,69 @@ def load_for_answers(name: str, adapter: str | None = None) -> LoadedModel:
 def save_model(
     model: LoadedModel, folder: str | os.PathLike[str], *, params: Params | None = None, dtype: str = "float32"
 ) -> None:
-    """Writes a new folder, local or `gs://`, that transformers loads. An adapter is merged in. Every host calls it."""
+    """Writes a folder that transformers loads, with any adapter merged in. Every host calls it.
+
+    Args:
+        model: What `load_model` returned.
+        folder: A new or empty folder, local or `gs://`.
+        params: The weights to write; by default `model.params`.
+        dtype: What to write them in: float32 or bfloat16.
+    """
     _check_dtype("dtype", dtype)
-    engine, params = unpack(model, params)
-    require_empty(path := locate(folder), "another folder")
-    write_model(path, engine.pretrained, engine.model, params, dtype, start=engine.pretrained)
+    with outside_explicit_mesh():
+        engine, params = unpack(model, params)
+        path = locate(folder)
+        require_empty(path, "another folder")
+        write_model(path, engine.pretrained, engine.model, params, dtype, start=engine.pretrained)
 
 
-def _logits(model: Model[Any], params: Params, ids: Array, mask: Array, decoder_ids: Array | None) -> Array:
+def _hidden_states(
+    model: AnyModel,
+    params: Params,
+    ids: Int[Array, "rows length"],
+    mask: Shaped[Array, "rows length"] | None,
+    decoder_ids: Int[Array, "rows target"] | None,
+) -> Float[Array, "rows outputs embed"]:
+    real = jnp.ones_like(ids, bool) if mask is None else mask != 0
     if isinstance(model, EncoderDecoder) and decoder_ids is not None:
-        batch = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids[:, None]}
-        return all_logits(model.forward(params, batch)[:, 0], model.bind(params).unembedding)
+        batch = {"input_ids": ids, "attention_mask": real, "decoder_input_ids": decoder_ids[:, None]}
+        return model.forward(params, batch)[:, 0]
     if not isinstance(model, LanguageModel) or decoder_ids is not None:
-        raise UserError("apply takes a decoder without decoder_input_ids, or an encoder-decoder with them.")
+        raise UserError("Call a decoder without decoder_input_ids, or an encoder-decoder with them.")
     length = ids.shape[1]
-    ids, real = (jnp.pad(x, ((0, 0), (0, -length % model.length_multiple))) for x in (ids, mask != 0))
+    ids, real = (jnp.pad(x, ((0, 0), (0, -length % model.length_multiple))) for x in (ids, real))
+    positions = jnp.maximum(real.cumsum(1) - 1, 0)
+    # Every later query sees a real token, and padding is seen by itself alone.
     until = jnp.where(real, ids.shape[1], jnp.arange(ids.shape[1]) + 1)
-    hidden, _ = model.forward(params, jnp.where(real, ids, 0), jnp.maximum(real.cumsum(1) - 1, 0), until)
-    return model.logits(params, hidden[:, :length])
+    hidden, _ = model.forward(params, jnp.where(real, ids, 0), positions, until)
+    return hidden[:, :length]
 
 
-def _adopted(mesh: Mesh) -> Mesh:
-    """The same devices in the same order, with all of our axes."""
-    if mesh.axis_names != tuple(name for name in MESH_AXES if name in mesh.axis_names):
-        raise UserError(f"mesh has the axes {mesh.axis_names}. Name them from {MESH_AXES}, in that order.")
-    devices = mesh.devices.reshape([mesh.shape.get(name, 1) for name in MESH_AXES])
-    return Mesh(devices, MESH_AXES, (AxisType.Auto,) * len(MESH_AXES))
+def _logits(model: AnyModel, params: Params, *inputs: Array | None) -> Float[Array, "rows outputs vocab"]:
+    hidden = _hidden_states(model, params, *inputs)  # type: ignore[arg-type]
+    if isinstance(model, EncoderDecoder):
+        return all_logits(hidden, model.unembedding(params))
+    assert isinstance(model, LanguageModel)
+    return model.logits(params, hidden)
+
+
+def _read_lora(lora: Mapping[str, Any] | None) -> LoraConfig | None:
+    if lora is None:
+        return None
+    if not isinstance(lora, Mapping):
+        raise UserError(f'lora is {lora!r}. Give a dict, such as {{"rank": 16}}, or {{}} for the defaults.')
+    for key in lora:
+        if key not in LoraConfig.model_fields:
+            raise UserError(f"lora has the unknown key {key!r}. {suggest(key, LoraConfig.model_fields)}")
+    return LoraConfig.of(**lora)
+
+
+def _check_params(model: AnyModel, params: Params) -> None:
+    if jax.tree.map(jnp.shape, params) != jax.tree.map(jnp.shape, model.shapes):
+        raise UserError(
+            "params has other names or shapes than the model's own. Pass a tree like model.params, "
+            "such as model.combine(trainable, frozen)."
+        )
 
 
 def _check_dtype(name: str, dtype: str) -> None:

@@ -1,4 +1,4 @@
-"""Compiled sampling with a KV cache. A prompt is read once, and its cache serves all of its completions."""
+"""Compiled sampling with a KV cache. A prompt is prefilled once, and its cache serves all of its completions."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxrl.collate.rows import ImageInputs
 from jaxrl.devices.sharding import abstract_array, bytes_on_a_device, constrain
-from jaxrl.inference.decode_sharding import in_runs, output_head_for_decode, shard_for_decode
+from jaxrl.inference.decode_sharding import output_head_for_decode, shard_for_decode, split_layers
 from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.decoder.transformer import KeyValues, Window
@@ -37,7 +37,7 @@ class Sampling:
 
 
 class Completions(NamedTuple):
-    """Past its length, a completion's tokens and log-probabilities are 0."""
+    """What the sampler drew. Past its length, a completion's tokens and log-probabilities are 0."""
 
     tokens: Int[Array, "prompts group time"]
     logps: Float[Array, "prompts group time"]
@@ -77,8 +77,9 @@ def sample(
     hidden, prompt_cache = model.forward(params, prompts, jnp.broadcast_to(slots, prompts.shape), until, image_inputs)
     decoder = model.decoder(params)
 
-    layers, head = in_runs(shard_for_decode(decoder.layers)), output_head_for_decode(decoder.unembedding)
-    prompt_caches = in_runs(KeyValues(*(x.swapaxes(2, 3) for x in prompt_cache)))
+    layers = split_layers(shard_for_decode(decoder.layers))
+    head = output_head_for_decode(decoder.unembedding)
+    prompt_caches = split_layers(KeyValues(*(x.swapaxes(2, 3) for x in prompt_cache)))
 
     def extend(done: Completions, hidden: Float[Array, "prompts group embed"], time: Int[Array, ""]) -> Completions:
         logits = model.logits(params, hidden, sampling.temperature or 1.0, head)
@@ -107,12 +108,13 @@ def sample(
     def unfinished(state: _State) -> Bool[Array, ""]:
         return (state.time + 1 < sampling.max_new_tokens) & ~state.completions.finished.all()
 
-    shape, start = (*keys.shape, sampling.max_new_tokens), jnp.array(0)
+    shape = (*keys.shape, sampling.max_new_tokens)
+    start = jnp.array(0)
     filler = jnp.broadcast_to(prompt_lengths[:, None] == 0, keys.shape)
     empty = Completions(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros(keys.shape, jnp.int32), filler)
     last = jnp.take_along_axis(hidden, jnp.maximum(prompt_lengths - 1, 0)[:, None, None], axis=1)
     blank = constrain(jnp.zeros(_cache_shape(model, *shape), model.dtype), *_CACHE_AXES)
-    caches = in_runs(KeyValues(blank, blank))
+    caches = split_layers(KeyValues(blank, blank))
     state = _State(start, extend(empty, last, start), caches, jax.tree.map(lambda x: x[..., 0, :], caches))
     return lax.while_loop(unfinished, step, state).completions
 
@@ -145,7 +147,7 @@ def _attend_cached(
     def masked(
         scores: Float[Array, "prompts group kv_heads queries keys"], written: Array, since: Array | int
     ) -> Array:
-        """`written` keys are in the cache, and `since` tokens lie between them and the query."""
+        """Hides all but the `written` keys in the window. `since` tokens lie between those and the query."""
         age = written - jnp.arange(scores.shape[-1])
         visible = age > 0 if window is None else (age > 0) & (age + since < window)
         return jnp.where(visible, soft_capped(scores, cap), MASKED)
@@ -165,6 +167,7 @@ def _attend_cached(
 def _draw(
     sampling: Sampling, banned: tuple[int, ...], time: Int[Array, ""], key: Key[Array, ""], logits: Logits
 ) -> tuple[Array, Array]:
+    """The token at step `time`, and its log-probability before any token was ruled out."""
     logps = jax.nn.log_softmax(logits)
     allowed = logps.at[jnp.array(banned)].set(-jnp.inf) if banned else logps
     if sampling.temperature == 0:
@@ -175,7 +178,7 @@ def _draw(
 
 
 def in_blocks(scores: Float[Array, " size"]) -> Float[Array, "blocks 128"]:
-    """Padded with -inf, and as wide as a TPU's vectors."""
+    """Cuts `scores` into blocks as wide as a TPU's vectors, padded with -inf."""
     return jnp.pad(scores, (0, -len(scores) % 128), constant_values=-jnp.inf).reshape(-1, 128)
 
 

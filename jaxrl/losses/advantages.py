@@ -12,11 +12,16 @@ SCALES = ("group", "batch", "none")
 def group_advantages(
     rewards: Float[Array, "*batch group"], *, scale_rewards: str = "group", leave_one_out: bool = False
 ) -> Float[Array, "*batch group"]:
-    """Each reward less its group's mean, over a standard deviation plus 1e-4 (Shao et al. 2024).
+    """Computes each reward less its group's mean, over a standard deviation plus 1e-4 (Shao et al. 2024).
 
-    The deviation is Bessel-corrected, and is that of the `group`, of the whole `batch`, or `none`.
-    With `leave_one_out`, the baseline is the mean of the group's other rewards (Ahmadian et al. 2024).
-    Equal rewards give exactly 0. A NaN stands for "not scored": it gets 0, and the others ignore it.
+    Args:
+        rewards: The rewards of one prompt's completions, two or more, along the last axis. A NaN stands for "not
+            scored": it gets 0, and the others ignore it.
+        scale_rewards: Whose Bessel-corrected deviation to divide by: the `group`'s, the whole `batch`'s, or `none`.
+        leave_one_out: Takes the mean of the group's other rewards as the baseline (Ahmadian et al. 2024).
+
+    Returns:
+        Each completion's advantage, in float32. Equal rewards give exactly 0.
 
     >>> group_advantages(jnp.array([[1.0, 0.0], [0.35, 0.35]]), scale_rewards="none").tolist()
     [[0.5, -0.5], [0.0, 0.0]]

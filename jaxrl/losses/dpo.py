@@ -37,12 +37,28 @@ def dpo_loss(
     f_alpha_divergence_coef: float = 0.5,
     discopop_tau: float = 0.05,
 ) -> PairLosses:
-    """The preference loss of each pair, from the summed log-probabilities of its answers.
+    """Computes the DPO loss of each pair (Rafailov et al. 2023), or one of its variants.
 
-    With `h = log(policy / reference)`, the default is `-log sigmoid(beta * (h_chosen - h_rejected))`
-    (Rafailov et al. 2023). `ipo` and `sigmoid_norm` need the answers' lengths. `aot` and `aot_unpaired` sort
-    the batch, so only their sum has a meaning. Where `example_mask` is false, a pair has loss 0 and no
-    effect on the others. An option that `loss_type` would ignore raises `ValueError`.
+    With `h = log(policy / reference)`, the default is `-log sigmoid(beta * (h_chosen - h_rejected))`. An option that
+    `loss_type` would ignore raises `ValueError`.
+
+    Args:
+        chosen_logps: Each chosen answer's log-probability under the policy, summed over its tokens.
+        rejected_logps: The same for each rejected answer.
+        ref_chosen_logps: The same for each chosen answer under the reference.
+        ref_rejected_logps: The same for each rejected answer under the reference.
+        beta: How strongly the policy is held to the reference.
+        loss_type: The variant, under TRL's name.
+        label_smoothing: The share of pairs that are taken to be labelled the wrong way round, below 0.5.
+        f_divergence_type: `reverse_kl`, `forward_kl`, `js_divergence` or `alpha_divergence`.
+        chosen_lengths: The tokens in each chosen answer, which `ipo` and `sigmoid_norm` need.
+        rejected_lengths: The tokens in each rejected answer.
+        example_mask: False at pairs that do not count. They have loss 0 and no effect on the others.
+        f_alpha_divergence_coef: The alpha of `alpha_divergence`.
+        discopop_tau: The temperature of `discopop`'s gate.
+
+    Returns:
+        The loss of each pair, in float32. `aot` and `aot_unpaired` sort the batch, so only their sum has a meaning.
 
     >>> logps = jnp.array([-3.0])
     >>> round(float(dpo_loss(logps, logps, logps, logps)[0]), 4)
@@ -76,6 +92,8 @@ def dpo_loss(
 
 
 class _Terms(NamedTuple):
+    """What the variants compute their losses from."""
+
     policy: Pairs
     reference: Pairs
     margin: Float[Array, " batch"]
@@ -95,6 +113,7 @@ class _Terms(NamedTuple):
 
 
 def logistic(logit: Float[Array, " batch"], smoothing: float) -> PairLosses:
+    """Binary cross-entropy of the chosen answer's win, against a label of `1 - smoothing`."""
     return -(1 - smoothing) * log_sigmoid(logit) - smoothing * log_sigmoid(-logit)
 
 
@@ -121,7 +140,7 @@ def _nca_pair(t: _Terms) -> PairLosses:
 
 
 def _robust(t: _Terms) -> PairLosses:
-    """Unbiased when a share `smoothing` of the labels is flipped."""
+    """The logistic loss, corrected to be unbiased when a share `smoothing` of the labels is flipped."""
     return (t.smoothing * log_sigmoid(-t.logit) - (1 - t.smoothing) * log_sigmoid(t.logit)) / (1 - 2 * t.smoothing)
 
 

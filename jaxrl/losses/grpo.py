@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.nn import sigmoid
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Shaped
 
 from jaxrl.errors import suggest
 from jaxrl.losses.overflow import capped_exponent
@@ -23,8 +23,8 @@ _WIDE_GAP = 10.0
 def grpo_loss(
     logps: Tokens,
     old_logps: Tokens,
-    advantages: Float[Array, "*batch"],
-    mask: Bool[Array, "*batch time"],
+    advantages: Float[Array, "*batch"] | Tokens,
+    mask: Shaped[Array, "*batch time"],
     *,
     ref_logps: Tokens | None = None,
     beta: float = 0.0,
@@ -33,15 +33,29 @@ def grpo_loss(
     loss_type: str = "dapo",
     importance_sampling_level: str = "token",
     max_completion_length: int | None = None,
-    example_mask: Bool[Array, "*batch"] | None = None,
+    example_mask: Shaped[Array, "*batch"] | None = None,
 ) -> WeightedSum:
-    """The policy-gradient loss of sampled completions, as a sum and its weight. Only `logps` gets a gradient.
+    """Computes the policy-gradient loss of sampled completions. Only `logps` gets a gradient.
 
     With `r = exp(logps - old_logps)`, the default is `-min(r * A, clip(r, 1 - epsilon, 1 + epsilon_high) * A)`,
-    averaged over all tokens (Yu et al. 2025), plus `beta` times the KL to `ref_logps`. For `cispo`,
-    `epsilon_high` is the cap on `r` itself; `sapo` and `vespo` do not clip. `dr_grpo` divides by
-    `max_completion_length`, by default the arrays' width. A row with no tokens still counts as a completion,
-    unless `example_mask` is false there. `r` stops growing at `exp(80)`, short of float32's limit.
+    averaged over all tokens (Yu et al. 2025). `r` stops growing at `exp(80)`, short of float32's limit.
+
+    Args:
+        logps: Each token's log-probability under the policy.
+        old_logps: The same under the policy that drew it.
+        advantages: `A`, for each completion or for each token.
+        mask: True at the tokens that count.
+        ref_logps: Each token's log-probability under the reference.
+        beta: The weight of the KL to the reference.
+        epsilon: How far `r` may fall below 1.
+        epsilon_high: How far it may rise above 1; by default `epsilon`. For `cispo` it is the cap on `r` itself.
+        loss_type: `dapo`, `bnpo`, `grpo`, `dr_grpo`, `luspo` or `cispo`, or `sapo` or `vespo`, which do not clip.
+        importance_sampling_level: `token`, or `sequence` for the geometric mean of a completion's ratios.
+        max_completion_length: What `dr_grpo` divides by; by default the arrays' width.
+        example_mask: False at rows that are no completions. Any other row counts as one, even with no tokens.
+
+    Returns:
+        The loss as a sum and its weight. Take its `.mean()`.
 
     >>> logps = jnp.zeros((2, 3))
     >>> float(grpo_loss(logps, logps, jnp.array([1.0, -1.0]), jnp.array([[1, 0, 0], [1, 1, 1]])).mean())
@@ -50,12 +64,18 @@ def grpo_loss(
     variant = check_grpo_options(loss_type, importance_sampling_level, epsilon_high)
     if ref_logps is None and not (isinstance(beta, Real) and beta == 0):
         raise ValueError("beta weighs the KL to a reference: pass ref_logps, or leave beta at 0.")
+    shape = jnp.shape(logps)
     shapes = {jnp.shape(x) for x in (logps, old_logps, mask, ref_logps) if x is not None}
-    shapes |= {(*jnp.shape(x), jnp.shape(logps)[-1]) for x in (advantages, example_mask) if x is not None}
+    if jnp.shape(advantages) != shape:
+        shapes.add((*jnp.shape(advantages), shape[-1]))
+    if example_mask is not None:
+        shapes.add((*jnp.shape(example_mask), shape[-1]))
     if len(shapes) > 1:
-        raise ValueError(f"grpo_loss takes [N, T] arrays, and [N] advantages, but these shapes are implied: {shapes}.")
+        raise ValueError(
+            f"grpo_loss takes [N, T] arrays, and [N] or [N, T] advantages, but these shapes are implied: {shapes}."
+        )
 
-    real = jnp.ones_like(advantages, bool) if example_mask is None else jnp.asarray(example_mask, bool)
+    real = jnp.ones(shape[:-1], bool) if example_mask is None else jnp.asarray(example_mask, bool)
     mask = jnp.asarray(mask, bool) & real[..., None]
     terms = policy_terms(logps, old_logps, advantages, mask, importance_sampling_level, epsilon, epsilon_high)
     losses = variant.formula(terms)
@@ -70,13 +90,13 @@ def grpo_loss(
 
 
 class PolicyTerms(NamedTuple):
-    """All of these are finite at masked places."""
+    """What the variants compute their losses from. All of these are finite at masked tokens."""
 
     logps: Tokens
     log_ratio: Tokens
     ratio: Float[Array, "*batch #time"]
     """The importance weight, of each token or of the whole sequence."""
-    advantages: Float[Array, "*batch 1"]
+    advantages: Float[Array, "*batch #time"]
     mask: Bool[Array, "*batch time"]
     low: float
     high: float
@@ -85,17 +105,22 @@ class PolicyTerms(NamedTuple):
 def policy_terms(
     logps: Tokens,
     old_logps: Tokens,
-    advantages: Float[Array, "*batch"],
+    advantages: Float[Array, "*batch"] | Tokens,
     mask: Bool[Array, "*batch time"],
     level: str,
     epsilon: float,
     epsilon_high: float | None,
 ) -> PolicyTerms:
+    """Computes the importance ratios, and zeroes whatever lies at masked tokens."""
     # Masked before `exp`, where an overflow would put NaN into the gradient.
     logps = jnp.where(mask, widen(logps), 0.0)
     log_ratio = logps - jnp.where(mask, stop_gradient(widen(old_logps)), 0.0)
     mean = log_ratio.sum(-1, keepdims=True) / jnp.maximum(mask.sum(-1, keepdims=True), 1)
-    advantages = jnp.where(mask.any(-1), stop_gradient(widen(advantages)), 0.0)[..., None]
+    advantages = stop_gradient(widen(advantages))
+    if advantages.ndim == mask.ndim:
+        advantages = jnp.where(mask, advantages, 0.0)
+    else:
+        advantages = jnp.where(mask.any(-1), advantages, 0.0)[..., None]
     ratio = jnp.exp(capped_exponent(log_ratio if level == "token" else mean))
     return PolicyTerms(
         logps, log_ratio, ratio, advantages, mask, epsilon, epsilon if epsilon_high is None else epsilon_high
@@ -118,7 +143,7 @@ def _clipped(t: PolicyTerms) -> Tokens:
 
 
 def _cispo(t: PolicyTerms) -> Tokens:
-    """Caps the weight of a token, but never silences its gradient."""
+    """Weighs each token's log-probability by its capped ratio, so that no token's gradient is clipped to 0."""
     return -stop_gradient(jnp.minimum(t.ratio, t.high)) * t.advantages * t.logps
 
 
@@ -128,7 +153,7 @@ def _sapo(t: PolicyTerms) -> Tokens:
     return -4 / sharpness * sigmoid(sharpness * (t.ratio - 1)) * t.advantages
 
 
-def vespo_weight(t: PolicyTerms) -> Float[Array, "*batch 1"]:
+def vespo_weight(t: PolicyTerms) -> Float[Array, "*batch #time"]:
     """`w**k * exp(rate * (1 - w))` of the whole sequence's ratio `w`."""
     log_w = jnp.clip(jnp.clip(t.log_ratio, -20, 20).sum(-1, keepdims=True), math.log(1e-8), 20)
     k, rate = jnp.where(t.advantages >= 0, 2.0, 3.0), jnp.where(t.advantages >= 0, 3.0, 2.0)
@@ -153,6 +178,7 @@ class Variant:
         return self.formula is _clipped
 
     def weight(self, completions: int | Array, tokens: int | Array, width: int) -> int | Array:
+        """What the sum of the losses is divided by, in a batch of these sizes."""
         return {"token": tokens, "completion": completions, "slot": completions * width}[self.per]
 
 
@@ -170,6 +196,7 @@ VARIANTS = {
 
 
 def check_grpo_options(loss_type: str, importance_sampling_level: str, epsilon_high: float | None) -> Variant:
+    """The variant named `loss_type`, if the options suit it."""
     if loss_type not in VARIANTS:
         raise ValueError(f"Unknown loss_type {loss_type!r}. {suggest(loss_type, VARIANTS)}")
     if (level := importance_sampling_level) not in LEVELS:

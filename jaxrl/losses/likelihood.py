@@ -13,7 +13,14 @@ from jaxrl.ops.masking import IGNORE
 def sequence_logps(
     logits: Float[Array, "*batch time vocab"], labels: Int[Array, "*batch time"]
 ) -> Float[Array, "*batch"]:
-    """The log-probability of each row, in float32: `logits[t]` scores `labels[t + 1]`, and -100 is skipped.
+    """Computes the log-probability of each row. It shifts by one: `logits[t]` scores `labels[t + 1]`.
+
+    Args:
+        logits: A decoder's output.
+        labels: Its input tokens, with -100 where they are not scored.
+
+    Returns:
+        Each row's sum, in float32. It is NaN if a label lies outside the vocabulary.
 
     >>> round(float(sequence_logps(jnp.zeros((1, 3, 2)), jnp.array([[-100, 1, 0]]))[0]), 4)
     -1.3863
@@ -26,9 +33,15 @@ def sequence_logps(
 def cross_entropy(
     logits: Float[Array, "*batch vocab"], labels: Int[Array, "*batch"], *, label_smoothing: float = 0.0
 ) -> WeightedSum:
-    """Cross-entropy summed over the labels that are not -100, with their count. It does not shift.
+    """Computes the cross-entropy of labels under logits. It does not shift.
 
-    `label_smoothing` moves that share of the target onto the uniform distribution (Szegedy et al. 2016).
+    Args:
+        logits: The scores of every token at each position.
+        labels: The right token at each position, or -100 where none is scored.
+        label_smoothing: The share of the target that moves onto the uniform distribution (Szegedy et al. 2016).
+
+    Returns:
+        The sum over the scored labels, and their count. Take its `.mean()`.
 
     >>> round(float(cross_entropy(jnp.zeros((2, 4)), jnp.array([3, -100])).mean()), 4)
     1.3863

@@ -26,10 +26,22 @@ def simpo_loss(
     label_smoothing: float = 0.0,
     example_mask: Bool[Array, " batch"] | None = None,
 ) -> PairLosses:
-    """The SimPO loss of each pair (Meng et al. 2024), from the summed log-probabilities of its answers.
+    """Computes the SimPO loss of each pair (Meng et al. 2024).
 
-    With `r = beta * logps / lengths`, it is `-log sigmoid(r_chosen - r_rejected - simpo_gamma)`. The defaults are
-    TRL's; a `beta` of 2 or more is usual. Where `example_mask` is false, a pair has loss 0.
+    With `r = beta * logps / lengths`, it is `-log sigmoid(r_chosen - r_rejected - simpo_gamma)`.
+
+    Args:
+        chosen_logps: Each chosen answer's log-probability under the policy, summed over its tokens.
+        rejected_logps: The same for each rejected answer.
+        chosen_lengths: The tokens in each chosen answer.
+        rejected_lengths: The tokens in each rejected answer.
+        beta: Scales the rewards. The default is TRL's; 2 or more is usual.
+        simpo_gamma: The margin by which the chosen answer should win.
+        label_smoothing: The share of pairs that are taken to be labelled the wrong way round, below 0.5.
+        example_mask: False at pairs that do not count, whose loss is then 0.
+
+    Returns:
+        The loss of each pair, in float32.
 
     >>> round(float(simpo_loss(-2.0, -6.0, 2, 3, beta=2.0, simpo_gamma=2.0)), 4)
     0.6931
@@ -50,11 +62,21 @@ def orpo_loss(
     beta: float = 0.1,
     example_mask: Bool[Array, " batch"] | None = None,
 ) -> PairLosses:
-    """The ORPO loss of each pair (Hong et al. 2024), from the summed log-probabilities of its answers.
+    """Computes the ORPO loss of each pair (Hong et al. 2024).
 
     With `p = exp(logps / lengths)` and `odds = p / (1 - p)`, it is
-    `-log p_chosen - beta * log sigmoid(log(odds_chosen / odds_rejected))`. The paper calls `beta` lambda.
-    Where `example_mask` is false, a pair has loss 0.
+    `-log p_chosen - beta * log sigmoid(log(odds_chosen / odds_rejected))`.
+
+    Args:
+        chosen_logps: Each chosen answer's log-probability under the policy, summed over its tokens.
+        rejected_logps: The same for each rejected answer.
+        chosen_lengths: The tokens in each chosen answer.
+        rejected_lengths: The tokens in each rejected answer.
+        beta: The weight of the odds ratio's term, which the paper calls lambda.
+        example_mask: False at pairs that do not count, whose loss is then 0.
+
+    Returns:
+        The loss of each pair, in float32.
 
     >>> round(float(orpo_loss(-2.0, -3.0, 2, 3)), 4)
     1.0693
@@ -76,10 +98,21 @@ def cpo_loss(
     chosen_lengths: Int[Array, " batch"] | None = None,
     example_mask: Bool[Array, " batch"] | None = None,
 ) -> PairLosses:
-    """The CPO loss of each pair (Xu et al. 2024), from the summed log-probabilities of its answers.
+    """Computes the CPO loss of each pair (Xu et al. 2024).
 
-    It is `-log sigmoid(beta * (chosen_logps - rejected_logps)) - cpo_alpha * chosen_logps`. Given `chosen_lengths`,
-    the second term is per token, as in TRL. Where `example_mask` is false, a pair has loss 0.
+    It is `-log sigmoid(beta * (chosen_logps - rejected_logps)) - cpo_alpha * chosen_logps`.
+
+    Args:
+        chosen_logps: Each chosen answer's log-probability under the policy, summed over its tokens.
+        rejected_logps: The same for each rejected answer.
+        beta: Scales the difference of the log-probabilities.
+        cpo_alpha: The weight of the chosen answer's likelihood.
+        label_smoothing: The share of pairs that are taken to be labelled the wrong way round, below 0.5.
+        chosen_lengths: The tokens in each chosen answer. If given, the likelihood is per token, as in TRL.
+        example_mask: False at pairs that do not count, whose loss is then 0.
+
+    Returns:
+        The loss of each pair, in float32.
 
     >>> [round(float(cpo_loss(-2.0, -2.0, chosen_lengths=n)), 4) for n in (None, 2)]
     [2.6931, 1.6931]
@@ -91,6 +124,7 @@ def cpo_loss(
 
 
 def per_token(logps: Float[Array, "*shape"], lengths: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Divides summed log-probabilities by their lengths. An empty answer counts as one token."""
     return logps / jnp.maximum(lengths, 1)
 
 
@@ -110,7 +144,7 @@ def _check_options(beta: float, label_smoothing: float = 0.0, **non_negative: fl
 
 def _read_pairs(
     chosen_logps: Array, rejected_logps: Array, example_mask: Array | None, *lengths: Array | None
-) -> tuple[Pairs, Bool[Array, " batch"]]:
+) -> tuple[Pairs, Bool[Array, " batch"] | Bool[Array, ""]]:
     """The log-probabilities in float32, with 0 in place of whatever a masked pair holds, and the mask."""
     shapes = {jnp.shape(x) for x in (chosen_logps, rejected_logps, example_mask, *lengths) if x is not None}
     # A scalar is one pair, as `vmap` passes it.

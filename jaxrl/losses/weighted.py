@@ -9,6 +9,10 @@ from jaxtyping import Array, ArrayLike, Float
 class WeightedSum(NamedTuple):
     """The numerator and denominator of a mean. Adding them, with `+` or `sum`, gives the mean over all.
 
+    Args:
+        total: The sum of the values.
+        weight: What it is divided by, such as their count.
+
     >>> float((WeightedSum(4.0, 1.0) + WeightedSum(8.0, 7.0)).mean())
     1.5
     """
@@ -17,7 +21,11 @@ class WeightedSum(NamedTuple):
     weight: Float[Array, ""]
 
     def mean(self) -> Float[Array, ""]:
-        """`total / weight`, or 0 when there was nothing to average."""
+        """Divides the sum by its weight.
+
+        Returns:
+            `total / weight`, or 0 when there was nothing to average.
+        """
         return self.total / jnp.where(self.weight > 0, self.weight, 1)
 
     def __add__(self, other: "WeightedSum") -> "WeightedSum":  # type: ignore[override]
@@ -35,6 +43,8 @@ class Smallest(NamedTuple):
 
 
 class Largest(NamedTuple):
+    """A maximum that can be split over microbatches."""
+
     value: Float[Array, ""]
 
 

@@ -70,7 +70,7 @@ class Model(ABC, Generic[S]):
 
     @classmethod
     def for_platform(cls, spec: S, platform: str, dtype: str = "auto", remat: str = "auto", **options: Any) -> Self:
-        """Settles the `auto` settings for `platform`: cpu, gpu or tpu."""
+        """Makes the model, with the `auto` settings resolved for `platform`: cpu, gpu or tpu."""
         default_dtype, default_remat = ("float32", "elementwise") if platform == "cpu" else ("bfloat16", "full")
         return cls(
             spec,
@@ -96,6 +96,7 @@ class Model(ABC, Generic[S]):
 
     @property
     def shapes(self) -> Params:
+        """The shape of every weight, in float32."""
         return nnx.to_pure_dict(self._abstract[1], lambda param: jax.ShapeDtypeStruct(param.shape, jnp.float32))
 
     def abstract_params(self, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Params:
@@ -131,10 +132,10 @@ class Model(ABC, Generic[S]):
         return select(params, self._is_trained), select(params, lambda path: not self._is_trained(path))
 
     def precompute(self, frozen: Params, rows: T) -> T:
-        """`rows` with the work done that needs frozen weights only, and so serves policy and reference alike."""
+        """Does the work on `rows` that needs frozen weights only, and so serves policy and reference alike."""
         return rows
 
-    def jit(self, function: Callable[..., Any], mesh: Mesh, **options: Any) -> Any:
+    def jit(self, function: Callable[..., Any], mesh: Mesh, **options: Any) -> jax.stages.Wrapped:
         """`jax.jit` for a function that runs this model on `mesh`."""
 
         @wraps(function)
@@ -174,6 +175,7 @@ class Model(ABC, Generic[S]):
 
 
 def dotted(path: tuple[Any, ...]) -> str:
+    """Joins the keys of a weight's path with dots."""
     return ".".join(map(str, path))
 
 
@@ -188,4 +190,5 @@ def select(params: Params, wanted: Callable[[str], bool]) -> Params:
 
 
 def merge(*parts: Params) -> Params:
+    """Joins trees of weights. Where two have the same path, the later one wins."""
     return unflatten_dict({path: leaf for part in parts for path, leaf in flatten_dict(part).items()})

@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxrl.errors import UserError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def parse_config(settings: Mapping[str, Any]) -> Any:
+
+def parse_config(settings: Mapping[str, Any]) -> "PreTrainedConfig":
     """transformers' config, which supplies the defaults and translates the keys that older versions wrote."""
     from transformers import AutoConfig
 
@@ -20,6 +23,7 @@ def parse_config(settings: Mapping[str, Any]) -> Any:
 
 
 def implemented(key: str, value: Any, choices: Mapping[str, Any] | list[Any]) -> Any:
+    """Returns the `value` of a `config.json`'s `key` if it is among the `choices`, and raises `UserError` otherwise."""
     if value not in list(choices):
         supported = ", ".join(str(choice) for choice in choices if choice is not None)
         raise UserError(

@@ -18,6 +18,7 @@ from jaxtyping import Array, DTypeLike, Float, Int, Key, UInt32
 
 from jaxrl.devices.platform import runs_on_cpu
 from jaxrl.devices.sharding import columns_to_rows, constrain, gather_weight, moved
+from jaxrl.ops.explicit import accepts_explicit_sharding
 from jaxrl.ops.remat import save_for_backward
 
 M = TypeVar("M", bound=nnx.Module)
@@ -38,6 +39,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class Linear(nnx.Module):
+    """`x @ weight.T + bias`, with LoRA's update once it is adapted."""
+
     lora_scale = 0.0
 
     def __init__(self, inputs: int, outputs: int, axes: tuple[str | None, str | None], *, bias: bool = False) -> None:
@@ -61,19 +64,19 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
     def _to_weights(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens inputs"]:
-        """Sends the tokens to weights that are `shard_for_decode`. Other weights have come to the tokens."""
+        """Sends the tokens to weights that `shard_for_decode` has split. Other weights have been gathered."""
         match self.weight.get_metadata("axes"):
-            case ("resting", _):
+            case ("decode", _):
                 return moved(x, ("batch", None), ("replica", None))
-            case (_, "resting"):
-                return moved(x, ("batch", "heads"), ("replica", "resting"))
+            case (_, "decode"):
+                return moved(x, ("batch", "heads"), ("replica", "decode"))
         return x
 
     def _to_tokens(self, y: Float[Array, "tokens outputs"]) -> Float[Array, "tokens outputs"]:
         match self.weight.get_metadata("axes"):
-            case ("resting", _):
-                return moved(y, ("replica", "resting"), ("batch", "heads"))
-            case (_, "resting"):
+            case ("decode", _):
+                return moved(y, ("replica", "decode"), ("batch", "heads"))
+            case (_, "decode"):
                 return constrain(y, "batch", None)
         return y
 
@@ -82,7 +85,8 @@ def project(
     x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike | None = None
 ) -> Float[Array, "tokens outputs"]:
     """`x @ weight.T`, computed in the type of `x`, with a result of that type or of `dtype`."""
-    weight, product = weight.astype(x.dtype), partial(jnp.einsum, preferred_element_type=dtype)
+    weight = weight.astype(x.dtype)
+    product = partial(jnp.einsum, preferred_element_type=dtype)
     if len(x) > _FEW_TOKENS or not runs_on_cpu():
         return product("ti,oi->to", x, weight)
     # A CPU repacks the right operand for each product, which in decoding takes as long as the product itself.
@@ -92,11 +96,13 @@ def project(
 def all_logits(
     hidden: Float[Array, "*batch embed"], unembedding: Float[Array, "vocab embed"]
 ) -> Float[Array, "*batch vocab"]:
-    """In float32."""
+    """Computes `hidden @ unembedding.T`, with a result in float32."""
     return project(hidden.reshape(-1, hidden.shape[-1]), unembedding, jnp.float32).reshape(*hidden.shape[:-1], -1)
 
 
 class Embedding(nnx.Module):
+    """A table with a row for each token, which serves as the embedding or the output head."""
+
     trainable_ids: tuple[int, ...] = ()
 
     def __init__(self, vocabulary: int, width: int) -> None:
@@ -109,10 +115,11 @@ class Embedding(nnx.Module):
 
     @property
     def table(self) -> Float[Array, "vocab embed"]:
+        """The whole table, with any trained rows in place."""
         weight = self.weight[...]
         if not self.trainable_ids:
             return weight
-        return weight.at[np.array(self.trainable_ids)].set(self.token_rows[...].astype(weight.dtype))
+        return _replace_rows(weight, np.array(self.trainable_ids), self.token_rows[...])
 
     def __call__(self, ids: Int[Array, "rows length"], dtype: DTypeLike) -> Float[Array, "rows length embed"]:
         # Each device looks up its own columns for everyone's tokens, which is far less than gathering the table.
@@ -127,7 +134,16 @@ class Embedding(nnx.Module):
         return columns_to_rows(columns)
 
 
+@accepts_explicit_sharding
+def _replace_rows(
+    table: Float[Array, "vocab embed"], ids: Int[np.ndarray, " rows"], rows: Float[Array, "rows embed"]
+) -> Float[Array, "vocab embed"]:
+    return table.at[ids].set(rows.astype(table.dtype))
+
+
 class RMSNorm(nnx.Module):
+    """Divides by the root mean square, in float32, and then scales."""
+
     def __init__(self, width: int, epsilon: float) -> None:
         self.weight = nnx.Param(jnp.zeros(width), axes=(None,), start="ones")
         self.epsilon = epsilon
@@ -139,6 +155,8 @@ class RMSNorm(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
+    """Normalises to mean 0 and variance 1, then scales and shifts, all in float32."""
+
     def __init__(self, width: int, epsilon: float) -> None:
         self.weight = nnx.Param(jnp.zeros(width), axes=(None,), start="ones")
         self.bias = nnx.Param(jnp.zeros(width), axes=(None,), start="zeros")
@@ -156,7 +174,7 @@ def dropout_keys(key: DropoutKey) -> Iterator[DropoutKey]:
 
 
 def dropout(x: Float[Array, "*shape"], rate: float, key: DropoutKey) -> Float[Array, "*shape"]:
-    """With no key, as in evaluation, nothing is dropped."""
+    """Zeroes a share `rate` of `x` and scales up the rest. With no key, as in evaluation, nothing is dropped."""
     if key is None or not rate:
         return x
     return jnp.where(_random_bits(key, x.shape) >= jnp.uint32(rate * (2**32 - 1)), x / (1 - rate), 0)
@@ -189,4 +207,5 @@ def gathered(module: M, dtype: DTypeLike) -> M:
 
 
 def map_params(change: Callable[[nnx.Variable], nnx.Variable], module: M) -> M:
+    """Applies `change` to each weight of `module`, together with its metadata."""
     return jax.tree.map(change, module, is_leaf=lambda node: isinstance(node, nnx.Param))

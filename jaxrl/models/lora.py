@@ -18,6 +18,8 @@ EMBEDDING, HEAD = "embed_tokens", "lm_head"
 
 @dataclass(frozen=True)
 class Lora:
+    """The settings of an adapter."""
+
     rank: int
     alpha: float
     use_rslora: bool = False

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 Rules = tuple[tuple[str, str], ...]
-"""Patterns with their replacements. Each is applied in turn."""
+"""Patterns with their replacements. They are applied in order."""
 
 
 @dataclass(frozen=True)
 class Naming:
+    """The rules between a model's weights and the tensors in its files."""
+
     rules: Rules
     """From a weight's dotted path, with the layer's index after `layers.`, to its name in transformers."""
     older: Rules = ()
@@ -26,12 +28,15 @@ class Naming:
     """Tensors that never reach the output. An export copies them, since transformers expects them."""
 
     def of(self, path: str) -> str:
+        """The name in transformers of the weight at `path`."""
         return _rewrite(path, self.rules)
 
     def for_export(self, name: str) -> str:
+        """The spelling of `name` in an export."""
         return _rewrite(name, self.exported)
 
     def current(self, stored_name: str) -> str:
+        """The name in transformers of a tensor that a file holds."""
         return _rewrite(stored_name, self.older)
 
 

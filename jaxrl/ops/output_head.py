@@ -6,13 +6,15 @@ stops at the last target: a prompt costs no projection.
 """
 
 import math
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from numbers import Real
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
 from jaxrl.losses.likelihood import out_of_vocabulary
@@ -24,9 +26,11 @@ from jaxrl.ops.varying import varying_alike
 _MAX_BLOCK = 8192
 _MIN_CHUNK, _MAX_CHUNK = 128, 1024
 
+Count = TypeVar("Count", int, Array)
+
 
 class TokenScores(NamedTuple):
-    """What the model says at each position, 0 where there is no target. Only `logps` has a gradient."""
+    """Statistics of the logits at each position, 0 where there is no target. Only `logps` has a gradient."""
 
     logps: Float[Array, "*batch"]
     entropy: Float[Array, "*batch"]
@@ -34,26 +38,62 @@ class TokenScores(NamedTuple):
     is_top: Float[Array, "*batch"]
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class CappedUnembedding:
+    """The output head of a model that caps its logits. A bare matrix would give other probabilities, unnoticed."""
+
+    weight: Float[Array, "vocab embed"]
+    final_logit_softcapping: float = field(metadata={"static": True})
+
+
 @accepts_explicit_sharding
 def token_logps(
     hidden: Float[Array, "*batch embed"],
-    unembedding: Float[Array, "vocab embed"],
+    unembedding: Float[Array, "vocab embed"] | CappedUnembedding,
     targets: Int[Array, "*batch"],
     *,
     final_logit_softcapping: float | None = None,
+    temperature: float = 1.0,
 ) -> Float[Array, "*batch"]:
-    """`log_softmax(hidden @ unembedding.T)` at `targets`, in float32; 0 where the target is -100. It does not shift.
+    """Computes `log_softmax(hidden @ unembedding.T)` at `targets`. It does not shift.
 
     Neither this nor its gradient builds the `[*batch, vocab]` logits, and a frozen `unembedding` costs no gradient.
-    With `final_logit_softcapping=c`, as in Gemma 2, the logits are `c * tanh(logits / c)`.
 
-    The products take their operands in `hidden`'s dtype. float32 is multiplied in full precision, on a TPU too,
-    unless `jax.default_matmul_precision` says otherwise; bfloat16 is faster there.
+    Args:
+        hidden: The final hidden states, in whose dtype the products take their operands. float32 is multiplied in full
+            precision, on a TPU too, unless `jax.default_matmul_precision` says otherwise; bfloat16 is faster there.
+        unembedding: The output head's matrix, or what `LoadedModel.unembedding` returns, which has the model's cap.
+        targets: The token to score at each position, or -100 for none.
+        final_logit_softcapping: With a cap of `c`, as in Gemma 2, the logits are `c * tanh(logits / c)`.
+        temperature: Divides the logits, after the cap.
+
+    Returns:
+        Each target's log-probability in float32: 0 for -100, and NaN for any other id outside the vocabulary.
 
     >>> round(float(token_logps(jnp.ones((1, 3)), jnp.ones((4, 3)), jnp.array([2]))[0]), 4)
     -1.3863
     """
-    return token_scores(hidden, unembedding, targets, soft_cap=final_logit_softcapping).logps
+    cap = final_logit_softcapping
+    if isinstance(unembedding, CappedUnembedding):
+        if cap not in (None, unembedding.final_logit_softcapping):
+            raise ValueError(
+                f"final_logit_softcapping is {cap}, but the model's is {unembedding.final_logit_softcapping}. "
+                "Leave it out."
+            )
+        cap = unembedding.final_logit_softcapping
+        unembedding = unembedding.weight
+    if isinstance(temperature, Real) and not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be finite and greater than 0, but is {temperature}.")
+    hidden, cap = at_temperature(hidden, cap, temperature)
+    return token_scores(hidden, unembedding, targets, soft_cap=cap).logps
+
+
+def at_temperature(
+    hidden: Float[Array, "*batch embed"], cap: float | None, temperature: float
+) -> tuple[Float[Array, "*batch embed"], float | None]:
+    """Divides the hidden states and the cap by `temperature`, which is the same as dividing the capped logits."""
+    return jnp.asarray(hidden) / temperature, None if cap is None else cap / temperature
 
 
 def token_scores(
@@ -85,7 +125,8 @@ def token_scores(
         jnp.pad(jnp.take_along_axis(targets, order, axis=1), ((0, 0), (0, spare)), constant_values=IGNORE),
     )
     scores = _score_tiles(*arrays, soft_cap)
-    back, unknown = jnp.argsort(order, axis=1), out_of_vocabulary(targets, unembedding.shape[0])
+    back = jnp.argsort(order, axis=1)
+    unknown = out_of_vocabulary(targets, unembedding.shape[0])
 
     def restore(values: Float[Array, "rows padded"]) -> Float[Array, "*batch"]:
         values = jnp.where(scored, jnp.take_along_axis(values, back, axis=1), 0.0)
@@ -95,8 +136,13 @@ def token_scores(
 
 
 def _chunk_size(length: int) -> int:
-    """Small enough to skip most of a prompt, and large enough to keep the matrix unit busy."""
-    return min(length, _MAX_CHUNK, max(_MIN_CHUNK, 1 << (length.bit_length() - 1) >> 2))
+    """The positions in a tile: few enough to skip most of a prompt, and enough to keep the matrix unit busy."""
+    power_of_two = 2 ** (length.bit_length() - 1)
+    return min(length, _MAX_CHUNK, max(_MIN_CHUNK, power_of_two // 4))
+
+
+def _ceil_div(dividend: Count, divisor: int) -> Count:
+    return (dividend + divisor - 1) // divisor
 
 
 class _Tiles:
@@ -111,10 +157,10 @@ class _Tiles:
     ) -> None:
         self.hidden, self.unembedding, self.targets, self.cap = hidden, unembedding, targets, cap
         self.vocabulary = unembedding.shape[0]
-        self.blocks = -(-self.vocabulary // _MAX_BLOCK)
-        self.block_size = min(self.vocabulary, -(-self.vocabulary // (self.blocks * 128)) * 128)
+        self.blocks = _ceil_div(self.vocabulary, _MAX_BLOCK)
+        self.block_size = min(self.vocabulary, _ceil_div(self.vocabulary, self.blocks * 128) * 128)
         self.chunk_size = _chunk_size(targets.shape[1])
-        self.chunks = -(-(targets != IGNORE).sum(1).max() // self.chunk_size)
+        self.chunks = _ceil_div((targets != IGNORE).sum(1).max(), self.chunk_size)
 
     def block(self, index: Int[Array, ""]) -> tuple[Float[Array, "block embed"], Int[Array, " block"], Int[Array, ""]]:
         """A block's weights, their token ids and its start. The last overlaps its neighbour, with ids of -1 there."""
@@ -137,7 +183,7 @@ class _Tiles:
         return soft_capped(logits, self.cap), self.read(self.targets, chunk)[..., None] == ids
 
 
-class _Running(NamedTuple):
+class _OnlineSoftmax(NamedTuple):
     """A softmax over the blocks seen so far. `mass` and `moment` are relative to `peak`."""
 
     peak: Array
@@ -146,11 +192,11 @@ class _Running(NamedTuple):
     total: Array
     picked: Array
 
-    def absorb(self, logits: Array, is_target: Array, is_new: Array) -> "_Running":
+    def update(self, logits: Array, is_target: Array, is_new: Array) -> "_OnlineSoftmax":
         peak = jnp.maximum(self.peak, logits.max(-1))
         decay = jnp.exp(self.peak - peak)
         mass = jnp.where(is_new, jnp.exp(logits - peak[..., None]), 0.0)
-        return _Running(
+        return _OnlineSoftmax(
             peak,
             self.mass * decay + mass.sum(-1),
             self.moment * decay + (mass * logits).sum(-1),
@@ -167,18 +213,20 @@ def _score_tiles(hidden: Array, unembedding: Array, targets: Array, cap: float |
 def _softmax(tiles: _Tiles) -> tuple[TokenScores, Float[Array, "rows length"]]:
     """The scores, and the logsumexp of each position's logits."""
 
-    def visit_block(index: Array, running: _Running) -> _Running:
+    def visit_block(index: Array, running: _OnlineSoftmax) -> _OnlineSoftmax:
         weights, ids, _ = tiles.block(index)
 
-        def visit_chunk(chunk: Array, running: _Running) -> _Running:
-            part = _Running(*(tiles.read(array, chunk) for array in running))
-            part = part.absorb(*tiles.logits(weights, ids, chunk), ids >= 0)
-            return _Running(*(tiles.write(array, values, chunk) for array, values in zip(running, part, strict=True)))
+        def visit_chunk(chunk: Array, running: _OnlineSoftmax) -> _OnlineSoftmax:
+            part = _OnlineSoftmax(*(tiles.read(array, chunk) for array in running))
+            part = part.update(*tiles.logits(weights, ids, chunk), ids >= 0)
+            return _OnlineSoftmax(
+                *(tiles.write(array, values, chunk) for array, values in zip(running, part, strict=True))
+            )
 
         return lax.fori_loop(0, tiles.chunks, visit_chunk, running)
 
     zeros = jnp.zeros_like(tiles.targets, jnp.float32)
-    seen = lax.fori_loop(0, tiles.blocks, visit_block, _Running(zeros - jnp.inf, zeros, zeros, zeros, zeros))
+    seen = lax.fori_loop(0, tiles.blocks, visit_block, _OnlineSoftmax(zeros - jnp.inf, zeros, zeros, zeros, zeros))
     # Chunks past the last target were never visited.
     mass = jnp.maximum(seen.mass, 1.0)
     peak = jnp.where(seen.mass == 0, 0.0, seen.peak)
@@ -192,7 +240,9 @@ def _softmax(tiles: _Tiles) -> tuple[TokenScores, Float[Array, "rows length"]]:
     return scores, normaliser
 
 
-def _forward(hidden: Any, unembedding: Any, targets: Any, cap: float | None) -> tuple[TokenScores, tuple]:
+def _forward(
+    hidden: CustomVJPPrimal, unembedding: CustomVJPPrimal, targets: CustomVJPPrimal, cap: float | None
+) -> tuple[TokenScores, tuple]:
     arrays = hidden.value, unembedding.value, targets.value
     scores, normaliser = _softmax(_Tiles(*arrays, cap))
     # Residuals hold no Python values, so their structure says whether the unembedding needs a gradient.
@@ -208,12 +258,12 @@ def _backward(cap: float | None, residuals: tuple, cotangents: TokenScores) -> t
     def start_gradient(weights: Array, dtype: DTypeLike) -> Array | None:
         return None if trained is None else jnp.zeros_like(weights, dtype)
 
-    def visit_block(count: Array, grads: tuple[Array, Any]) -> tuple[Array, Any]:
+    def visit_block(count: Array, grads: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
         d_hidden, d_unembedding = grads
         # Backwards, so that the last block's zeros in the overlap are overwritten by its neighbour.
         weights, ids, start = tiles.block(tiles.blocks - 1 - count)
 
-        def visit_chunk(chunk: Array, grads: tuple[Array, Any]) -> tuple[Array, Any]:
+        def visit_chunk(chunk: Array, grads: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
             d_hidden, d_weights = grads
             logits, is_target = tiles.logits(weights, ids, chunk)
             probabilities = jnp.where(ids >= 0, jnp.exp(logits - tiles.read(normaliser, chunk)[..., None]), 0.0)
@@ -226,7 +276,7 @@ def _backward(cap: float | None, residuals: tuple, cotangents: TokenScores) -> t
 
         grads = d_hidden, start_gradient(weights, jnp.float32)
         d_hidden, d_weights = lax.fori_loop(0, tiles.chunks, visit_chunk, grads)
-        if d_weights is not None:
+        if d_unembedding is not None:
             d_unembedding = lax.dynamic_update_slice_in_dim(
                 d_unembedding, d_weights.astype(unembedding.dtype), start, 0
             )

@@ -45,7 +45,7 @@ def model_of(run: RunFolder) -> Model[Any]:
     lora = manifest["lora"] and Lora.from_json(manifest["lora"])
     frozen_parts = ("vision",) * manifest["config"]["model"]["freeze_vision"]
     with description_of(run) as description:
-        return description.model_class(description.spec, lora=lora, frozen_parts=frozen_parts)
+        return description.plain_model(lora, frozen_parts)
 
 
 def restore_weights(run: RunFolder, model: Model[Any], mesh: Mesh, step: int | None = None) -> Restored:

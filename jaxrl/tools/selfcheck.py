@@ -26,7 +26,6 @@ from jaxrl.hub.folder import WEIGHTS
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.saving import weight_files
 from jaxrl.models.decoder.attention import attend_rows
-from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.decoder.transformer import KeyValues
 from jaxrl.objectives.base import blank_example
 from jaxrl.ops.attention.attention import Kernel
@@ -112,7 +111,7 @@ def _write_tiny_model(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps({"model_type": "llama"} | _SIZES | _HEADS))
 
     rng, mesh = np.random.default_rng(0), make_mesh(MeshConfig(), jax.local_devices()[:1])
-    model = LanguageModel(Pretrained(ModelConfig(name=str(folder))).spec)
+    model = Pretrained(ModelConfig(name=str(folder))).plain_model()
     abstract = model.abstract_params(mesh)
     params = jax.tree.map(lambda x: jax.device_put(np.float32(rng.normal(0, 0.3, x.shape)), x.sharding), abstract)
     for name, write in weight_files(model, params, np.float32, None):

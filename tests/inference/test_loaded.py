@@ -17,7 +17,16 @@ def test_only_what_is_promised_is_public(model):
     def public(instance):
         return {name for name in dir(instance) if not name.startswith("_")}
 
-    assert public(model) == {"params", "mesh", "tokenizer", "apply"}
+    assert public(model) == {
+        "params",
+        "mesh",
+        "tokenizer",
+        "apply",
+        "hidden_states",
+        "unembedding",
+        "partition",
+        "combine",
+    }
     assert public(jaxrl.Seq2SeqCollator(model.tokenizer)) == set()
 
 
@@ -28,14 +37,6 @@ def test_apply_gives_the_recorded_score_with_padding_on_either_side(model):
         jaxrl.sequence_logps(model.apply(model.params, ids, mask), labels), RECORDED["plain"], atol=1e-3
     )
     assert model.params["layers"]["mlp"]["up_proj"]["weight"].addressable_shards[0].data.shape == (2, 24, 16)
-
-
-def test_a_mesh_with_explicit_axes_is_refused_with_the_remedy(model):
-    mesh, ids = jax.make_mesh((8,), ("fsdp",)), np.ones((8, 4), np.int32)
-    with pytest.raises(UserError, match=r"Use model\.mesh"):
-        model.apply(model.params, jax.device_put(ids, jax.NamedSharding(mesh, jax.P("fsdp"))))
-    with jax.set_mesh(mesh), pytest.raises(UserError, match=r"Use model\.mesh"):
-        model.apply(model.params, ids)
 
 
 def test_a_users_own_gradient_keeps_every_float32_product_exact(model):

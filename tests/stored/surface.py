@@ -16,7 +16,11 @@ from jaxrl.objectives.dpo.config import REFERENCE_FREE, SFT_TERM
 from jaxrl.objectives.grpo.config import BUILT_IN
 
 STORED = Path(__file__).with_name("surface.txt")
-METHODS = ["LoadedModel.apply", "Seq2SeqCollator.__call__", "WeightedSum.mean"]
+METHODS = [
+    *(f"LoadedModel.{name}" for name in ("apply", "hidden_states", "unembedding", "partition", "combine")),
+    "Seq2SeqCollator.__call__",
+    "WeightedSum.mean",
+]
 
 
 def callable_lines(name, function):

@@ -20,7 +20,7 @@ from jaxrl.models.vision.spec import VisionSpec
 class ImageReader:
     def __init__(self, pretrained: Pretrained, config: DataConfig, dtype: DTypeLike) -> None:
         self.pretrained, self.config, self.dtype = pretrained, config, dtype
-        self.spec: VisionSpec = pretrained.spec.vision
+        self.spec: VisionSpec = pretrained.vision_spec
         self.files = ImageFiles(config.max_image_pixels)
 
     @cached_property

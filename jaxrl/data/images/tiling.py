@@ -30,7 +30,7 @@ class ImageTokens(NamedTuple):
 
 class Tiler(ABC):
     def __init__(self, pretrained: Pretrained) -> None:
-        self.spec: VisionSpec = pretrained.spec.vision
+        self.spec: VisionSpec = pretrained.vision_spec
         self.pretrained = pretrained
         self.processor = load_image_processor(pretrained.files, pretrained.processor_changes)
         self.layout = functools.lru_cache(4096)(self._layout)

@@ -13,10 +13,7 @@ from jaxrl.storage import cache_folder, publish_text, reading
 
 
 def identify_weights(pretrained: Pretrained, cache_dir: str | None) -> None:
-    """Every host calls this before it asks for `pretrained.digest`, which would otherwise read every file on each.
-
-    The hosts share out the files that have no record of their hash, and keep the results in the cache.
-    """
+    """Has each host hash a share of the weight files. Every host calls this before it asks for `pretrained.digest`."""
 
     files: list[BucketFile] = []
 

@@ -27,7 +27,7 @@ class Footprint(NamedTuple):
 def host_footprint(
     model: Model[Any], mesh: Mesh, hosts: int, *, hub_bytes: int, free_disk: int, to_bucket: bool
 ) -> Footprint:
-    """For float32 weights and a float32 export. `hub_bytes` is the size of the files on the hub, or else 0."""
+    """Estimates what a host needs to load and export float32 weights. `hub_bytes` is their size on the hub, or 0."""
     itemsize = np.dtype(np.float32).itemsize
 
     def held_by_a_host(weight: jax.ShapeDtypeStruct) -> int:

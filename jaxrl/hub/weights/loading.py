@@ -70,6 +70,7 @@ def load_weights(pretrained: Pretrained, model: Model[Any], abstract: Params, se
 
 
 def require_tensors(stored: Stored, model: Model[Any], params: Params) -> None:
+    """Checks that the files hold the tensors of `params`, in their shapes."""
     stored.require({name: tensor.shape for name, tensor in tensors_of(model, params).items()}, model.naming)
 
 
@@ -83,7 +84,7 @@ def _read(stored: Stored, model: Model[Any], wanted: Params, whole: Params) -> P
 
 
 def _starting_rows(stored: Stored, model: Model[Any], wanted: Params, whole: Params) -> Params:
-    """Trained rows start as the model's own."""
+    """Reads the model's own rows of the tokens that an adapter trains, which are their starting values."""
     assert model.lora
     require_tensors(stored, model, whole)
     params = {}

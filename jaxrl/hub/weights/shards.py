@@ -53,7 +53,7 @@ def split_by_rows(sharding: NamedSharding, shape: Sequence[int], row_axis: int) 
 
 @functools.cache
 def rows_to_columns(by_rows: NamedSharding, sharding: NamedSharding) -> Callable[[jax.Array], jax.Array]:
-    """One all-to-all. Left to itself, the compiler may gather the whole array on every device."""
+    """Reshards an array by one all-to-all. Left to itself, the compiler may gather all of it on every device."""
     row_axis = len(by_rows.spec) - 2
 
     def trade(rows: jax.Array) -> jax.Array:

@@ -38,6 +38,8 @@ class GrownTable(StoredTensor):
 
 
 class Stored:
+    """The tensors in a model's files, by their names in transformers."""
+
     def __init__(self, files: Sequence[WeightFile], rename: Callable[[str], str]) -> None:
         """Reads the headers alone."""
         self._place = files[0].address.rpartition("/")[0]

@@ -28,6 +28,8 @@ _LONGEST_HEADER = 100_000_000
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """One tensor in a safetensors file."""
+
     file: WeightFile
     offset: int
     shape: tuple[int, ...]

@@ -46,6 +46,8 @@ def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
 
 
 class WeightFile(ABC):
+    """A file of weights that is read by byte ranges."""
+
     address: str
     size: int
 
@@ -80,6 +82,8 @@ class WeightFile(ABC):
 
 
 class LocalFile(WeightFile):
+    """A file of weights on the local disk."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.address, self.size = path, os.fspath(path), path.stat().st_size
 
@@ -103,6 +107,8 @@ class LocalFile(WeightFile):
 
 
 class BucketFile(WeightFile):
+    """A file of weights in Cloud Storage."""
+
     def __init__(self, path: epath.Path, about: Mapping[str, Any]) -> None:
         """`about` is the object's entry in a listing. Every read is of that generation."""
         self.path, self.address, self.size, self._about = path, os.fspath(path), about["size"], about
@@ -124,6 +130,7 @@ class BucketFile(WeightFile):
 
 
 def is_sha256(text: str) -> bool:
+    """Whether `text` is a SHA-256 in hexadecimal."""
     return re.fullmatch("[0-9a-f]{64}", text) is not None
 
 

@@ -79,7 +79,8 @@ def read_search(
     changed = changes.model_dump(exclude_none=True)
     options = _read_options(settings) | changed
     length = options.setdefault("max_new_tokens", min(default_length, spec.max_positions))
-    samples, beams = options.pop("do_sample", False), options.get("num_beams", 1)
+    samples = options.pop("do_sample", False)
+    beams = options.get("num_beams", 1)
     if samples and beams > 1:
         raise UserError(f"do_sample is on and num_beams is {beams}, but jaxrl does not sample beams. Turn one off.")
     for keys, is_read, needs in [(_SAMPLING_KEYS, samples, "do_sample"), (_BEAM_KEYS, beams > 1, "num_beams above 1")]:
@@ -129,4 +130,6 @@ def _read_options(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _ids(named: int | list[int] | None) -> tuple[int, ...]:
-    return () if named is None else tuple(named) if isinstance(named, list) else (named,)
+    if named is None:
+        return ()
+    return tuple(named) if isinstance(named, list) else (named,)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -24,13 +24,17 @@ _WIDTH_MULTIPLE = 16
 
 
 class Inputs(NamedTuple):
+    """A batch of sources, with what decides each one's random key."""
+
     sources: Padded
     seeds: UInt32[ArrayLike, " rows"]
     numbers: UInt32[ArrayLike, " rows"]
     """Each source's place in the data."""
 
 
-def compiled_search(model: EncoderDecoder, mesh: Mesh) -> Any:
+def compiled_search(model: EncoderDecoder, mesh: Mesh) -> jax.stages.Wrapped:
+    """`run_search` as a jitted function of a `Search`, the weights and `Inputs`. Every host gets the whole result."""
+
     def run(search: Search, params: Params, inputs: Inputs) -> Found:
         # A key follows from the seed and the source's place in the data, and so is the same on any mesh.
         keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(inputs.seeds), inputs.numbers)
@@ -40,7 +44,7 @@ def compiled_search(model: EncoderDecoder, mesh: Mesh) -> Any:
 
 
 def in_language(search: Search, encoder: Seq2SeqEncoder) -> Search:
-    """Starts as the targets do in training: mBART-25 from its language, and mBART-50 from EOS and its language."""
+    """Makes `search` start as targets do: mBART-25 from its language, and mBART-50 from EOS and its language."""
     if not encoder.languages:
         return search
     opening, closing = encoder.target_frame
@@ -49,6 +53,7 @@ def in_language(search: Search, encoder: Seq2SeqEncoder) -> Search:
 
 
 def source_width(lengths: Sequence[int], limit: int) -> int:
+    """The width to pad sources of these lengths to."""
     return min(round_up(max(lengths), _WIDTH_MULTIPLE), limit)
 
 
@@ -62,6 +67,7 @@ def search_inputs(
 
 
 def found_tokens(found: Found) -> list[list[int]]:
+    """Brings each text's tokens to the host. Non-finite probabilities raise `RunError`."""
     tokens, lengths, is_sound = jax.device_get(found)
     if not is_sound:
         raise RunError(
@@ -72,6 +78,7 @@ def found_tokens(found: Found) -> list[list[int]]:
 
 
 def decode(ids: list[int], search: Search, encoder: Seq2SeqEncoder) -> str:
+    """The text of `ids`, without special tokens, stop tokens and language tokens."""
     # Neither a stop token nor a language need be special to the tokenizer.
     marks = {*search.stop_ids, *encoder.languages.values()}
     return str(encoder.tokenizer.decode([id for id in ids if id not in marks], skip_special_tokens=True)).strip()

@@ -18,6 +18,8 @@ from jaxrl.models.seq2seq.model import EncoderDecoder
 
 
 class Found(NamedTuple):
+    """The best text for each source."""
+
     tokens: Int[Array, "rows steps"]
     """Without the start token. Past its length, a row is 0."""
     lengths: Int[Array, " rows"]
@@ -29,16 +31,16 @@ class Found(NamedTuple):
 class _Beams(NamedTuple):
     """The hypotheses that are still growing. Greedy and sampled search have one to a row."""
 
-    tokens: Int[Array, "rows beams steps+1"]
-    lineage: Int[Array, "rows beams steps"]
-    logps: Float[Array, "rows beams"]
+    tokens: Int[Array, "*rows beams length"]
+    lineage: Int[Array, "*rows beams steps"]
+    logps: Float[Array, "*rows beams"]
 
 
 class _Finished(NamedTuple):
-    scores: Float[Array, "rows beams"]
+    scores: Float[Array, "*rows beams"]
     """The best so far, in falling order, with -inf in the places that are still free."""
-    tokens: Int[Array, "rows steps+1"]
-    lengths: Int[Array, " rows"]
+    tokens: Int[Array, "*rows length"]
+    lengths: Int[Array, "*rows"]
 
 
 class _State(NamedTuple):

@@ -15,10 +15,14 @@ _SPELLINGS = (("model.language_model.", "language_model.model."), ("lm_head.", "
 
 @dataclass(frozen=True)
 class Gemma3Spec(DecoderSpec):
+    """The decoder inside a multimodal Gemma 3 checkpoint."""
+
     image_token: int = field(kw_only=True)
 
 
 class Gemma3Text(LanguageModel):
+    """That decoder, under the names that its weights have in such a checkpoint."""
+
     spec: Gemma3Spec
 
     @classmethod

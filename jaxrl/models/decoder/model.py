@@ -13,13 +13,15 @@ from jaxrl.models.decoder.spec import DecoderSpec, read_spec
 from jaxrl.models.decoder.transformer import Decoder, Hidden, Inserted, KeyValues, Window
 from jaxrl.models.layers import Heads, all_logits
 from jaxrl.models.naming import Naming
-from jaxrl.ops.output_head import TokenScores, token_scores
+from jaxrl.ops.output_head import TokenScores, at_temperature, token_scores
 from jaxrl.ops.soft_cap import soft_capped
 
 OutputHead = Callable[[Float[Array, "rows length embed"]], Float[Array, "rows length vocab"]]
 
 
 class LanguageModel(Model[DecoderSpec]):
+    """A decoder-only language model."""
+
     peft_task = "CAUSAL_LM"
 
     @classmethod
@@ -44,12 +46,18 @@ class LanguageModel(Model[DecoderSpec]):
 
     @property
     def never_sampled(self) -> tuple[int, ...]:
+        """The tokens that the sampler rules out, such as an image's."""
         return ()
 
     def decoder(self, params: Params) -> Decoder:
         return self.bind(params)
 
+    def unembedding(self, params: Params) -> Float[Array, "vocab embed"]:
+        """The output head's matrix. The logits may then be capped, by `spec.logit_cap`."""
+        return self.decoder(params).unembedding
+
     def embed_images(self, params: Params, image_inputs: ImageInputs) -> Inserted:
+        """The embeddings of the image tokens, for a model that has a vision tower."""
         raise NotImplementedError
 
     def forward(
@@ -69,21 +77,17 @@ class LanguageModel(Model[DecoderSpec]):
         return self.decoder(params)(input_ids, positions, attend, dtype=self.dtype, remat=self.remat, inserted=inserted)
 
     def score(self, params: Params, rows: DecoderInputs, temperature: float = 1.0) -> TokenScores:
-        """What the model says about each target of `rows`."""
+        """Computes the log-probability of each target of `rows`, and statistics of its logits."""
         hidden, _ = self.forward(params, rows.input_ids, rows.positions, rows.until, rows.image_inputs)
-        hidden, cap = self._tempered(hidden, temperature)
-        return token_scores(hidden, self.decoder(params).unembedding, rows.targets, soft_cap=cap)
+        hidden, cap = at_temperature(hidden, self.spec.logit_cap, temperature)
+        return token_scores(hidden, self.unembedding(params), rows.targets, soft_cap=cap)
 
     def logits(
         self, params: Params, hidden: Hidden, temperature: float = 1.0, head: OutputHead | None = None
     ) -> Float[Array, "rows length vocab"]:
         """All the logits of final hidden states, in float32. A `head` takes the place of the weights' own."""
-        hidden, cap = self._tempered(hidden, temperature)
-        return soft_capped(head(hidden) if head else all_logits(hidden, self.decoder(params).unembedding), cap)
-
-    def _tempered(self, hidden: Hidden, temperature: float) -> tuple[Hidden, float | None]:
-        """Temperature divides the capped logits, which is the same as dividing the hidden states and the cap."""
-        return hidden / temperature, self.spec.logit_cap and self.spec.logit_cap / temperature
+        hidden, cap = at_temperature(hidden, self.spec.logit_cap, temperature)
+        return soft_capped(head(hidden) if head else all_logits(hidden, self.unembedding(params)), cap)
 
     def forward_flops(self, tokens: int, targets: int, attended: int) -> int:
         """The FLOPs that a forward pass cannot do without, where `attended` counts visible query-key pairs."""

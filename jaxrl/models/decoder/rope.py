@@ -14,6 +14,8 @@ Rotation = tuple[Float[Array, "rows length 1 half"], Float[Array, "rows length 1
 
 
 class Rope(NamedTuple):
+    """The frequency of each pair of a head's dimensions."""
+
     frequencies: tuple[float, ...]
     amplitude: float = 1.0
     """Multiplies both queries and keys."""
@@ -26,6 +28,7 @@ def rotation(positions: Int[Array, "rows length"], frequencies: tuple[float, ...
 
 
 def rotate(x: Float[Array, "rows length heads dim"], by: Rotation) -> Float[Array, "rows length heads dim"]:
+    """Rotates dimension `i` with dimension `i + dim / 2`, as transformers does."""
     cos, sin = by
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
@@ -46,7 +49,7 @@ def _llama3(settings: Settings, frequencies: Waves) -> Waves:
 
 
 def _yarn(settings: Settings, frequencies: Waves) -> Waves:
-    """As `_llama3`, but the blend is linear in a wave's index (Peng et al. 2023)."""
+    """The share of each frequency that YaRN keeps, which is linear in the wave's index (Peng et al. 2023)."""
     half = len(frequencies)
     turns = np.array([settings.get("beta_fast") or 32, settings.get("beta_slow") or 1])
     wavelengths = settings["original_max_position_embeddings"] / turns

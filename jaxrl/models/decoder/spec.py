@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxrl.errors import UserError
 from jaxrl.models.configs import implemented, parse_config
 from jaxrl.models.decoder.rope import UNSTRETCHED, Rope, read_rope
 from jaxrl.models.layers import ACTIVATIONS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 class LayerKind(NamedTuple):
@@ -59,18 +62,18 @@ class DecoderSpec:
 class Family(NamedTuple):
     """How a `model_type` differs from the plain decoder."""
 
-    variations: Callable[[Any], dict[str, Any]] = lambda _: {}
+    variations: Callable[["PreTrainedConfig"], dict[str, Any]] = lambda _: {}
     """Fields of `DecoderSpec`, from transformers' config."""
     unset: tuple[str, ...] = ()
     """Settings that transformers applies in part or not at all, so that their meaning is in doubt."""
     activation_key: str = "hidden_act"
 
 
-def _biases(config: Any) -> dict[str, Any]:
+def _biases(config: "PreTrainedConfig") -> dict[str, Any]:
     return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
 
 
-def _gemma(config: Any) -> dict[str, Any]:
+def _gemma(config: "PreTrainedConfig") -> dict[str, Any]:
     return _biases(config) | {
         "branch_norms": True,
         "centred_norms": True,
@@ -116,7 +119,7 @@ def read_spec(settings: Mapping[str, Any]) -> DecoderSpec:
     return _describe(parse_config(settings), family)
 
 
-def _describe(config: Any, family: Family) -> DecoderSpec:
+def _describe(config: "PreTrainedConfig", family: Family) -> DecoderSpec:
     heads, kv_heads = (_positive(key, getattr(config, key)) for key in ("num_attention_heads", "num_key_value_heads"))
     if heads % kv_heads:
         raise UserError("In the model's config.json, num_key_value_heads must divide num_attention_heads.")
@@ -140,7 +143,7 @@ def _describe(config: Any, family: Family) -> DecoderSpec:
     )
 
 
-def _layer_kind(config: Any, layer_type: str, head_dim: int) -> LayerKind:
+def _layer_kind(config: "PreTrainedConfig", layer_type: str, head_dim: int) -> LayerKind:
     slides = implemented("layer_types", layer_type, ["full_attention", "sliding_attention"]) == "sliding_attention"
     window = _positive("sliding_window", getattr(config, "sliding_window", None)) if slides else None
     # Gemma 3 has settings for each type of layer.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,19 +28,23 @@ class Inserted(NamedTuple):
 
 
 class KeyValues(NamedTuple):
+    """The keys and values of one layer, or of stacked layers."""
+
     keys: Float[Array, "... kv_heads dim"]
     values: Float[Array, "... kv_heads dim"]
 
 
 Window = Int[Array, ""] | None
-Attend = Callable[[Heads, KeyValues, Window, Any], Heads]
-"""`attend(scaled queries, keys and values, the layer's window, its cache)`. It alone decides what a token sees."""
+Cache = TypeVar("Cache")
+"""Whatever an `Attend` keeps for one layer. The decoder only hands it over."""
+Attend = Callable[[Heads, KeyValues, Window, Cache], Heads]
+"""`attend(scaled queries, keys and values, the layer's window, its cache)`. It applies the attention mask."""
 
 
-class View(NamedTuple):
-    """A `LayerKind` as arrays, for the tokens at hand."""
+class LayerInputs(NamedTuple):
+    """What differs between kinds of layer, as arrays for the tokens at hand."""
 
-    turn: Rotation
+    rope: Rotation
     window: Window
 
 
@@ -63,6 +67,8 @@ def _norm(spec: DecoderSpec, width: int) -> RMSNorm | CentredRMSNorm:
 
 
 class SelfAttention(nnx.Module):
+    """Grouped-query attention with rotary positions."""
+
     def __init__(self, spec: DecoderSpec) -> None:
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self.q_proj = Linear(spec.width, queries, ("heads", "embed"), bias=spec.qkv_bias)
@@ -74,7 +80,7 @@ class SelfAttention(nnx.Module):
         self.head_dim, self.qk_norm = spec.head_dim, spec.qk_norm
         self.query_scale = spec.query_scale or spec.head_dim**-0.5
 
-    def __call__(self, x: Hidden, view: View, attend: Attend, cache: Any) -> tuple[Hidden, KeyValues]:
+    def __call__(self, x: Hidden, inputs: LayerInputs, attend: Attend[Cache], cache: Cache) -> tuple[Hidden, KeyValues]:
         q, k, v = (
             save_for_backward(
                 constrain(linear(x).reshape(*x.shape[:2], -1, self.head_dim), "batch", None, "heads", None)
@@ -83,12 +89,14 @@ class SelfAttention(nnx.Module):
         )
         if self.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = rotate(q, _scaled(view.turn, self.query_scale)), rotate(k, view.turn)
-        mixed = attend(q, KeyValues(k, v), view.window, cache).reshape(*x.shape[:2], -1)
+        q, k = rotate(q, _scaled(inputs.rope, self.query_scale)), rotate(k, inputs.rope)
+        mixed = attend(q, KeyValues(k, v), inputs.window, cache).reshape(*x.shape[:2], -1)
         return self.o_proj(mixed), KeyValues(k, v)
 
 
 class GatedMLP(nnx.Module):
+    """`down(activation(gate(x)) * up(x))`."""
+
     def __init__(self, spec: DecoderSpec) -> None:
         self.gate_proj = Linear(spec.width, spec.mlp_width, ("mlp", "embed"), bias=spec.mlp_bias)
         self.up_proj = Linear(spec.width, spec.mlp_width, ("mlp", "embed"), bias=spec.mlp_bias)
@@ -103,6 +111,8 @@ class GatedMLP(nnx.Module):
 
 
 class DecoderLayer(nnx.Module):
+    """Attention and then an MLP, each behind a norm and added to the residual stream."""
+
     def __init__(self, spec: DecoderSpec) -> None:
         self.input_layernorm = _norm(spec, spec.width)
         self.self_attn = SelfAttention(spec)
@@ -113,18 +123,18 @@ class DecoderLayer(nnx.Module):
             self.post_feedforward_layernorm = _norm(spec, spec.width)
         self.branch_norms = spec.branch_norms
 
-    def __call__(self, x: Hidden, view: View, attend: Attend, cache: Any) -> tuple[Hidden, KeyValues]:
-        attended, key_values = self.self_attn(self.input_layernorm(x), view, attend, cache)
+    def __call__(self, x: Hidden, inputs: LayerInputs, attend: Attend[Cache], cache: Cache) -> tuple[Hidden, KeyValues]:
+        attended, key_values = self.self_attn(self.input_layernorm(x), inputs, attend, cache)
         # In transformers' names, `post_attention_layernorm` either closes attention or opens the MLP.
         if self.branch_norms:
-            x += self.post_attention_layernorm(save_for_backward(_by_rows(attended)))
+            x += self.post_attention_layernorm(save_for_backward(_shard_rows(attended)))
             x += self.post_feedforward_layernorm(
-                save_for_backward(_by_rows(self.mlp(self.pre_feedforward_layernorm(x))))
+                save_for_backward(_shard_rows(self.mlp(self.pre_feedforward_layernorm(x))))
             )
         else:
-            x = save_for_backward(_by_rows(x + attended))
+            x = save_for_backward(_shard_rows(x + attended))
             x += self.mlp(self.post_attention_layernorm(x))
-        return _by_rows(x), key_values
+        return _shard_rows(x), key_values
 
 
 class Decoder(nnx.Module):
@@ -145,18 +155,18 @@ class Decoder(nnx.Module):
         self,
         input_ids: Int[Array, "rows length"],
         positions: Int[Array, "rows length"],
-        attend: Attend,
+        attend: Attend[None],
         *,
         dtype: DTypeLike,
         remat: Remat = "none",
         inserted: Inserted | None = None,
     ) -> tuple[Hidden, KeyValues]:
         """The hidden states, and every layer's keys and values."""
-        view_of, kinds = self._views(positions)
+        inputs_of, kinds = self._layer_inputs(positions)
 
         def apply_layer(x: Hidden, scanned: tuple[DecoderLayer, Array]) -> tuple[Hidden, KeyValues]:
             layer, kind = scanned
-            return gathered(layer, dtype)(x, view_of(kind), attend, None)
+            return gathered(layer, dtype)(x, inputs_of(kind), attend, None)
 
         x = self._embed(input_ids, dtype)
         if inserted is not None:
@@ -168,19 +178,20 @@ class Decoder(nnx.Module):
         self,
         input_ids: Int[Array, "rows length"],
         positions: Int[Array, "rows length"],
-        attend: Attend,
-        stacks: Sequence[tuple[DecoderLayer, Any]],
+        attend: Attend[Cache],
+        stacks: Sequence[tuple[DecoderLayer, Cache]],
         *,
         dtype: DTypeLike,
     ) -> tuple[Hidden, list[KeyValues]]:
-        """The same for a few tokens, through equal `stacks` of this decoder's layers with their caches."""
-        view_of, kinds = self._views(positions)
+        """Runs a few tokens through `stacks`, which are equal segments of the layers with their KV caches."""
+        inputs_of, kinds = self._layer_inputs(positions)
 
-        def apply_layer(x: Hidden, scanned: tuple[DecoderLayer, Any, Array]) -> tuple[Hidden, KeyValues]:
+        def apply_layer(x: Hidden, scanned: tuple[DecoderLayer, Cache, Array]) -> tuple[Hidden, KeyValues]:
             layer, cache, kind = scanned
-            return layer(x, view_of(kind), attend, cache)
+            return layer(x, inputs_of(kind), attend, cache)
 
-        x, new = self._embed(input_ids, dtype), []
+        x = self._embed(input_ids, dtype)
+        new = []
         for stack, stack_kinds in zip(stacks, jnp.split(kinds, len(stacks)), strict=True):
             x, key_values = jax.lax.scan(apply_layer, x, (*stack, stack_kinds))
             new.append(key_values)
@@ -190,29 +201,31 @@ class Decoder(nnx.Module):
         # The scale is rounded to `dtype`, as it was when Gemma was trained.
         return self.embed_tokens(input_ids, dtype) * jnp.array(self.spec.embedding_scale, dtype)
 
-    def _views(self, positions: Int[Array, "rows length"]) -> tuple[Callable[[Array], View], Int[Array, " layers"]]:
-        """A function that gives the view of a kind of layer, and each layer's kind to scan over."""
+    def _layer_inputs(
+        self, positions: Int[Array, "rows length"]
+    ) -> tuple[Callable[[Array], LayerInputs], Int[Array, " layers"]]:
+        """A function that gives the inputs of a kind of layer, and each layer's kind to scan over."""
         kinds = list(dict.fromkeys(self.spec.layer_kinds))
         slides = any(kind.window for kind in kinds)
-        views = [
-            View(
+        by_kind = [
+            LayerInputs(
                 _scaled(rotation(positions, rope.frequencies), rope.amplitude),
                 jnp.int32(min(window or _WIDEST, _WIDEST)) if slides else None,
             )
             for rope, window in kinds
         ]
 
-        def view_of(kind: Int[Array, ""]) -> View:
-            return views[0] if len(views) == 1 else jax.tree.map(partial(jax.lax.select_n, kind), *views)
+        def inputs_of(kind: Int[Array, ""]) -> LayerInputs:
+            return by_kind[0] if len(by_kind) == 1 else jax.tree.map(partial(jax.lax.select_n, kind), *by_kind)
 
-        return view_of, jnp.array([kinds.index(kind) for kind in self.spec.layer_kinds])
+        return inputs_of, jnp.array([kinds.index(kind) for kind in self.spec.layer_kinds])
 
 
-def _scaled(turn: Rotation, factor: float) -> Rotation:
-    """A rotation that also multiplies, which it does in float32."""
-    cos, sin = turn
+def _scaled(rope: Rotation, factor: float) -> Rotation:
+    """Folds `factor` into a rotation, so that the scaling happens in float32."""
+    cos, sin = rope
     return cos * factor, sin * factor
 
 
-def _by_rows(x: Hidden) -> Hidden:
+def _shard_rows(x: Hidden) -> Hidden:
     return constrain(x, "batch", None, None)

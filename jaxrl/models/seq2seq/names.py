@@ -7,6 +7,7 @@ _HEAD = "lm_head.weight"
 
 
 def t5_naming(spec: EncoderDecoderSpec) -> Naming:
+    """The names of T5's and mT5's tensors."""
     rules = (
         (r"\.layer_norm\.", ".final_layer_norm."),
         (r"\.relative_bias\.", ".block.0.layer.0.SelfAttention.relative_attention_bias."),
@@ -32,6 +33,7 @@ def t5_naming(spec: EncoderDecoderSpec) -> Naming:
 
 
 def bart_naming() -> Naming:
+    """The names of BART's and mBART's tensors."""
     prefix = (r"^(shared|encoder|decoder)\.", r"model.\1.")
     copies = ["model.encoder.embed_tokens.weight", "model.decoder.embed_tokens.weight", _HEAD]
     return Naming(

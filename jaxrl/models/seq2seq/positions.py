@@ -46,7 +46,7 @@ def relative_buckets(offsets: Int[Array, "*shape"], count: int, max_distance: in
     return buckets if causal else buckets + count * (offsets > 0)
 
 
-def _bucket_starts(count: int, max_distance: int) -> Int[np.ndarray, " count-1"]:
+def _bucket_starts(count: int, max_distance: int) -> Int[np.ndarray, " starts"]:
     """Half of the buckets hold one distance each, and the rest widen geometrically up to `max_distance`.
 
     Worked out on the host: a start can fall on a whole number, where a device's logarithm may round either way.

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxrl.errors import UserError
 from jaxrl.models.configs import implemented, parse_config
 from jaxrl.models.layers import ACTIVATIONS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 _ANY_LENGTH = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class StackSpec:
+    """The sizes of the encoder or of the decoder."""
+
     layers: int
     heads: int
     head_dim: int
@@ -56,7 +61,7 @@ class EncoderDecoderSpec:
         return self.decoder.heads
 
 
-def _t5(config: Any) -> EncoderDecoderSpec:
+def _t5(config: "PreTrainedConfig") -> EncoderDecoderSpec:
     # transformers calls every T5 tied. Only T5 1.0 is, and it alone scales its output.
     tied = getattr(config, "scale_decoder_outputs", False)
     start = getattr(config, "decoder_start_token_id", None)
@@ -86,7 +91,7 @@ def _t5(config: Any) -> EncoderDecoderSpec:
     )
 
 
-def _bart(config: Any) -> EncoderDecoderSpec:
+def _bart(config: "PreTrainedConfig") -> EncoderDecoderSpec:
     def stack(side: str) -> StackSpec:
         layers, heads, mlp_width, layerdrop = (
             getattr(config, f"{side}_{key}") for key in ("layers", "attention_heads", "ffn_dim", "layerdrop")
@@ -124,10 +129,16 @@ def _bart(config: Any) -> EncoderDecoderSpec:
     )
 
 
-FAMILIES: dict[str, Callable[[Any], EncoderDecoderSpec]] = {"t5": _t5, "mt5": _t5, "bart": _bart, "mbart": _bart}
+FAMILIES: dict[str, Callable[["PreTrainedConfig"], EncoderDecoderSpec]] = {
+    "t5": _t5,
+    "mt5": _t5,
+    "bart": _bart,
+    "mbart": _bart,
+}
 
 
 def read_spec(settings: Mapping[str, Any]) -> EncoderDecoderSpec:
+    """The architecture that the contents of a `config.json` describe."""
     family = FAMILIES[implemented("model_type", settings.get("model_type"), FAMILIES)]
     config = parse_config(settings)
     if config.pad_token_id is None:

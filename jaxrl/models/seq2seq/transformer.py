@@ -33,14 +33,14 @@ Hidden = Float[Array, "rows answers length embed"]
 Heads = Float[Array, "rows heads tokens dim"]
 
 
-class Memory(NamedTuple):
-    """What an attention layer looks at."""
+class KeyValues(NamedTuple):
+    """The keys and values of one attention layer."""
 
     keys: Heads
     values: Heads
 
 
-class Sight(NamedTuple):
+class AttentionMask(NamedTuple):
     """Which keys a query sees, and what is added to their scores."""
 
     visible: Bool[Array, "#rows 1 #queries keys"]
@@ -48,11 +48,15 @@ class Sight(NamedTuple):
 
 
 class Encoded(NamedTuple):
+    """The encoder's output, and which of its positions are real."""
+
     hidden: Float[Array, "rows 1 source embed"]
-    sight: Sight
+    mask: AttentionMask
 
 
 class Attention(nnx.Module):
+    """Multi-head attention, to a sequence's own keys and values or to the source's."""
+
     def __init__(self, spec: EncoderDecoderSpec, stack: StackSpec) -> None:
         inner = stack.heads * stack.head_dim
         self.q_proj = Linear(spec.width, inner, ("heads", "embed"), bias=spec.biases)
@@ -62,17 +66,17 @@ class Attention(nnx.Module):
         self.head_dim, self.rate = stack.head_dim, spec.attention_dropout
         self.scale = stack.head_dim**-0.5 if spec.scales_queries else 1.0
 
-    def memory(self, x: Float[Array, "rows ... embed"]) -> Memory:
-        return Memory(self._split(self.k_proj(x)), self._split(self.v_proj(x)))
+    def key_values(self, x: Float[Array, "rows ... embed"]) -> KeyValues:
+        return KeyValues(self._split(self.k_proj(x)), self._split(self.v_proj(x)))
 
     def __call__(
-        self, x: Float[Array, "rows ... embed"], memory: Memory, sight: Sight, key: DropoutKey = None
+        self, x: Float[Array, "rows ... embed"], key_values: KeyValues, mask: AttentionMask, key: DropoutKey = None
     ) -> Float[Array, "rows ... embed"]:
         q = self._split(self.q_proj(x) * self.scale)
-        scores = jnp.einsum("rhqd,rhkd->rhqk", q, memory.keys, preferred_element_type=jnp.float32)
-        scores = jnp.where(sight.visible, scores if sight.bias is None else scores + sight.bias, MASKED)
+        scores = jnp.einsum("rhqd,rhkd->rhqk", q, key_values.keys, preferred_element_type=jnp.float32)
+        scores = jnp.where(mask.visible, scores if mask.bias is None else scores + mask.bias, MASKED)
         weights = dropout(jax.nn.softmax(scores).astype(x.dtype), self.rate, key)
-        mixed = jnp.einsum("rhqk,rhkd->rhqd", weights, memory.values)
+        mixed = jnp.einsum("rhqk,rhkd->rhqd", weights, key_values.values)
         return self.out_proj(save_for_backward(mixed.swapaxes(1, 2).reshape(*x.shape[:-1], -1)))
 
     def _split(self, x: Float[Array, "rows ... inner"]) -> Heads:
@@ -81,6 +85,8 @@ class Attention(nnx.Module):
 
 
 class MLP(nnx.Module):
+    """The feed-forward block, gated or plain."""
+
     def __init__(self, spec: EncoderDecoderSpec, stack: StackSpec) -> None:
         self.fc1 = Linear(spec.width, stack.mlp_width, ("mlp", "embed"), bias=spec.biases)
         self.gated = Linear(spec.width, stack.mlp_width, ("mlp", "embed")) if spec.gated else None
@@ -100,6 +106,8 @@ def _norm(spec: EncoderDecoderSpec) -> LayerNorm | RMSNorm:
 
 
 class Layer(nnx.Module):
+    """Self-attention, in the decoder cross-attention, and an MLP."""
+
     def __init__(self, spec: EncoderDecoderSpec, stack: StackSpec) -> None:
         self.self_attn, self.self_attn_layer_norm = Attention(spec, stack), _norm(spec)
         self.encoder_attn = Attention(spec, stack) if stack.is_decoder else None
@@ -107,18 +115,18 @@ class Layer(nnx.Module):
         self.mlp, self.final_layer_norm = MLP(spec, stack), _norm(spec)
         self.norm_first, self.rate = spec.norm_first, spec.dropout
 
-    def remember(self, source: Encoded) -> Memory:
+    def cross_key_values(self, source: Encoded) -> KeyValues:
         assert self.encoder_attn
-        return self.encoder_attn.memory(source.hidden)
+        return self.encoder_attn.key_values(source.hidden)
 
     def __call__(
         self,
         x: Hidden,
         attend_to_self: Callable[[Hidden], Hidden],
-        source: tuple[Memory, Sight] | None,
+        source: tuple[KeyValues, AttentionMask] | None,
         keys: Iterator[DropoutKey],
     ) -> Hidden:
-        """The caller runs self-attention, since it alone knows whether there is a cache."""
+        """Applies the layer. The caller runs self-attention, since it alone knows whether there is a cache."""
 
         def add(x: Hidden, branch: Callable[[Hidden], Hidden], norm: Callable[[Hidden], Hidden]) -> Hidden:
             x += dropout(branch(norm(x) if self.norm_first else x), self.rate, next(keys))
@@ -143,14 +151,14 @@ class Stack(nnx.Module):
         self.layer_norm = _norm(spec) if spec.norm_first else None
         self.spec, self.stack = spec, stack
 
-    def open(self, embedded: Hidden, first: int | Int[Array, ""] = 0) -> Hidden:
+    def add_positions(self, embedded: Hidden, first: int | Int[Array, ""] = 0) -> Hidden:
         """The input of the first layer, for tokens whose positions count from `first`."""
         if not (self.embed_positions and self.layernorm_embedding):
             return embedded
         positions = self.embed_positions(first, embedded.shape[2])
         return self.layernorm_embedding(embedded + positions.astype(embedded.dtype))
 
-    def close(self, x: Hidden) -> Hidden:
+    def final_norm(self, x: Hidden) -> Hidden:
         return self.layer_norm(x) if self.layer_norm else x
 
     def __call__(
@@ -161,28 +169,33 @@ class Stack(nnx.Module):
         remat: Remat,
         key: DropoutKey,
     ) -> Hidden:
-        keys, places = dropout_keys(key), jnp.arange(embedded.shape[2])
-        sight = Sight(visible, self.relative_bias(places, places) if self.relative_bias else None)
+        keys = dropout_keys(key)
+        positions = jnp.arange(embedded.shape[2])
+        mask = AttentionMask(visible, self.relative_bias(positions, positions) if self.relative_bias else None)
 
         def apply_layer(x: Hidden, inputs: tuple[Layer, DropoutKey]) -> tuple[Hidden, None]:
-            layer, keys = gathered(inputs[0], x.dtype), dropout_keys(inputs[1])
+            layer = gathered(inputs[0], x.dtype)
+            keys = dropout_keys(inputs[1])
 
             def attend_to_self(x: Hidden) -> Hidden:
                 apart = x.reshape(-1, *x.shape[2:])
-                return layer.self_attn(apart, layer.self_attn.memory(apart), sight, next(keys)).reshape(x.shape)
+                return layer.self_attn(apart, layer.self_attn.key_values(apart), mask, next(keys)).reshape(x.shape)
 
-            y = layer(x, attend_to_self, source and (layer.remember(source), source.sight), keys)
+            cross = None if source is None else (layer.cross_key_values(source), source.mask)
+            y = layer(x, attend_to_self, cross, keys)
             if self.stack.layerdrop and (key := next(keys)) is not None:
                 y = jnp.where(jax.random.bernoulli(key, self.stack.layerdrop), x, y)
             return y, None
 
-        x = dropout(self.open(embedded), self.spec.dropout, next(keys))
+        x = dropout(self.add_positions(embedded), self.spec.dropout, next(keys))
         layer_keys = None if (key := next(keys)) is None else jax.random.split(key, self.stack.layers)
         x, _ = jax.lax.scan(rematerialised(apply_layer, remat), x, (self.layers, layer_keys))
-        return dropout(self.close(x), self.spec.final_dropout, next(keys))
+        return dropout(self.final_norm(x), self.spec.final_dropout, next(keys))
 
 
 class Transformer(nnx.Module):
+    """The shared embedding, the encoder, the decoder and the output head."""
+
     def __init__(self, spec: EncoderDecoderSpec) -> None:
         self.shared = Embedding(spec.vocabulary, spec.width)
         self.encoder, self.decoder = Stack(spec, spec.encoder), Stack(spec, spec.decoder)

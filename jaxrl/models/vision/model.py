@@ -49,6 +49,8 @@ class Projector(nnx.Module):
 
 
 class Modules(nnx.Module):
+    """The vision tower, the connector and the decoder."""
+
     def __init__(self, spec: VisionLanguageSpec) -> None:
         self.vision = Tower(spec.vision.tower)
         self.connector = (PixelShuffle if spec.vision.family == "idefics3" else Projector)(spec.vision, spec.width)
@@ -59,6 +61,8 @@ class Modules(nnx.Module):
 
 
 class VisionLanguageModel(LanguageModel):
+    """Idefics3, LLaVA or LLaVA-NeXT."""
+
     spec: VisionLanguageSpec
 
     @classmethod

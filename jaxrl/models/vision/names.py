@@ -23,6 +23,7 @@ _LLAVA_FILES = (
 
 
 def naming_of(spec: VisionLanguageSpec) -> Naming:
+    """The names of the tensors of this spec's family."""
     text = "model.text_model." if spec.vision.family == "idefics3" else "model.language_model."
     copies = {"lm_head.weight": f"{text}embed_tokens.weight"} if spec.tied else {}
     if spec.vision.family == "idefics3":

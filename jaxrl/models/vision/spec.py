@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 from jaxtyping import Array
@@ -10,6 +10,9 @@ from jaxtyping import Array
 from jaxrl.models.configs import implemented, parse_config
 from jaxrl.models.decoder import spec as text
 from jaxrl.models.decoder.spec import DecoderSpec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 Family = Literal["idefics3", "llava", "llava_next"]
 
@@ -52,6 +55,8 @@ class TowerSpec:
 
 @dataclass(frozen=True)
 class VisionSpec:
+    """The vision tower, and the connector that turns its features into embeddings."""
+
     family: Family
     tower: TowerSpec
     image_token: int
@@ -71,23 +76,26 @@ class VisionSpec:
 
 @dataclass(frozen=True)
 class VisionLanguageSpec(DecoderSpec):
+    """A decoder with a vision tower."""
+
     vision: VisionSpec = field(kw_only=True)
 
 
 def read_spec(settings: Mapping[str, Any]) -> VisionLanguageSpec:
+    """The architecture that the contents of a `config.json` describe."""
     config = parse_config(settings)
     family = FAMILIES[config.model_type]
     decoder = replace(text.read_spec(config.text_config.to_dict()), tied=bool(config.tie_word_embeddings))
     return VisionLanguageSpec(**vars(decoder), vision=(_idefics3 if family == "idefics3" else _llava)(config))
 
 
-def _idefics3(config: Any) -> VisionSpec:
+def _idefics3(config: "PreTrainedConfig") -> VisionSpec:
     layers = config.vision_config.num_hidden_layers
     tower = _tower(config.vision_config, layers, is_clip=False, final_norm=True)
     return VisionSpec("idefics3", tower, config.image_token_id, layers, merged=config.scale_factor)
 
 
-def _llava(config: Any) -> VisionSpec:
+def _llava(config: "PreTrainedConfig") -> VisionSpec:
     kind = implemented(
         "vision_config.model_type", config.vision_config.model_type, ["clip_vision_model", "siglip_vision_model"]
     )
@@ -112,7 +120,7 @@ def _llava(config: Any) -> VisionSpec:
     )
 
 
-def _tower(config: Any, layers: int, *, is_clip: bool, final_norm: bool) -> TowerSpec:
+def _tower(config: "PreTrainedConfig", layers: int, *, is_clip: bool, final_norm: bool) -> TowerSpec:
     implemented("vision_config.num_channels", config.num_channels, [3])
     return TowerSpec(
         width=config.hidden_size,

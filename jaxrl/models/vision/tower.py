@@ -17,6 +17,8 @@ Patches = Float[Array, "rows patches width"]
 
 
 class PatchEmbedding(nnx.Module):
+    """Projects each patch of a tile, and adds its position's embedding."""
+
     def __init__(self, spec: TowerSpec) -> None:
         shape = spec.width, 3, spec.patch_size, spec.patch_size
         self.patch_weight = nnx.Param(jnp.zeros(shape), axes=("embed", None, None, None))
@@ -39,6 +41,8 @@ class PatchEmbedding(nnx.Module):
 
 
 class Attention(nnx.Module):
+    """Multi-head attention among the patches of one tile."""
+
     def __init__(self, spec: TowerSpec) -> None:
         self.q_proj = Linear(spec.width, spec.width, ("heads", "embed"), bias=True)
         self.k_proj = Linear(spec.width, spec.width, ("heads", "embed"), bias=True)
@@ -68,6 +72,8 @@ def _attend(heads: tuple[Array, ...]) -> Float[Array, "rows heads patches dim"]:
 
 
 class MLP(nnx.Module):
+    """The feed-forward block."""
+
     def __init__(self, spec: TowerSpec) -> None:
         self.fc1 = Linear(spec.width, spec.mlp_width, ("mlp", "embed"), bias=True)
         self.fc2 = Linear(spec.mlp_width, spec.width, ("embed", "mlp"), bias=True)
@@ -78,6 +84,8 @@ class MLP(nnx.Module):
 
 
 class TowerLayer(nnx.Module):
+    """Attention and then an MLP, each behind a norm."""
+
     def __init__(self, spec: TowerSpec) -> None:
         self.layer_norm1 = LayerNorm(spec.width, spec.norm_epsilon)
         self.self_attn = Attention(spec)
@@ -90,6 +98,8 @@ class TowerLayer(nnx.Module):
 
 
 class Tower(nnx.Module):
+    """CLIP's or SigLIP's vision transformer."""
+
     def __init__(self, spec: TowerSpec) -> None:
         self.embeddings = PatchEmbedding(spec)
         self.pre_layernorm = LayerNorm(spec.width, spec.norm_epsilon) if spec.is_clip else None

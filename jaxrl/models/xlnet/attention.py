@@ -15,10 +15,11 @@ from jaxrl.ops.masking import MASKED
 from jaxrl.ops.remat import save_for_backward
 
 Heads = Float[Array, "rows heads length dim"]
+KeyHeads = Float[Array, "rows heads keys dim"]
 
 
 class Stream(NamedTuple):
-    """How the queries of one stream stand to the keys: the memory, and then the row."""
+    """The attention mask, segments and positions of one stream's queries. The keys are the memory and then the row."""
 
     visible: Bool[Array, "rows queries keys"]
     other_segment: Bool[Array, "rows queries keys"]
@@ -27,7 +28,7 @@ class Stream(NamedTuple):
 
 
 class Relations(NamedTuple):
-    """What all layers share."""
+    """The masks and relative positions that all layers share."""
 
     content: Stream
     query: Stream
@@ -37,6 +38,7 @@ class Relations(NamedTuple):
 
 
 def distance_sinusoids(spec: XLNetSpec, length: int, keys: int) -> Float[Array, "2 distances embed"]:
+    """Encodes every distance from a query to a key, for rows that are read forwards and backwards."""
     distances = jnp.arange(keys, -length, -1)
     if spec.clamp_len > 0:
         distances = distances.clip(-spec.clamp_len, spec.clamp_len)
@@ -46,6 +48,8 @@ def distance_sinusoids(spec: XLNetSpec, length: int, keys: int) -> Float[Array, 
 
 
 class RelativeAttention(nnx.Module):
+    """Two-stream attention, with its residual connection and norm."""
+
     def __init__(self, spec: XLNetSpec) -> None:
         def weight(*leading: int, axes: tuple[str | None, ...] = ()) -> nnx.Param:
             zeros = jnp.zeros((*leading, spec.heads, spec.head_dim))
@@ -59,13 +63,14 @@ class RelativeAttention(nnx.Module):
 
     def __call__(
         self,
-        x: Float[Array, "rows length+slots embed"],
+        x: Float[Array, "rows queries embed"],
         memory: Float[Array, "rows memory embed"],
         relations: Relations,
         key: DropoutKey,
-    ) -> Float[Array, "rows length+slots embed"]:
+    ) -> Float[Array, "rows queries embed"]:
         """`x` holds the content stream and then the query stream. Keys and values come from the content alone."""
-        length, keys = relations.content.visible.shape[1], dropout_keys(key)
+        length = relations.content.visible.shape[1]
+        keys = dropout_keys(key)
         seen = jnp.concatenate([memory, x[:, :length]], axis=1)
         q, k, v = (
             save_for_backward(constrain(_to_heads(source, weight[...]), "batch", "heads", None, None))
@@ -83,11 +88,20 @@ class RelativeAttention(nnx.Module):
             save_for_backward(constrain(x + dropout(output, self.rate, next(keys)), "batch", None, None))
         )
 
-    def _attend(self, q: Heads, k: Heads, v: Heads, r: Heads, stream: Stream, key: DropoutKey) -> Heads:
+    def _attend(
+        self,
+        q: Heads,
+        k: KeyHeads,
+        v: KeyHeads,
+        r: Float[Array, "rows heads distances dim"],
+        stream: Stream,
+        key: DropoutKey,
+    ) -> Heads:
         def biased(bias: nnx.Param) -> Heads:
             return (q + bias[...][:, None]) * q.shape[-1] ** -0.5
 
-        score, keys = partial(jnp.einsum, "rhqd,rhkd->rhqk", preferred_element_type=jnp.float32), k.shape[2]
+        score = partial(jnp.einsum, "rhqd,rhkd->rhqk", preferred_element_type=jnp.float32)
+        keys = k.shape[2]
         by_distance = score(biased(self.r_r_bias), r).astype(q.dtype)
         if stream.positions is None:
             by_distance = _skew(by_distance, keys)
@@ -111,7 +125,10 @@ def _to_heads(x: Float[Array, "rows length embed"], weight: Float[Array, "embed 
 
 
 def _skew(scores: Float[Array, "rows heads length distances"], keys: int) -> Float[Array, "rows heads length keys"]:
-    """For query `i`, the `keys` scores from column `length - i` on: rows that are read one column short drift."""
+    """For query `i`, the `keys` scores from column `length - i` on: Transformer-XL's relative shift.
+
+    The scores are flattened and reshaped to rows that are one column shorter, which moves each row one further right.
+    """
     *batch, length, distances = scores.shape
     return scores.reshape(*batch, -1)[..., length:].reshape(*batch, length, distances - 1)[..., :keys]
 
@@ -128,5 +145,6 @@ def _windows(
         shift = (remaining + 1) // 2
         moves = starts >= shift
         scores = jnp.where(moves, scores[..., shift:], scores[..., :-shift])
-        remaining, starts = remaining - shift, starts - shift * moves
+        remaining -= shift
+        starts -= shift * moves
     return scores

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float
 
 
 class Memory(NamedTuple):
-    """The newest slot is the last. Zeros alone would not be empty: a key of zeros still draws attention."""
+    """Each layer's past inputs, the newest last. `valid` marks filled slots: a key of zeros draws attention too."""
 
     states: Float[Array, "layers rows slots embed"]
     valid: Bool[Array, "rows slots"]

@@ -18,6 +18,8 @@ from jaxrl.models.xlnet.spec import XLNetSpec, read_xlnet_spec
 
 
 class PermutationModel(Model[XLNetSpec]):
+    """XLNet with its language-modelling head."""
+
     @classmethod
     def read_spec(cls, settings: Mapping[str, Any]) -> XLNetSpec:
         return read_xlnet_spec(settings)
@@ -34,11 +36,11 @@ class PermutationModel(Model[XLNetSpec]):
 
     @property
     def length_multiple(self) -> int:
-        """Attention is plain XLA, which takes any length."""
+        """1, since attention is plain XLA, which takes any length."""
         return 1
 
     def empty_memory(self, rows: int, mem_len: int) -> Memory:
-        """In float32 whatever the model computes in, so that a checkpoint of it opens on any platform."""
+        """A memory that holds nothing. It is always float32, so that a checkpoint of it opens on any platform."""
         return Memory(jnp.zeros((self.spec.layers, rows, mem_len, self.spec.width)), jnp.zeros((rows, mem_len), bool))
 
     def predict(

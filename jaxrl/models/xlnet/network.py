@@ -27,6 +27,8 @@ Hidden = Float[Array, "rows length embed"]
 
 
 class FeedForward(nnx.Module):
+    """The MLP, with its residual connection and norm."""
+
     def __init__(self, spec: XLNetSpec) -> None:
         self.layer_1 = Linear(spec.width, spec.mlp_width, ("mlp", "embed"), bias=True)
         self.layer_2 = Linear(spec.mlp_width, spec.width, ("embed", "mlp"), bias=True)
@@ -41,16 +43,22 @@ class FeedForward(nnx.Module):
 
 
 class Layer(nnx.Module):
+    """Relative attention and then the MLP."""
+
     def __init__(self, spec: XLNetSpec) -> None:
         self.rel_attn = RelativeAttention(spec)
         self.ff = FeedForward(spec)
 
-    def __call__(self, x: Hidden, memory: Hidden, relations: Relations, key: DropoutKey) -> Hidden:
+    def __call__(
+        self, x: Hidden, memory: Float[Array, "rows memory embed"], relations: Relations, key: DropoutKey
+    ) -> Hidden:
         keys = dropout_keys(key)
         return self.ff(self.rel_attn(x, memory, relations, next(keys)), next(keys))
 
 
 class Head(nnx.Module):
+    """The output head's own weights."""
+
     def __init__(self, spec: XLNetSpec) -> None:
         self.weight = None if spec.tied else nnx.Param(jnp.zeros((spec.vocabulary, spec.width)), axes=(None, "table"))
         self.bias = nnx.Param(jnp.zeros(spec.vocabulary), axes=(None,), start="zeros")
@@ -61,7 +69,7 @@ class Head(nnx.Module):
 
 
 class XLNet(nnx.Module):
-    """The streams share their weights, so they pass each layer as one array: the content, then the queries."""
+    """The embeddings, layers and head. Both streams pass each layer as one array: the content, then the queries."""
 
     def __init__(self, spec: XLNetSpec) -> None:
         self.word_embedding = Embedding(spec.vocabulary, spec.width)

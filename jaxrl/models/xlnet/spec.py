@@ -15,6 +15,8 @@ from jaxrl.models.layers import ACTIVATIONS
 
 @dataclass(frozen=True)
 class XLNetSpec:
+    """The sizes and variations of one XLNet."""
+
     vocabulary: int
     width: int
     mlp_width: int
@@ -39,6 +41,7 @@ class XLNetSpec:
 
 
 def read_xlnet_spec(settings: Mapping[str, Any]) -> XLNetSpec:
+    """The architecture that the contents of a `config.json` describe."""
     config = parse_config(settings)
     implemented("attn_type", config.attn_type, ["bi"])
     if config.d_model % 2:

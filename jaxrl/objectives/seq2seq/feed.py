@@ -48,7 +48,7 @@ class PredictionFeed(Feed):
         self._generate = compiled_search(job.objective.model, job.mesh)
         if self.predicts:
             settings, length = job.pretrained.generation_settings, job.config.data.max_target_length
-            self.search = read_search(settings, config.generation_config, job.model.spec, length)
+            self.search = read_search(settings, config.generation_config, job.objective.model.spec, length)
 
     @property
     def cache_bytes(self) -> int:

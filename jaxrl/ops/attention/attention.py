@@ -49,6 +49,9 @@ def blockwise_attention(
         window: At least 1, or None for no limit. It may be traced.
         soft_cap: Replaces each score `s` with `soft_cap * tanh(s / soft_cap)`.
         kernel: What visits the tiles. The Pallas kernels need a length that is a multiple of 128.
+
+    Returns:
+        Each query's weighted sum of values, in the dtype of `q`.
     """
     _check_arguments(q, k, v, until, positions, window, kernel)
     rows, length, heads, head_dim = q.shape

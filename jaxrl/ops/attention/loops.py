@@ -11,6 +11,7 @@ from jaxrl.ops.masking import MASKED
 from jaxrl.ops.soft_cap import soft_cap_slope, soft_capped
 
 HeadsFirst = Float[Array, "heads tokens dim"]
+KVHeadsFirst = Float[Array, "kv_heads tokens dim"]
 Blocks = Float[Array, "blocks kv_heads members dim"]
 """The queries of all heads that share a key head are the members of one matrix."""
 
@@ -24,7 +25,9 @@ class _Softmax(NamedTuple):
 
 
 class _Grid:
-    def __init__(self, q: HeadsFirst, k: HeadsFirst, v: HeadsFirst, visibility: Visibility, cap: float | None) -> None:
+    def __init__(
+        self, q: HeadsFirst, k: KVHeadsFirst, v: KVHeadsFirst, visibility: Visibility, cap: float | None
+    ) -> None:
         self.tiles, self.count = list_tiles(visibility)
         self.until, self.positions, self.horizon = (lax.collapse(x, 0, 2) for x in visibility)
         self.kv_heads, self.cap = len(k), cap
@@ -45,7 +48,7 @@ class _Grid:
 
 
 def forward(
-    q: HeadsFirst, k: HeadsFirst, v: HeadsFirst, visibility: Visibility, cap: float | None
+    q: HeadsFirst, k: KVHeadsFirst, v: KVHeadsFirst, visibility: Visibility, cap: float | None
 ) -> tuple[HeadsFirst, Float[Array, "heads 1 tokens"]]:
     """Attention's output, and the logsumexp of each query's scores."""
     grid = _Grid(q, k, v, visibility, cap)
@@ -67,29 +70,30 @@ def forward(
 
 def backward(
     q: HeadsFirst,
-    k: HeadsFirst,
-    v: HeadsFirst,
+    k: KVHeadsFirst,
+    v: KVHeadsFirst,
     visibility: Visibility,
     d_out: HeadsFirst,
     logsumexp: Float[Array, "heads 1 tokens"],
     mean_d_probs: Float[Array, "heads 1 tokens"],
     cap: float | None,
-) -> tuple[HeadsFirst, HeadsFirst, HeadsFirst]:
+) -> tuple[HeadsFirst, KVHeadsFirst, KVHeadsFirst]:
     """The gradients of `q`, `k` and `v`."""
     grid = _Grid(q, k, v, visibility, cap)
     d_out, logsumexp, mean_d_probs = map(grid.in_blocks, (d_out, logsumexp.mT, mean_d_probs.mT))
     # The gradients of keys and values are summed transposed, so that no tile has to be.
-    q_turned, d_out_turned = grid.q.mT, d_out.mT
+    q_transposed, d_out_transposed = grid.q.mT, d_out.mT
 
     def visit(step: Int[Array, ""], grads: tuple[Blocks, Blocks, Blocks]) -> tuple[Blocks, Blocks, Blocks]:
-        (dq, dk, dv), (queries, keys, scores) = grads, grid.scores(step)
+        dq, dk, dv = grads
+        queries, keys, scores = grid.scores(step)
         probs = jnp.exp(scores - logsumexp[queries])
         d_scores = probs * (_matmul(d_out[queries], grid.v[keys].mT) - mean_d_probs[queries])
         d_scores = (d_scores if cap is None else d_scores * soft_cap_slope(scores, cap)).astype(q.dtype)
         return (
             _put(dq, queries, dq[queries] + _matmul(d_scores, grid.k[keys])),
-            _put(dk, keys, dk[keys] + _matmul(q_turned[queries], d_scores)),
-            _put(dv, keys, dv[keys] + _matmul(d_out_turned[queries], probs.astype(q.dtype))),
+            _put(dk, keys, dk[keys] + _matmul(q_transposed[queries], d_scores)),
+            _put(dv, keys, dv[keys] + _matmul(d_out_transposed[queries], probs.astype(q.dtype))),
         )
 
     zeros = jnp.zeros(grid.k.mT.shape)
