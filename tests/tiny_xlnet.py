@@ -16,6 +16,7 @@ from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.loading import load_weights
 from jaxrl.models.xlnet.memory import Memory
 from jaxrl.models.xlnet.model import PermutationModel
+from tests.recorded.scores import SCORES
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>", "<eop>"]
 UNK, CLS, SEP, PAD, EOD = (SPECIAL.index(token) for token in ("<unk>", "<cls>", "<sep>", "<pad>", "<eod>"))
@@ -35,8 +36,8 @@ VARIATIONS = {
     "plain": {},
     "untied": {"tie_word_embeddings": False, "clamp_len": 4, "ff_activation": "relu", "layer_norm_eps": 0.01},
 }
-# The loss on `inputs()` in transformers 5.27.
-RECORDED = {"plain": 4.540450, "untied": 5.076596}
+# The loss on `inputs()` in transformers.
+RECORDED = SCORES["xlnet"]
 MEMORY, REUSE = 8, 6
 
 

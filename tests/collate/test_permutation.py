@@ -13,7 +13,7 @@ from scipy import stats
 
 from jaxrl.collate.permutation import local_perm, permutation_batch
 
-# Recorded from `_local_perm` of zihangdai/xlnet at bbaa3a6, on TensorFlow 2.22.
+# From `_local_perm` of zihangdai/xlnet at bbaa3a6 on TensorFlow 2.22, by `python -m tests.recorded.local_perm`.
 CASES = [json.loads(line) for line in Path(__file__).with_name("local_perm.jsonl").read_text().splitlines()]
 CLS, SEP, PAD = 3, 4, 5
 KEY = jax.random.key(0)

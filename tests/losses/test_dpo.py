@@ -10,7 +10,7 @@ import pytest
 from jaxrl import dpo_loss
 from jaxrl.losses.dpo import VARIANTS
 
-# Recorded from TRL 1.20.0.
+# From TRL 1.20.0, by `python -m tests.recorded.trl_losses`.
 CASES = [json.loads(line) for line in Path(__file__).with_name("dpo_losses.jsonl").read_text().splitlines()]
 LOGPS = ("chosen_logps", "rejected_logps", "ref_chosen_logps", "ref_rejected_logps")
 LENGTHS = ("chosen_lengths", "rejected_lengths")

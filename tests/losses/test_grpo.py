@@ -9,13 +9,14 @@ import pytest
 from jaxrl import group_advantages, grpo_loss
 from jaxrl.losses.grpo import VARIANTS
 
-# Recorded from TRL 1.20.0.
+# From TRL 1.20.0, by `python -m tests.recorded.trl_losses`.
 CASES = [json.loads(line) for line in Path(__file__).with_name("grpo_losses.jsonl").read_text().splitlines()]
 ARRAYS = ("logps", "old_logps", "advantages", "mask", "ref_logps")
 
 
 def name_of(case):
-    return "-".join(str(value) for value in case["options"].values())
+    name = "-".join(str(value) for value in case["options"].values())
+    return f"{name}-token_advantages" if np.ndim(case["advantages"]) == 2 else name
 
 
 def loss_of(case, **changes):
@@ -42,6 +43,8 @@ def test_value_and_gradient_match_trl(case):
 def test_masked_places_filler_rows_and_splitting_change_nothing(case):
     mask = np.array(case["mask"], bool)
     wild = {key: np.where(mask, case[key], value) for key, value in [("old_logps", -100), ("ref_logps", np.nan)]}
+    if np.ndim(case["advantages"]) == 2:
+        wild["advantages"] = np.where(mask, case["advantages"], np.nan)
     loss, grad = value_and_grad(case, **wild)
     np.testing.assert_allclose(grad, case["grad"], rtol=1e-5, atol=1e-6)
     first = jnp.arange(4) < 1
@@ -75,7 +78,7 @@ def test_vmap_gives_each_rows_sum():
         ({"importance_sampling_level": "seq"}, "importance_sampling_level"),
         ({"loss_type": "cispo", "epsilon_high": None}, "caps the ratio at epsilon_high"),
         ({"beta": 0.1, "ref_logps": None}, "pass ref_logps"),
-        ({"advantages": jnp.ones((4, 1))}, r"\[N\] advantages"),
+        ({"advantages": jnp.ones((4, 1))}, r"\[N\] or \[N, T\] advantages"),
     ],
 )
 def test_bad_options_are_refused(changes, message):

@@ -8,6 +8,7 @@ import safetensors.numpy
 
 from tests import tiny
 from tests.models.loading import LLAMA3
+from tests.recorded.scores import SCORES
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 6, "sliding_window": 5, "tie_word_embeddings": True}
@@ -25,15 +26,8 @@ FAMILIES = {
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
 }
-# The log-probability of `loading.TOKENS` in transformers 5.27.
-RECORDED = {
-    "llama": -132.38667,
-    "mistral": -142.38864,
-    "qwen2": -134.39374,
-    "qwen3": -141.60776,
-    "gemma2": -151.5675,
-    "gemma3_text": -179.25777,
-}
+# The log-probability of `loading.TOKENS` in transformers.
+RECORDED = SCORES["decoder_families"]
 
 
 def write_family(folder, model_type, **changes):

@@ -6,6 +6,7 @@ from jaxrl.devices.mesh import MeshConfig, make_mesh
 from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.loading import load_weights
+from tests.recorded.scores import SCORES
 
 TOKENS = [(7 * index * index + 1) % 263 for index in range(24)]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -16,8 +17,8 @@ VARIATIONS = {
     "linear": {"rope_scaling": {"type": "linear", "factor": 4.0}, "num_key_value_heads": 4},
     "llama3": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
 }
-# The log-probability of TOKENS in transformers 5.27.
-RECORDED = {"plain": -135.98269, "tied": -130.52835, "biases": -133.54454, "linear": -138.02498, "llama3": -132.38666}
+# The log-probability of TOKENS in transformers.
+RECORDED = SCORES["llama_variations"]
 
 
 def load(folder, mesh=None, **options):

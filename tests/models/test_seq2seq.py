@@ -9,6 +9,7 @@ from jaxrl.models.layers import dropout
 from jaxrl.models.seq2seq.model import EncoderDecoder
 from tests import tiny_seq2seq as tiny
 from tests.objectives.seq2seq.running import Loaded
+from tests.recorded.scores import SCORES
 from tests.tiny import read_weights
 
 
@@ -24,8 +25,8 @@ def rewritten(folder, family, change):
     return folder
 
 
-# Recorded from transformers 5.27 on the same weights and texts.
-LOSSES = {"t5": 2.61259, "flan": 2.90531, "bart": 3.25492, "mbart25": 4.88356}
+# Recorded from transformers on the same weights and texts.
+LOSSES = SCORES["seq2seq"]
 
 
 @pytest.mark.parametrize("family", LOSSES)

@@ -15,12 +15,13 @@ from jaxrl.models.vision.tower import Tower
 from jaxrl.training.config_file import load_config
 from tests import tiny, tiny_vision
 from tests.objectives.gradients import assert_same, first_batch
+from tests.recorded.scores import SCORES
 from tests.tiny_vision import IMAGE, mixed_pairs, noise, pair
 from tests.training.runs import assert_same_run, interrupted
 
 RECORDED_PAIR = pair([noise(40, 28), noise(9, 60)])
-# The log-probability of its chosen answer in transformers 5.27.
-RECORDED = {"idefics3": -25.95206, "llava": -25.02847, "llava_next": -23.03255}
+# The log-probability of its chosen answer in transformers.
+RECORDED = SCORES["vision"]
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from jaxrl.models.decoder.spec import read_spec
 from jaxrl.training.job import Job
 from tests import tiny
 from tests.inference.test_sampler import PROMPTS, draw
-from tests.models.families import FAMILIES, RECORDED, YARN, write_family
+from tests.models.families import FAMILIES, YARN
 from tests.models.loading import TOKENS, load
 
 pytestmark = pytest.mark.parity
@@ -102,12 +102,6 @@ def test_import_then_export_returns_the_same_bits(family, tmp_path, dtype):
     )
     assert before == after
     assert type(load_theirs(target)) is type(family[1])
-
-
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_the_recorded_scores_are_those_of_transformers(tmp_path, model_type):
-    theirs = load_theirs(write_family(tmp_path, model_type))
-    assert float(their_logps(theirs, TOKENS).sum()) == pytest.approx(RECORDED[model_type], abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_the_sampler_and_the_trainer_agree_on_real_weights(configure):
     rows = [{"question": "Hi"}, {"question": "Name a colour, a fruit and a city, and say why you like them."}]
     metrics = jaxrl.train(config, train_data=rows, reward_funcs=uneven).metrics
     print({name: value for name, value in metrics.items() if name.startswith("sampling")})
-    assert metrics["sampling/sampling_logp_difference/max"] < 1e-3
+    assert metrics["sampling/sampling_logp_difference/max"] < 1.5e-4
 
 
 def test_trl_takes_the_same_steps_when_it_is_given_our_samples(configure, tmp_path, monkeypatch):

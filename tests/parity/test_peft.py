@@ -45,7 +45,7 @@ def test_we_load_and_continue_an_adapter_of_peft_and_it_loads_ours(tmp_path):
     expected = theirs(adapted)
     assert np.abs(expected - plain).max() > 1
     print(f"their adapter: {np.abs(ours(tmp_path / 'theirs') - expected).max():.1e}")
-    np.testing.assert_allclose(ours(tmp_path / "theirs"), expected, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(ours(tmp_path / "theirs"), expected, atol=5e-4, rtol=0)
 
     result = train(tmp_path / "run", {"name": tmp_path / "theirs"}, tiny.text_pairs(1))
     assert tiny.read_metrics(tmp_path / "run")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
@@ -53,7 +53,7 @@ def test_we_load_and_continue_an_adapter_of_peft_and_it_loads_ours(tmp_path):
     assert np.abs(loaded - expected).max() > 0.1
     for logits in (ours(tmp_path / "run" / "adapter"), theirs(AutoModelForCausalLM.from_pretrained(result.model_dir))):
         print(f"our adapter: {np.abs(logits - loaded).max():.1e}")
-        np.testing.assert_allclose(logits, loaded, atol=1e-3, rtol=0)
+        np.testing.assert_allclose(logits, loaded, atol=5e-4, rtol=0)
 
 
 def test_peft_loads_our_adapter_of_an_encoder_decoder(tmp_path):

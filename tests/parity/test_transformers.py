@@ -7,7 +7,7 @@ import jaxrl
 from jaxrl.inference.sampler import Sampling, keep_likely
 from jaxrl.tools.demo import MODEL
 from tests import tiny
-from tests.models.loading import RECORDED, TOKENS, VARIATIONS, load
+from tests.models.loading import TOKENS, VARIATIONS, load
 
 pytestmark = pytest.mark.parity
 torch = pytest.importorskip("torch")
@@ -34,7 +34,6 @@ def their_logits(name, ids, **options):
 def test_logits_of_each_variation(tmp_path, name):
     theirs = their_logits(tiny.write_model(tmp_path, **VARIATIONS[name]), TOKENS)
     np.testing.assert_allclose(our_logits(tmp_path, TOKENS), theirs, atol=1e-4)
-    assert float(theirs[0].log_softmax(-1)[range(23), TOKENS[1:]].sum()) == pytest.approx(RECORDED[name], abs=1e-4)
 
 
 def test_logits_of_real_weights():

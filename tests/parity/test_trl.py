@@ -38,10 +38,10 @@ def test_six_dpo_steps_of_real_weights(configure):
     settings = "train.steps=6", "train.batch_size=2", "optimizer.learning_rate=5e-6", "data.max_length=512"
     ours, theirs, _ = both_logs("DPO", configure(f"model.name={MODEL}", "data.shuffle=false", *settings), rows[:12])
     print({key: np.abs(ours[key] - theirs[key]).max() for key in theirs}, theirs["loss"], theirs["grad_norm"])
-    np.testing.assert_allclose(ours["loss"], theirs["loss"], atol=2e-3)
-    np.testing.assert_allclose(ours["grad_norm"], theirs["grad_norm"], rtol=0.01)
+    np.testing.assert_allclose(ours["loss"], theirs["loss"], atol=5e-5, rtol=0)
+    np.testing.assert_allclose(ours["grad_norm"], theirs["grad_norm"], atol=0.01, rtol=0)
     for key in COMPARED:
-        np.testing.assert_allclose(ours[key], theirs[key], atol=0.02, err_msg=key)
+        np.testing.assert_allclose(ours[key], theirs[key], atol=1e-3, rtol=1e-5, err_msg=key)
 
 
 def test_a_mixture_with_decay_and_a_schedule_ends_at_the_same_weights(configure, tmp_path):

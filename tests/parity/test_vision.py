@@ -89,25 +89,6 @@ def test_small_models_match_for_several_shapes_and_their_exports_load(tmp_path, 
     assert_same_logits(job_of(tuned), load_theirs(tuned), rows[:1], 1e-4)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "llava", "llava_next"])
-def test_the_tiny_models_of_the_other_tests_give_the_recorded_scores(tmp_path, family):
-    import torch
-
-    from tests.objectives.test_vision import RECORDED, RECORDED_PAIR
-
-    model, processor = load_theirs(tiny_vision.write_model(tmp_path, family))
-    prompt, _ = their_logits(model, processor, RECORDED_PAIR)
-    inputs = processor(
-        text=["<turn>user\n<image><image>what?</s><turn>assistant\nyes</s>"],
-        images=[RECORDED_PAIR["images"]],
-        return_tensors="pt",
-    )
-    with torch.no_grad():
-        logps = model(**inputs).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-    score = float(logps.gather(1, inputs["input_ids"][0, len(prompt) :, None]).sum())
-    assert score == pytest.approx(RECORDED[family], abs=1e-4)
-
-
 def photos():
     """Those in the folder that `JAXRL_PHOTOS` names, or else a drawn one."""
     if folder := os.environ.get("JAXRL_PHOTOS"):
@@ -154,5 +135,5 @@ def test_the_first_dpo_step_of_smolvlm_matches_trl(tmp_path):
         {key: (ours.metrics[key], theirs[key]) for key in ("logps/chosen", "logps/rejected")}, norm, theirs["grad_norm"]
     )
     for key in ("logps/chosen", "logps/rejected"):
-        assert ours.metrics[key] == pytest.approx(theirs[key], abs=2e-3)
-    assert norm == pytest.approx(theirs["grad_norm"], rel=1e-3)
+        assert ours.metrics[key] == pytest.approx(theirs[key], abs=2e-4)
+    assert norm == pytest.approx(theirs["grad_norm"], rel=3e-4)

@@ -67,8 +67,6 @@ def test_logits_loss_memory_and_gradients(tmp_path, name, bi_data, remembered):
     theirs.loss.backward()
     ours = {key: x.leaf if x.layer is None else x.leaf[x.layer] for key, x in tensors_of(model, grads).items()}
     jax.tree.map(assert_close, ours, {key: weight.grad.numpy() for key, weight in peer.named_parameters()})
-    if remembered == MEMORY:
-        assert theirs.loss.item() == pytest.approx(RECORDED[name], abs=1e-5)
 
 
 def test_a_model_that_transformers_built_and_saved(tmp_path):
