@@ -1,13 +1,12 @@
 """The `data` section of a config. An objective reads the keys of the sources, and some of the others."""
 
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
-from jaxrl.data.seq2seq.config import Seq2SeqKeys
 from jaxrl.data.sources.config import SourceKeys
-from jaxrl.settings import Section
+from jaxrl.settings import Section, listed
 
 
 def _read_numbers(value: Any) -> Any:
@@ -60,6 +59,53 @@ class ImageKeys(Section):
     """Settings of transformers' image processor, such as `{do_image_splitting: false}`."""
     max_image_pixels: int = Field(50_000_000, ge=1)
     """A larger image is refused before it is decoded."""
+
+
+class Widths(NamedTuple):
+    source: int
+    target: int
+
+
+class Seq2SeqKeys(Section):
+    max_source_length: PositiveInt = 512
+    """The most tokens in an encoder-decoder's source, its prefix and special tokens included."""
+    max_target_length: PositiveInt = 128
+    """The most tokens in its target."""
+    length_buckets: Annotated[tuple[PositiveInt | tuple[PositiveInt, PositiveInt], ...], BeforeValidator(listed)] = ()
+    """Shorter widths to pad to, each a number or `[source, target]`. Each is compiled once."""
+    prefix: str = ""
+    """Text that goes before every source, such as T5's `summarize: `."""
+    src_lang: str | None = Field(None, min_length=1)
+    """The source's language: mBART's code, such as `en_XX`, and its key in a `translation` dict."""
+    tgt_lang: str | None = Field(None, min_length=1)
+    """The target's language."""
+    add_prefix_space: bool = False
+    """Whether a space goes before each text, so that BART reads its first word like any other."""
+
+    @property
+    def widths(self) -> list[Widths]:
+        """Every shape of a microbatch, narrowest first. The last is that of the two limits."""
+        limits = Widths(self.max_source_length, self.max_target_length)
+        buckets = {
+            Widths(*(min(bucket, limit) for limit in limits)) if isinstance(bucket, int) else Widths(*bucket)
+            for bucket in self.length_buckets
+        }
+        return sorted({*buckets, limits}, key=lambda widths: (sum(widths), widths))
+
+    @model_validator(mode="after")
+    def _check_buckets(self) -> Self:
+        source, target = self.max_source_length, self.max_target_length
+        for bucket in self.length_buckets:
+            if isinstance(bucket, int):
+                is_too_wide = bucket > max(source, target)
+            else:
+                is_too_wide = bucket[0] > source or bucket[1] > target
+            if is_too_wide:
+                raise ValueError(
+                    f"length_buckets has {bucket}, but max_source_length is {source} and max_target_length is "
+                    f"{target}. Remove that bucket, or raise the limits."
+                )
+        return self
 
 
 class DataConfig(Seq2SeqKeys, ImageKeys, TemplateKeys, SplittingKeys, CuttingKeys, RowKeys, SourceKeys):

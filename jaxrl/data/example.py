@@ -46,10 +46,18 @@ class Example:
 
     @property
     def tiles(self) -> int:
+        """How many tiles its images have in all."""
         return sum(image.tiles for image in self.images)
 
 
 def check_vocabulary(example: Example, record: Record, vocabulary: int) -> None:
+    """Refuses an example with a token that the model has no embedding for.
+
+    Args:
+        example: The tokens.
+        record: Their record, which the error names.
+        vocabulary: The rows of the model's embedding.
+    """
     # JAX would silently look up the last row of the embedding.
     if (largest := np.concatenate([example.prompt, *example.answers]).max(initial=0)) >= vocabulary:
         raise UserError(

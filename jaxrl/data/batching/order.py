@@ -18,10 +18,16 @@ _STEPS_AHEAD = 2
 
 
 class Order:
-    """Each epoch holds every example once, so its last batch may be short."""
+    """The examples of each step. Each epoch holds every example once, so its last batch may be short."""
 
     def __init__(self, examples: int, batch_size: int, seed: int | None) -> None:
-        """With no seed, the order is the file's."""
+        """Fixes the order of all epochs.
+
+        Args:
+            examples: How many there are.
+            batch_size: How many a step takes.
+            seed: What each epoch's shuffle follows from. With None, the order is the file's.
+        """
         self.examples, self.batch_size = examples, batch_size
         self.steps_per_epoch = math.ceil(examples / batch_size)
         self._seed = seed
@@ -37,13 +43,24 @@ class Order:
 
 @functools.lru_cache(maxsize=2)
 def _shuffled(examples: int, seed: int, epoch: int) -> Int[np.ndarray, " examples"]:
-    """From a standard hash, since a library's shuffle may change, and a resumed run would then repeat examples."""
+    """An epoch's order, from a standard hash.
+
+    A library's shuffle may change with its version, and a resumed run would then repeat examples.
+    """
     draws = hashlib.shake_128(f"{seed} {epoch}".encode()).digest(8 * examples)
     return np.frombuffer(draws, "<u8").argsort(kind="stable")
 
 
 def in_batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
-    """Slices of `items`, each taken only when it is asked for, since a dataset decodes the examples of a slice."""
+    """Slices a sequence lazily, since a dataset decodes the examples of each slice that is taken.
+
+    Args:
+        items: A list, or the examples of a dataset.
+        size: The length of each slice but the last.
+
+    Returns:
+        The slices, in order.
+    """
     for start in range(0, len(items), size):
         yield items[start : start + size]
 

@@ -1,5 +1,6 @@
 """Examples laid into rows of static width. Every host finds the same packing, and fills only its own rows."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -28,18 +29,34 @@ class MicrobatchShape:
     """How many tiles of images a row has room for."""
 
     def deal(self, rows: list[RowMembers]) -> list[list[RowMembers]]:
-        """This host's rows of each microbatch. Empty rows fill up the last."""
-        count = -(-len(rows) // self.rows)
+        """Divides a batch's rows into microbatches. Empty rows fill up the last.
+
+        Args:
+            rows: All rows of the batch.
+
+        Returns:
+            For each microbatch, this host's rows.
+        """
+        count = math.ceil(len(rows) / self.rows)
         rows = rows + [[]] * (count * self.rows - len(rows))
         return [[rows[n * self.rows + row] for row in self.local_rows] for n in range(count)]
 
 
 def round_up(length: int, multiple: int) -> int:
-    return -(-length // multiple) * multiple
+    """The least multiple of `multiple` that is at least `length`."""
+    return math.ceil(length / multiple) * multiple
 
 
 def pack(lengths: Sequence[int], row_length: int) -> list[RowMembers]:
-    """First fit, longest first, which needs at most 11/9 of the fewest rows possible, plus one."""
+    """Packs examples into rows by first fit, longest first, which needs at most 11/9 of the fewest rows, plus one.
+
+    Args:
+        lengths: Each example's tokens. None may be over `row_length`.
+        row_length: The width of a row.
+
+    Returns:
+        The examples in each row.
+    """
     rows: list[RowMembers] = []
     room = np.full(len(lengths), row_length)
     for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
@@ -52,17 +69,36 @@ def pack(lengths: Sequence[int], row_length: int) -> list[RowMembers]:
 
 
 def best_row_length(batches: Sequence[Sequence[int]], candidates: Iterable[int], rows: int) -> int:
-    """The width at which `batches` of lengths are cheapest to run in microbatches of `rows` rows."""
+    """Chooses the width of row at which some batches are cheapest to run.
+
+    Args:
+        batches: For each batch, the lengths of its examples.
+        candidates: The widths to try.
+        rows: The rows in a microbatch.
+
+    Returns:
+        The best of `candidates`.
+    """
 
     def cost(length: int) -> float:
-        microbatches = sum(-(-len(pack(batch, length)) // rows) for batch in batches)
-        # Attention skips the tiles between examples, so it costs about the same at any width.
+        microbatches = sum(math.ceil(len(pack(batch, length)) / rows) for batch in batches)
+        # Attention skips the blocks between examples, so it costs about the same at any width.
         return microbatches * (_PASS_OVER_WEIGHTS + length)
 
     return min(candidates, key=cost)
 
 
 def fill_rows(examples: Sequence[Example], rows: list[RowMembers], length: int) -> Packed:
+    """Lays examples' tokens and `token_extras` into padded rows.
+
+    Args:
+        examples: All examples of the batch.
+        rows: Which of them each row holds.
+        length: The width of a row.
+
+    Returns:
+        NumPy arrays of `[rows, length]`, in which each token knows its example and its answer.
+    """
     shape = len(rows), length
     tokens, trained = np.zeros(shape, np.int32), np.zeros(shape, bool)
     numbers, answers = np.full(shape, PADDING, np.int32), np.full(shape, PROMPT, np.int32)
@@ -70,7 +106,8 @@ def fill_rows(examples: Sequence[Example], rows: list[RowMembers], length: int) 
         end = 0
         for number in members:
             example = examples[number]
-            start, middle, end = end, end + len(example.prompt), end + len(example)
+            start = end
+            middle, end = start + len(example.prompt), start + len(example)
             tokens[row, start:end] = np.concatenate([example.prompt, *example.answers])
             numbers[row, start:end] = number
             answers[row, middle:end] = np.repeat(range(len(example.answers)), [len(x) for x in example.answers])
@@ -84,7 +121,15 @@ def fill_rows(examples: Sequence[Example], rows: list[RowMembers], length: int) 
 
 
 def stack_extras(examples: Sequence[Example], batch_size: int) -> dict[str, Shaped[np.ndarray, "batch ..."]]:
-    """The examples' `extras`, each as one array. Zeros fill up a short batch."""
+    """Stacks the examples' `extras`.
+
+    Args:
+        examples: The examples of a batch, which all have the same extras.
+        batch_size: The length of the result. Zeros fill up a short batch.
+
+    Returns:
+        One array for each name.
+    """
     stacked = {}
     for name, first in examples[0].extras.items() if examples else ():
         stacked[name] = np.zeros((batch_size, *first.shape), first.dtype)

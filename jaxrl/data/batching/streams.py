@@ -4,6 +4,7 @@ The corpus is read as a ring. The streams start at even distances around it and 
 so an epoch puts every token into a reused part, and the text in a stream's memory is the text just before its row.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -34,6 +35,8 @@ class Text(NamedTuple):
 
 
 class StreamRow(NamedTuple):
+    """One row of a stream, or several with leading axes."""
+
     input_ids: Int[np.ndarray, "*rows length"]
     segment_ids: Int[np.ndarray, "*rows length"]
     word_starts: Bool[np.ndarray, "*rows length"]
@@ -44,7 +47,14 @@ class StreamRow(NamedTuple):
 
 
 def word_start_table(tokenizer: "PreTrainedTokenizerBase") -> Bool[np.ndarray, " vocab"]:
-    """Which tokens begin a word. Tokenizers mark that in different ways, but all decode a space before it."""
+    """Finds the tokens that begin a word. Tokenizers mark that in different ways, but all decode a space before it.
+
+    Args:
+        tokenizer: Any tokenizer.
+
+    Returns:
+        A flag for each token of the vocabulary.
+    """
     anchor = tokenizer("a", add_special_tokens=False)["input_ids"]
     pairs = [anchor, *([*anchor, token] for token in range(len(tokenizer)))]
     alone, *joined = tokenizer.batch_decode(pairs, clean_up_tokenization_spaces=False)
@@ -52,6 +62,15 @@ def word_start_table(tokenizer: "PreTrainedTokenizerBase") -> Bool[np.ndarray, "
 
 
 def join_lines(lines: Sequence[Ids], starts_word: Bool[np.ndarray, " vocab"]) -> Text:
+    """Joins lines into one running text.
+
+    Args:
+        lines: Each line's tokens.
+        starts_word: The result of `word_start_table`.
+
+    Returns:
+        The tokens, with the break before each.
+    """
     ids = np.concatenate(lines, dtype=np.int32)
     breaks = np.where(starts_word[ids], np.int8(_WORD), np.int8(_WITHIN_WORD))
     breaks[np.cumsum([0, *map(len, lines[:-1])])] = _LINE
@@ -60,7 +79,7 @@ def join_lines(lines: Sequence[Ids], starts_word: Bool[np.ndarray, " vocab"]) ->
 
 @dataclass(frozen=True)
 class StreamShape:
-    """With `bi_data`, the second half of the streams read backwards what the first half read."""
+    """The sizes and special tokens of all rows. With `bi_data`, the second half read backwards what the first read."""
 
     streams: int
     length: int
@@ -72,6 +91,7 @@ class StreamShape:
 
     @property
     def forward_streams(self) -> int:
+        """How many streams read forwards."""
         return self.streams // 2 if self.bi_data else self.streams
 
     @property
@@ -81,58 +101,66 @@ class StreamShape:
 
     @property
     def least_tokens(self) -> int:
-        """A row of its own for each stream, and room for a B that is in neither the row nor its memory."""
+        """The shortest corpus: a row for each stream, and room for a B that is in neither the row nor its memory."""
         text = self.reuse_len + self.pair_length
         return max(self.forward_streams * text, self.mem_len + text + self.pair_length)
 
 
 @dataclass(frozen=True)
 class Streams:
-    """A row is made when it is asked for, from the seed and its place alone."""
+    """All rows of a corpus. Each is made when it is asked for, from the seed, its stream and its step alone."""
 
     text: Text
-    layout: StreamShape
+    shape: StreamShape
     seed: int
 
     @property
     def steps(self) -> int:
         """The rows of each stream in an epoch."""
-        return -(-len(self.text.ids) // (self.layout.forward_streams * self.layout.reuse_len))
+        return math.ceil(len(self.text.ids) / (self.shape.forward_streams * self.shape.reuse_len))
 
     def start(self, stream: Int[ArrayLike, "*rows"], step: Int[ArrayLike, "*rows"]) -> Int[np.ndarray, "*rows"]:
         """Where in the text a row's first token is."""
-        layout, tokens = self.layout, len(self.text.ids)
-        is_reversed, lane = np.divmod(stream, layout.forward_streams)
-        read = np.asarray(step) * layout.reuse_len
-        offset = np.where(is_reversed, self.steps * layout.reuse_len - 1 - read, read)
-        return (lane * tokens // layout.forward_streams + offset) % tokens
+        shape, tokens = self.shape, len(self.text.ids)
+        is_reversed, lane = np.divmod(stream, shape.forward_streams)
+        read = np.asarray(step) * shape.reuse_len
+        offset = np.where(is_reversed, self.steps * shape.reuse_len - 1 - read, read)
+        return (lane * tokens // shape.forward_streams + offset) % tokens
 
     def row(self, stream: int, step: int) -> StreamRow:
-        """A follows the reused part. Half of the time B follows A, and otherwise it comes from elsewhere."""
-        layout, rng = self.layout, np.random.default_rng([self.seed, stream, step])
-        start, is_reversed = self.start(stream, step), stream >= layout.forward_streams
+        """Makes one row. A follows the reused part, and half of the time B follows A; otherwise it is from elsewhere.
+
+        Args:
+            stream: The stream's number.
+            step: The step within the epoch.
+
+        Returns:
+            The row, with no leading axis.
+        """
+        shape, rng = self.shape, np.random.default_rng([self.seed, stream, step])
+        start, is_reversed = self.start(stream, step), stream >= shape.forward_streams
 
         def read(offset: int, count: int) -> Text:
             ahead = offset + np.arange(count)
-            places = start - ahead if is_reversed else start + ahead
+            positions = start - ahead if is_reversed else start + ahead
             # Read backwards, the break before a token is the one that followed it.
-            breaks = self.text.breaks.take(places + is_reversed, mode="wrap")
-            return Text(self.text.ids.take(places, mode="wrap"), breaks)
+            breaks = self.text.breaks.take(positions + is_reversed, mode="wrap")
+            return Text(self.text.ids.take(positions, mode="wrap"), breaks)
 
         def best_break(offset: int, count: int) -> int:
             breaks = read(offset, count).breaks
             return offset + int(rng.choice(np.flatnonzero(breaks == breaks.max())))
 
-        end = layout.reuse_len + layout.pair_length
-        b_start = a_end = best_break(layout.reuse_len + 1, layout.pair_length - 1)
+        end = shape.reuse_len + shape.pair_length
+        b_start = a_end = best_break(shape.reuse_len + 1, shape.pair_length - 1)
         if rng.random() < 0.5:
             # Never from this row or its memory, where B would give their targets away.
-            last = len(self.text.ids) - layout.mem_len - layout.pair_length
+            last = len(self.text.ids) - shape.mem_len - shape.pair_length
             near = int(rng.integers(end, last + 1))
-            b_start = best_break(near, min(layout.pair_length, last + 1 - near))
+            b_start = best_break(near, min(shape.pair_length, last + 1 - near))
 
         first, second = read(0, a_end), read(b_start, end - a_end)
         starts = np.concatenate([first.breaks, [_WORD], second.breaks, [_WORD, _WORD]]) > _WITHIN_WORD
-        ids = np.concatenate([first.ids, [layout.sep_id], second.ids, [layout.sep_id, layout.cls_id]], dtype=np.int32)
+        ids = np.concatenate([first.ids, [shape.sep_id], second.ids, [shape.sep_id, shape.cls_id]], dtype=np.int32)
         segments = np.repeat(np.arange(3, dtype=np.int32), [a_end + 1, end - a_end + 1, 1])
         return StreamRow(ids, segments, starts, np.array(is_reversed), np.array(step > 0))

@@ -14,9 +14,13 @@ from jaxrl.data.text.templates import Templates
 
 
 class VisionEncoder(Encoder):
+    """An `Encoder` that also checks a record's images, and gives each its block of tokens."""
+
     def __init__(self, reader: ImageReader, now: datetime | None = None) -> None:
         super().__init__(reader.pretrained.tokenizer, reader.config, now)
-        self.reader, self.fitter, self._protected = reader, ImageFitter(reader), [reader.spec.image_token]
+        self.reader = reader
+        self.fitter = ImageFitter(reader)
+        self._protected = [reader.spec.image_token]
         self._special = self._pattern_of(set(self.tokenizer.all_special_tokens) - {reader.tiler.placeholder})
         options, placeholder = reader.config.chat_template_kwargs, reader.tiler.placeholder
         self._templates = Templates(self.tokenizer, options, self.now, reader.template_takes_parts, placeholder)

@@ -14,7 +14,7 @@ import numpy as np
 from etils import epath
 from PIL import Image, ImageOps
 
-from jaxrl.data.example import ImageInfo
+from jaxrl.data.records.record import ImageInfo
 from jaxrl.errors import RunError
 from jaxrl.storage import is_remote, locate, reading, writing
 
@@ -23,17 +23,30 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 
 
 class BadImage(Exception):
-    """The message gives the cause and the remedy."""
+    """An image that cannot be used. The message gives the cause and the remedy."""
 
 
 class ImageFiles:
+    """Reads images of up to `max_pixels` pixels, from files or from memory."""
+
     def __init__(self, max_pixels: int) -> None:
         self._max_pixels = max_pixels
         # Many records often ask about the same image.
         self._check_file = functools.lru_cache(4096)(self._read_file)
 
     def check(self, value: Any, folder: epath.Path | None) -> ImageInfo:
-        """A path, bytes or a PIL image as a file that decodes. What is given in memory goes to a temporary file."""
+        """Checks that an image decodes. One that is given in memory is written to a temporary file.
+
+        Args:
+            value: A path, bytes, a PIL image, or the dict in which Hugging Face datasets store one.
+            folder: Where a relative path starts.
+
+        Returns:
+            Its file, digest and size.
+
+        Raises:
+            BadImage: If it is missing, damaged or too large.
+        """
         if (path := path_of(value)) is not None:
             if "://" in path and not is_remote(path):
                 raise BadImage(f"{path:.80} is a web address, and nothing is fetched. Download it, and give its path.")
@@ -46,20 +59,21 @@ class ImageFiles:
             value = buffer.getvalue()
         if not isinstance(value, bytes | bytearray):
             raise BadImage(f"expected an image's path, its bytes or a PIL image, but found {value!r:.60}.")
-        picture = self._describe(bytes(value), "the image")
-        with writing(copy := Path(self._scratch.name, picture.digest)):
+        info = self._describe(bytes(value), "the image")
+        with writing(copy := Path(self._scratch.name, info.digest)):
             copy.write_bytes(value)
-        return picture._replace(path=os.fspath(copy))
+        return info._replace(path=os.fspath(copy))
 
-    def decode(self, picture: ImageInfo) -> Image.Image:
+    def decode(self, info: ImageInfo) -> Image.Image:
+        """Reads a checked image again, upright and in RGB. Raises `RunError` if its file has changed since."""
         try:
-            with reading(picture.path):
-                contents = locate(picture.path).read_bytes()
+            with reading(info.path):
+                contents = locate(info.path).read_bytes()
         except OSError as error:
-            raise RunError(f"Cannot read {picture.path} any more. Put it back, and run the same command.") from error
-        if hashlib.sha256(contents).hexdigest() != picture.digest:
-            raise RunError(f"{picture.path} has changed since the run began. Put it back, and run the same command.")
-        return self._upright(lambda: Image.open(io.BytesIO(contents), formats=FORMATS), picture.path)
+            raise RunError(f"Cannot read {info.path} any more. Put it back, and run the same command.") from error
+        if hashlib.sha256(contents).hexdigest() != info.digest:
+            raise RunError(f"{info.path} has changed since the run began. Put it back, and run the same command.")
+        return self._upright(lambda: Image.open(io.BytesIO(contents), formats=FORMATS), info.path)
 
     @functools.cached_property
     def _scratch(self) -> TemporaryDirectory[str]:

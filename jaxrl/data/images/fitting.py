@@ -8,17 +8,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxrl.data.example import Example, ImageInfo
+from jaxrl.data.example import Example
 from jaxrl.data.images.reader import ImageReader
-from jaxrl.data.records.record import Dropped, Record
+from jaxrl.data.records.record import Dropped, ImageInfo, Record
 from jaxrl.data.text.fitting import LOST_LAST_TURNS, Answer, Fitter, Prompt, shorten, with_answers
 from jaxrl.errors import UserError
 
 
 class ImageFitter(Fitter):
+    """A `Fitter` that first gives images fewer tiles, and only then truncates text."""
+
     def __init__(self, reader: ImageReader) -> None:
         super().__init__(reader.config)
-        self.reader, self._image_token = reader, reader.spec.image_token
+        self.reader = reader
+        self._image_token = reader.spec.image_token
 
     def fit(self, record: Record, prompt: Prompt, answers: Sequence[Answer] = ()) -> Example:
         self._check_placeholders(record, prompt, answers)
@@ -29,21 +32,21 @@ class ImageFitter(Fitter):
         # A conversation gives up its last turns, with their images, before its first question is cut.
         for end in _turn_ends(answers):
             later = answers[0].ids[:end].count(self._image_token) if answers else 0
-            image_inputs = record.images[: in_prompt + later]
-            while length > (room := min(self._rooms(image_inputs, in_prompt, end).values(), default=length)):
-                if not self._shrink_the_largest(image_inputs):
+            images = record.images[: in_prompt + later]
+            while length > (room := min(self._rooms(images, in_prompt, end).values(), default=length)):
+                if not self._shrink_the_largest(images):
                     break
-            if length <= self._rooms(image_inputs, in_prompt, end).get("max_length", length):
+            if length <= self._rooms(images, in_prompt, end).get("max_length", length):
                 break
-        if any(picture.tiling for picture in image_inputs):
+        if any(info.tiling for info in images):
             record.notes.add("an image has fewer tiles, to fit the length limit")
         if any(end < len(answer.ids) for answer in answers):
             record.notes.add(LOST_LAST_TURNS)
         # Some of the question must be left.
         if length > room and (fixed := prompt.fixed(prompt.passages())) >= room:
-            raise self._too_long(record, image_inputs, in_prompt, end, fixed, length)
+            raise self._too_long(record, images, in_prompt, end, fixed, length)
         kept = shorten(record, prompt, room, room)
-        return self._expanded(with_answers(kept, answers, end) if answers else kept, image_inputs)
+        return self._expanded(with_answers(kept, answers, end) if answers else kept, images)
 
     def _check_placeholders(self, record: Record, prompt: Prompt, answers: Sequence[Answer]) -> None:
         if any((np.equal(ids, self._image_token) & trained).any() for ids, trained in answers):
@@ -55,49 +58,51 @@ class ImageFitter(Fitter):
                 "placeholder(s) before the last answer. Put each image into a user's turn, or mend the template."
             )
 
-    def _rooms(self, image_inputs: list[ImageInfo], in_prompt: int, answer: int) -> dict[str, int]:
+    def _rooms(self, images: list[ImageInfo], in_prompt: int, answer: int) -> dict[str, int]:
         """How long the prompt may be under each limit, with one token for each of its images."""
-        growth = [picture.tokens - 1 for picture in image_inputs]
+        growth = [info.tokens - 1 for info in images]
         rooms = {"max_length": self.config.max_length - answer - sum(growth)} if answer else {}
         if self.config.max_prompt_length:
             rooms["max_prompt_length"] = self.config.max_prompt_length - sum(growth[:in_prompt])
         return rooms
 
-    def _shrink_the_largest(self, image_inputs: list[ImageInfo]) -> bool:
-        for index in sorted(range(len(image_inputs)), key=lambda index: -image_inputs[index].tokens):
-            if smaller := self.reader.smaller(image_inputs[index]):
-                image_inputs[index] = smaller
+    def _shrink_the_largest(self, images: list[ImageInfo]) -> bool:
+        """Gives the largest image that can take it the next smaller tiling, and says whether there was one."""
+        for index in sorted(range(len(images)), key=lambda index: -images[index].tokens):
+            if smaller := self.reader.smaller(images[index]):
+                images[index] = smaller
                 return True
         return False
 
     def _too_long(
-        self, record: Record, image_inputs: list[ImageInfo], in_prompt: int, answer: int, fixed: int, length: int
+        self, record: Record, images: list[ImageInfo], in_prompt: int, answer: int, fixed: int, length: int
     ) -> Exception:
         if "drop" in (self.config.if_images_too_long, self.config.if_too_long):
             return Dropped("its images leave no room for its text, even with the fewest tiles")
-        key, room = min(self._rooms(image_inputs, in_prompt, answer).items(), key=lambda item: item[1])
-        counted, limit = image_inputs if key == "max_length" else image_inputs[:in_prompt], getattr(self.config, key)
-        images = "the image takes" if len(counted) == 1 else f"the {len(counted)} images take"
+        key, room = min(self._rooms(images, in_prompt, answer).items(), key=lambda item: item[1])
+        counted, limit = images if key == "max_length" else images[:in_prompt], getattr(self.config, key)
+        subject = "the image takes" if len(counted) == 1 else f"the {len(counted)} images take"
         rest = f"the chat template {fixed - in_prompt}, the question {length - fixed}"
         rest += f", the answer {answer}" if key == "max_length" else ""
         return UserError(
-            f"{record.place}: even with the fewest tiles, {images} {sum(x.tokens for x in counted)} tokens ({rest}), "
+            f"{record.place}: even with the fewest tiles, {subject} {sum(x.tokens for x in counted)} tokens ({rest}), "
             f"but data.{key} is {limit}.\nRaise data.{key} to {limit + length - room}, limit the text alone with "
             "data.image_length_mode=text_only, or leave such records out with data.if_images_too_long=drop."
         )
 
-    def _expanded(self, example: Example, image_inputs: list[ImageInfo]) -> Example:
+    def _expanded(self, example: Example, images: list[ImageInfo]) -> Example:
         """`example` with a block for each placeholder. An image whose turn was cut off goes with it."""
-        remaining, used = iter(image_inputs), []
-        parts, widths = [], []
+        remaining = iter(images)
+        used, parts, widths = [], [], []
         for ids in (example.prompt, *example.answers):
-            places = np.flatnonzero(ids == self._image_token)
-            used += (own := [next(remaining) for _ in places])
+            positions = np.flatnonzero(ids == self._image_token)
+            own = [next(remaining) for _ in positions]
+            used += own
             widths.append(np.ones(len(ids), int))
-            widths[-1][places] = [picture.tokens for picture in own]
+            widths[-1][positions] = [info.tokens for info in own]
             parts.append(np.repeat(ids, widths[-1]))
             if own:
-                blocks = np.concatenate([self.reader.layout(picture).ids for picture in own])
+                blocks = np.concatenate([self.reader.image_tokens(info).ids for info in own])
                 parts[-1][parts[-1] == self._image_token] = blocks
         return replace(
             example,

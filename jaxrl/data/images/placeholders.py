@@ -6,54 +6,71 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.data.example import ImageInfo
 from jaxrl.data.images.files import BadImage, path_of
 from jaxrl.data.images.reader import ImageReader
 from jaxrl.data.records.messages import parts_of
-from jaxrl.data.records.record import IMAGE_FIELDS, Content, Messages, Record, images_in
+from jaxrl.data.records.record import IMAGE_FIELDS, Content, ImageInfo, Messages, Record, images_in
 
 _STORED = "image_sha256"
 
 
 def attach_images(record: Record, content: Content, reader: ImageReader) -> Content:
-    """`content` with one placeholder or image part for each image. The checked images go to `record.images`."""
+    """Checks a record's images, and makes its text name each of them exactly once.
+
+    Args:
+        record: Gets the checked images as its `images`. In its fields, stand-ins replace them.
+        content: Its prompt or its conversation.
+        reader: The model's image reader.
+
+    Returns:
+        `content`, with one placeholder or image part for each image.
+    """
     stand_ins: dict[int, Any] = {}
 
     def check(name: str, value: Any) -> ImageInfo:
         try:
-            picture = reader.files.check(value, record.folder)
+            info = reader.files.check(value, record.folder)
         except BadImage as problem:
             raise record.error(name, str(problem)) from problem
-        stand_ins[id(value)] = {_STORED: picture.digest, "is_path": path_of(value) is not None}
-        return reader.tiled(picture, 0)
+        stand_ins[id(value)] = {_STORED: info.digest, "is_path": path_of(value) is not None}
+        return reader.tiled(info, 0)
 
     name, listed = _listed_images(record)
     pending = [check(name, value) for value in listed]
     content = _with_one_placeholder_each(content, pending, reader)
     if reader.template_takes_parts and not isinstance(content, str):
         content = [_with_leading_parts(message, reader.tiler.placeholder) for message in content]
-    places = _places(content, reader.tiler.placeholder)
-    if (wanted := sum(place is None for place in places)) != len(pending):
+    slots = _image_slots(content, reader.tiler.placeholder)
+    if (wanted := sum(slot is None for slot in slots)) != len(pending):
         raise record.error(
             name,
             f"it has {len(pending)} image(s), but the text has {wanted} placeholder(s). Give each image one "
             f'{reader.tiler.placeholder} or one {{"type": "image"}} part.',
         )
-    record.images = [pending.pop(0) if place is None else check("content", place) for place in places]
+    record.images = [pending.pop(0) if slot is None else check("content", slot) for slot in slots]
     # A record may be kept for its other fields, and must not keep its images alive.
     record.fields = _mapped(record.fields, lambda value: stand_ins.get(id(value), value))
     return content
 
 
-def with_images_restored(record: Record, image_inputs: tuple[ImageInfo, ...], reader: ImageReader) -> dict[str, Any]:
-    """The record's fields, with each image as a whole path, or as a PIL image if it was given in memory."""
-    by_digest = {picture.digest: picture for picture in image_inputs}
+def with_images_restored(record: Record, images: tuple[ImageInfo, ...], reader: ImageReader) -> dict[str, Any]:
+    """Undoes the stand-ins of `attach_images`, for a reward function.
+
+    Args:
+        record: A record that was kept with its example.
+        images: The example's images.
+        reader: The model's image reader.
+
+    Returns:
+        The record's fields, with each image as a whole path, or as a PIL image if it was given in memory.
+    """
+    by_digest = {info.digest: info for info in images}
 
     def restore(value: Any) -> Any:
         if not (isinstance(value, Mapping) and _STORED in value):
             return value
-        picture = by_digest[value[_STORED]]
-        return picture.path if value["is_path"] else reader.files.decode(picture)
+        info = by_digest[value[_STORED]]
+        return info.path if value["is_path"] else reader.files.decode(info)
 
     return _mapped(record.fields, restore)
 
@@ -65,25 +82,23 @@ def _listed_images(record: Record) -> tuple[str, list[Any]]:
     return next(iter(given.items()), ("images", []))
 
 
-def _with_one_placeholder_each(content: Content, image_inputs: list[ImageInfo], reader: ImageReader) -> Content:
+def _with_one_placeholder_each(content: Content, images: list[ImageInfo], reader: ImageReader) -> Content:
     """Undoes an earlier expansion. Where the text says nothing of its images, they open the first user's turn."""
     placeholder = reader.tiler.placeholder
     content = _rewritten(content, reader.tiler.collapse_blocks)
-    places = _places(content, placeholder)
-    if not places and image_inputs:
-        return (
-            placeholder * len(image_inputs) + content
-            if isinstance(content, str)
-            else _opened(content, len(image_inputs))
-        )
-    count = sum(place is None for place in places)
-    if count <= len(image_inputs):
+    slots = _image_slots(content, placeholder)
+    if not slots and images:
+        return placeholder * len(images) + content if isinstance(content, str) else _opened(content, len(images))
+    count = sum(slot is None for slot in slots)
+    if count <= len(images):
         return content
-    sizes = [len(reader.layout(picture).sources) for picture in image_inputs]
+    sizes = [len(reader.image_tokens(info).sources) for info in images]
     if count == sum(sizes):
         # Runs may touch, so they are told apart by their lengths.
         opens = (n == 0 for size in sizes for n in range(size))
-        return _rewritten(content, lambda text: re.sub(re.escape(placeholder), lambda x: x[0] * next(opens), text))
+        return _rewritten(
+            content, lambda text: re.sub(re.escape(placeholder), lambda x: x[0] if next(opens) else "", text)
+        )
     # Two placeholders side by side are more likely a mistake than a block of another size.
     return _rewritten(content, lambda text: re.sub(f"(?:{re.escape(placeholder)}){{4,}}", lambda _: placeholder, text))
 
@@ -105,8 +120,8 @@ def _with_leading_parts(message: dict[str, Any], placeholder: str) -> dict[str, 
     return message | {"parts": [*images, first | {"text": first["text"][found.end() :]}, *rest]}
 
 
-def _places(content: Content, placeholder: str) -> list[Any]:
-    """For each place of an image, in order, the image that stands there itself, or None."""
+def _image_slots(content: Content, placeholder: str) -> list[Any]:
+    """For each placeholder or image part, in order, the image that stands there itself, or None."""
     parts = [{"text": content}] if isinstance(content, str) else [x for turn in content for x in parts_of(turn)]
     return [
         x

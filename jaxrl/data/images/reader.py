@@ -8,9 +8,10 @@ from jaxtyping import DTypeLike, Int
 
 from jaxrl.collate.rows import NEWLINE, TEXT, ImageInputs
 from jaxrl.data.config import DataConfig
-from jaxrl.data.example import Example, ImageInfo
+from jaxrl.data.example import Example
 from jaxrl.data.images.files import ImageFiles
 from jaxrl.data.images.tiling import TILERS, ImageTokens, Tiler
+from jaxrl.data.records.record import ImageInfo
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.tokenizer import takes_parts
@@ -18,6 +19,8 @@ from jaxrl.models.vision.spec import VisionSpec
 
 
 class ImageReader:
+    """Turns images into the tokens and the pixels, of type `dtype`, that one model takes."""
+
     def __init__(self, pretrained: Pretrained, config: DataConfig, dtype: DTypeLike) -> None:
         self.pretrained, self.config, self.dtype = pretrained, config, dtype
         self.spec: VisionSpec = pretrained.spec.vision
@@ -25,10 +28,12 @@ class ImageReader:
 
     @cached_property
     def tiler(self) -> Tiler:
+        """The tiler of the model's family."""
         return TILERS[self.spec.family](self.pretrained)
 
     @cached_property
     def template_takes_parts(self) -> bool:
+        """Whether the chat template wants a message's content as a list of text and image parts."""
         return takes_parts(self.pretrained.tokenizer)
 
     @property
@@ -39,17 +44,19 @@ class ImageReader:
         limits = self.config.model_dump(include={"max_length", "max_prompt_length"}, exclude_none=True)
         return self.config.model_copy(update={key: x + self.tiler.most_tokens - 1 for key, x in limits.items()})
 
-    def layout(self, picture: ImageInfo) -> ImageTokens:
-        return self.tiler.layout(picture.width, picture.height, picture.tiling)
+    def image_tokens(self, info: ImageInfo) -> ImageTokens:
+        """The tokens that replace the image's placeholder."""
+        return self.tiler.image_tokens(info.width, info.height, info.tiling)
 
-    def tiled(self, picture: ImageInfo, tiling: int) -> ImageInfo:
-        layout = self.layout(picture._replace(tiling=tiling))
-        return picture._replace(tiling=tiling, tiles=layout.tiles, tokens=len(layout.ids))
+    def tiled(self, info: ImageInfo, tiling: int) -> ImageInfo:
+        """The image under that tiling, with its counts of tiles and tokens."""
+        block = self.image_tokens(info._replace(tiling=tiling))
+        return info._replace(tiling=tiling, tiles=block.tiles, tokens=len(block.ids))
 
-    def smaller(self, picture: ImageInfo) -> ImageInfo | None:
+    def smaller(self, info: ImageInfo) -> ImageInfo | None:
         """The next tiling that takes fewer tokens, if there is one."""
-        others = (self.tiled(picture, tiling) for tiling in range(picture.tiling + 1, len(self.tiler.tilings)))
-        return next((other for other in others if other.tokens < picture.tokens), None)
+        others = (self.tiled(info, tiling) for tiling in range(info.tiling + 1, len(self.tiler.tilings)))
+        return next((other for other in others if other.tokens < info.tokens), None)
 
     def image_inputs(
         self,
@@ -59,26 +66,45 @@ class ImageReader:
         *,
         decode: bool = True,
     ) -> ImageInputs:
-        """The images of rows that hold these examples as `tokens`, with room for that many tiles each."""
+        """Collects the images of some rows for the model.
+
+        Args:
+            rows: The examples in each row, in order.
+            tokens: The rows as token ids.
+            tiles: How many tiles each row has room for.
+            decode: Whether to read the pixels too.
+
+        Returns:
+            Which embedding each token takes, each row's count of tiles, and the pixels.
+        """
         side = self.spec.tower.tile_size
         sources, filled = np.full(tokens.shape, TEXT, np.int32), np.zeros(len(rows), np.int32)
         pixels = np.zeros((len(rows), tiles, 3, side, side), self.dtype) if decode else None
         for row, examples in enumerate(rows):
             found = []
-            for picture in (picture for example in examples for picture in example.images):
-                own = self.layout(picture).sources
+            for info in (info for example in examples for info in example.images):
+                own = self.image_tokens(info).sources
                 found.append(np.where(own == NEWLINE, NEWLINE, own + filled[row] * self.spec.tokens_per_tile))
                 if pixels is not None:
-                    image = self.files.decode(picture)
-                    pixels[row, filled[row] : filled[row] + picture.tiles] = self.tiler.pixels(image, picture.tiling)
-                filled[row] += picture.tiles
+                    image = self.files.decode(info)
+                    pixels[row, filled[row] : filled[row] + info.tiles] = self.tiler.pixels(image, info.tiling)
+                filled[row] += info.tiles
             if found:
                 sources[row, tokens[row] == self.spec.image_token] = np.concatenate(found)
         return ImageInputs(sources, filled, pixels)  # type: ignore[arg-type]
 
 
 def most_tiles(dataset: Dataset, row_length: int, per_row: int) -> int:
-    """A bound on the tiles in any row of up to `per_row` examples, so that packing need count only tokens."""
+    """Bounds the tiles in any row, so that packing need count only tokens.
+
+    Args:
+        dataset: The examples.
+        row_length: The width of a row.
+        per_row: The most examples in a row.
+
+    Returns:
+        The bound, which is 0 if there are no images.
+    """
     if not (has_images := dataset.tiles > 0).any():
         return 0
     tiles, lengths = dataset.tiles[has_images], dataset.lengths[has_images]

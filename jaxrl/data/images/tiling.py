@@ -1,6 +1,6 @@
 """How each family cuts an image into tiles, and which token takes which of their embeddings.
 
-A layout follows from an image's size alone, so lengths are known without touching a pixel.
+An image's tokens follow from its size alone, so lengths are known without touching a pixel.
 """
 
 import functools
@@ -21,19 +21,23 @@ from jaxrl.models.vision.spec import VisionSpec
 
 
 class ImageTokens(NamedTuple):
+    """What one image becomes in a row."""
+
     tiles: int
     ids: Int[np.ndarray, " block"]
-    """What takes the place of the image's placeholder."""
+    """What replaces the image's placeholder."""
     sources: Int[np.ndarray, " image_tokens"]
-    """For each image token among them, its embedding's place in the tiles laid end to end, or `NEWLINE`."""
+    """For each image token among them, its embedding's index in the tiles laid end to end, or `NEWLINE`."""
 
 
 class Tiler(ABC):
+    """One family's way to cut an image into tiles. `image_tokens(width, height, tiling)` gives its tokens."""
+
     def __init__(self, pretrained: Pretrained) -> None:
         self.spec: VisionSpec = pretrained.spec.vision
         self.pretrained = pretrained
         self.processor = load_image_processor(pretrained.files, pretrained.processor_changes)
-        self.layout = functools.lru_cache(4096)(self._layout)
+        self.image_tokens = functools.lru_cache(4096)(self._image_tokens)
 
     @property
     def tilings(self) -> list[dict[str, Any]]:
@@ -42,6 +46,7 @@ class Tiler(ABC):
 
     @functools.cached_property
     def placeholder(self) -> str:
+        """The text that stands for an image."""
         if (token := self.pretrained.tokenizer.convert_ids_to_tokens(self.spec.image_token)) is None:
             raise UserError(
                 f"model.name: the tokenizer lacks the image token {self.spec.image_token}. Use the model's own."
@@ -51,7 +56,7 @@ class Tiler(ABC):
     @property
     def most_tokens(self) -> int:
         """The longest block of any image."""
-        return len(self.layout(self.spec.tower.tile_size, self.spec.tower.tile_size, 0).ids)
+        return len(self.image_tokens(self.spec.tower.tile_size, self.spec.tower.tile_size, 0).ids)
 
     def try_out(self) -> None:
         """Refuses, before any record is read, a processor whose tiles the model cannot take."""
@@ -62,9 +67,11 @@ class Tiler(ABC):
         return text
 
     def pixels(self, image: Image.Image, tiling: int) -> Float[np.ndarray, "tiles 3 side side"]:
+        """The image's tiles under that tiling, from the model's image processor."""
         side = self.spec.tower.tile_size
         try:
-            tiles, processed = self.layout(*image.size, tiling).tiles, self.processor([image], **self.tilings[tiling])
+            tiles = self.image_tokens(*image.size, tiling).tiles
+            processed = self.processor([image], **self.tilings[tiling])
         except (ValueError, TypeError, KeyError) as error:
             raise UserError(f"data.processor_kwargs: the image processor refuses its settings ({error}).") from error
         pixels = np.asarray(processed["pixel_values"], np.float32)
@@ -75,7 +82,9 @@ class Tiler(ABC):
             )
         return self._in_use(pixels.reshape(-1, 3, side, side), tiles)
 
-    def _in_use(self, pixels: np.ndarray, tiles: int) -> np.ndarray:
+    def _in_use(
+        self, pixels: Float[np.ndarray, "made 3 side side"], tiles: int
+    ) -> Float[np.ndarray, "tiles 3 side side"]:
         if len(pixels) != tiles:
             raise UserError(
                 f"The image processor made {len(pixels)} tiles, not {tiles}. Leave data.processor_kwargs out."
@@ -83,16 +92,16 @@ class Tiler(ABC):
         return pixels
 
     @abstractmethod
-    def _layout(self, width: int, height: int, tiling: int) -> ImageTokens: ...
+    def _image_tokens(self, width: int, height: int, tiling: int) -> ImageTokens: ...
 
-    def _plain(self, tiles: int, sources: np.ndarray) -> ImageTokens:
+    def _plain(self, tiles: int, sources: Int[np.ndarray, " image_tokens"]) -> ImageTokens:
         return ImageTokens(tiles, np.full(len(sources), self.spec.image_token, np.int32), sources)
 
 
 class LlavaTiler(Tiler):
     """One tile, whatever the image."""
 
-    def _layout(self, width: int, height: int, tiling: int) -> ImageTokens:
+    def _image_tokens(self, width: int, height: int, tiling: int) -> ImageTokens:
         return self._plain(1, np.arange(self.spec.tokens_per_tile))
 
 
@@ -109,12 +118,16 @@ class LlavaNextTiler(Tiler):
 
     @property
     def most_tokens(self) -> int:
-        return max(len(self.layout(width, height, 0).ids) for height, width in self.processor.image_grid_pinpoints)
+        return max(
+            len(self.image_tokens(width, height, 0).ids) for height, width in self.processor.image_grid_pinpoints
+        )
 
-    def _in_use(self, pixels: np.ndarray, tiles: int) -> np.ndarray:
+    def _in_use(
+        self, pixels: Float[np.ndarray, "made 3 side side"], tiles: int
+    ) -> Float[np.ndarray, "tiles 3 side side"]:
         return pixels[:1] if tiles == 1 else super()._in_use(pixels, tiles)
 
-    def _layout(self, width: int, height: int, tiling: int) -> ImageTokens:
+    def _image_tokens(self, width: int, height: int, tiling: int) -> ImageTokens:
         from transformers.image_processing_utils import select_best_resolution
 
         side, overview = self.spec.tower.side, np.arange(self.spec.tokens_per_tile)
@@ -151,25 +164,25 @@ class Idefics3Tiler(Tiler):
     @property
     def most_tokens(self) -> int:
         edge = self.processor.size["longest_edge"]
-        return len(self.layout(edge, edge, 0).ids)
+        return len(self.image_tokens(edge, edge, 0).ids)
 
     def collapse_blocks(self, text: str) -> str:
         run = f"(?:{re.escape(self.placeholder)})+"
         block = rf"(?:{self._EDGE}<row_\d+_col_\d+>{run}\n*)*{self._EDGE}{self._OVERVIEW}{run}{self._EDGE}"
         return re.sub(block, lambda _: self.placeholder, text)
 
-    def _layout(self, width: int, height: int, tiling: int) -> ImageTokens:
+    def _image_tokens(self, width: int, height: int, tiling: int) -> ImageTokens:
         changes, side = self.tilings[tiling], self.spec.tower.tile_size
         if self.processor.do_resize or not self.processor.do_image_splitting or changes:
             _, rows, columns = self.processor.get_number_of_image_patches(height, width, changes)
         else:
-            rows, columns = (-(-height // side), -(-width // side)) if max(width, height) > side else (0, 0)
+            rows, columns = (math.ceil(height / side), math.ceil(width / side)) if max(width, height) > side else (0, 0)
         run = self.placeholder * self.spec.tokens_per_tile
         lines = [
             "".join(f"{self._EDGE}<row_{row + 1}_col_{column + 1}>{run}" for column in range(columns)) + "\n"
             for row in range(rows)
         ]
-        text = "".join(lines) + "\n" * bool(lines) + f"{self._EDGE}{self._OVERVIEW}{run}{self._EDGE}"
+        text = "".join(lines) + ("\n" if lines else "") + f"{self._EDGE}{self._OVERVIEW}{run}{self._EDGE}"
         ids = self.pretrained.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         tiles = 1 + rows * columns
         return ImageTokens(tiles, np.array(ids, np.int32), np.arange(tiles * self.spec.tokens_per_tile))

@@ -1,1 +1,1 @@
-"""Records of any layout, rewritten with TRL's fields and one form of a message."""
+"""Records of any shape, rewritten with TRL's fields and one form of a message."""

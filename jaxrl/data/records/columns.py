@@ -43,9 +43,17 @@ def parse_cell(cell: str) -> Any:
 
 
 def look_up(fields: Mapping[str, Any], column: str) -> Any:
-    """A column's value, which may be nested: `reward_model.ground_truth`, or `answers.0` for an item of a list.
+    """Finds a column's value. Inside a null, all is null.
 
-    Inside a null, all is null. Raises `KeyError` if there is no such column.
+    Args:
+        fields: A record's fields.
+        column: A name, which may be nested: `reward_model.ground_truth`, or `answers.0` for an item of a list.
+
+    Returns:
+        The value.
+
+    Raises:
+        KeyError: If there is no such column.
     """
     if column in fields:
         return fields[column]
@@ -77,6 +85,12 @@ class Renaming:
     """Gives columns our names: as `data.columns` says, and else where only letter case or spaces differ."""
 
     def __init__(self, columns: Mapping[str, str | None], keeps_originals: bool) -> None:
+        """Prepares the renaming of one source.
+
+        Args:
+            columns: `data.columns`: the column of each field, or None to leave the field out.
+            keeps_originals: Whether columns also stay under the file's own names, for reward functions.
+        """
         self._columns, self._keeps_originals = columns, keeps_originals
         self._wanted = {plain_name(column): field for field, column in columns.items() if column is not None}
         self._found: set[str] = set()
@@ -84,8 +98,8 @@ class Renaming:
         self._nested = [column for column in columns.values() if column and "." in column]
         self.names = FIELDS | set(self._wanted) | {_outermost(column) for column in self._nested}
         """The names by which a table's header is recognised."""
-        self.chosen = frozenset(self._wanted.values())
-        """The fields that the user has named, which win over any rival."""
+        self.mapped = frozenset(self._wanted.values())
+        """The fields that the user has named, which win over their synonyms."""
 
     def __call__(self, record: Record) -> tuple[dict[str, Any], list[str]]:
         """The record's fields, and the columns that `data.columns` displaces."""
@@ -98,9 +112,10 @@ class Renaming:
             if name := self._wanted.get(plain):
                 self._found.add(name)
             elif (name := plain if plain in FIELDS else written) in self._columns:
-                displaced += [written] * (value is not None)
+                if value is not None:
+                    displaced.append(written)
                 continue
-            # Tables give every row every column, so a null is no rival.
+            # Tables give every row every column, so a null conflicts with nothing.
             if value is not None and fields.get(name) is not None:
                 raise record.error(column, f"it and {origins[name]!r} are both read as {name!r}. Remove one.")
             if fields.get(name) is None:
@@ -128,8 +143,9 @@ class Renaming:
         """A sentence about a column that `data.columns` names, and that no record so far has had."""
         for field, column in self._columns.items():
             if column is not None and field not in self._found and self._seen:
-                swapped = field in self._seen and f"The field comes first: {{{column}: {field}}}."
-                return f"data.columns.{field}: there is no column {column!r}. {swapped or suggest(column, self._seen)}"
+                is_swapped = field in self._seen
+                hint = f"The field comes first: {{{column}: {field}}}." if is_swapped else suggest(column, self._seen)
+                return f"data.columns.{field}: there is no column {column!r}. {hint}"
         return None
 
 

@@ -9,14 +9,12 @@ A message is a dict with `role` and `content`, which is text. It has the followi
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from jaxrl.data.records.reporter import Reporter
 from jaxrl.data.records.tools import read_calls, result_as_text, without_nulls
-
-if TYPE_CHECKING:
-    from jaxrl.data.records.record import Record
 
 Message = dict[str, Any]
 
@@ -33,8 +31,17 @@ _PART_KEYS = {"type", "text", "value", "content", "image", "path", "url"}
 _READ = {"role", "content", "parts", *REASONING_KEYS, *_CALL_KEYS, *_FLAGS}
 
 
-def read_message(record: "Record", name: str, given: Any) -> Message | None:
-    """The message in the one form, or None if its content is null."""
+def read_message(record: Reporter, name: str, given: Any) -> Message | None:
+    """Checks a message, and puts it into the one form.
+
+    Args:
+        record: The record, on which findings are noted.
+        name: Where the message stands, such as `messages[2]`.
+        given: The message as the data has it.
+
+    Returns:
+        The message, or None if its content is null.
+    """
     if not isinstance(given, Mapping) or "role" not in given or not given.keys() & {"content", "parts", *_CALL_KEYS}:
         raise record.error(name, f'expected {{"role": ..., "content": ...}}, but found {given!r:.60}.')
     role, content = given["role"], given.get("content")
@@ -63,10 +70,12 @@ def read_message(record: "Record", name: str, given: Any) -> Message | None:
 
 
 def parts_of(message: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A message's content as a list of text and image parts."""
     return message.get("parts") or [{"type": "text", "text": message["content"]}]
 
 
 def is_trained(message: Message) -> bool:
+    """Whether the message is the assistant's, and not marked to be left out of the loss."""
     return message["role"] == "assistant" and message.get("trained", True)
 
 
@@ -84,19 +93,19 @@ def split_reasoning(message: Message) -> tuple[str, str]:
     return reasoning.strip().removeprefix(THINK).strip(), text.lstrip()
 
 
-def _reasoning(record: "Record", name: str, given: Mapping[str, Any]) -> Message:
+def _reasoning(record: Reporter, name: str, given: Mapping[str, Any]) -> Message:
     texts = {record.text(f"{name}.{key}", given[key]) for key in REASONING_KEYS if key in given} - {""}
     if len(texts) > 1:
         raise record.error(name, f"it has different texts in two of {', '.join(REASONING_KEYS)}. Keep one.")
     return {"reasoning_content": texts.pop()} if texts else {}
 
 
-def _calls(record: "Record", name: str, given: Mapping[str, Any]) -> Message:
+def _calls(record: Reporter, name: str, given: Mapping[str, Any]) -> Message:
     calls = [call for key in _CALL_KEYS if key in given for call in read_calls(record, f"{name}.{key}", given[key])]
     return {"tool_calls": calls} if calls else {}
 
 
-def _mark(record: "Record", name: str, given: Mapping[str, Any]) -> Message:
+def _mark(record: Reporter, name: str, given: Mapping[str, Any]) -> Message:
     marks = set()
     for key in sorted(given.keys() & _FLAGS):
         spelling = str(given[key]).lower()
@@ -116,7 +125,7 @@ def _is_in_parts(content: Any) -> bool:
     return all(isinstance(part, Mapping) and part.get("type") in (*_TEXT_PARTS, "image") for part in content)
 
 
-def _part(record: "Record", name: str, part: Any) -> dict[str, Any]:
+def _part(record: Reporter, name: str, part: Any) -> dict[str, Any]:
     def first_of(*keys: str) -> Any:
         return next((part[key] for key in keys if part.get(key) is not None), None)
 

@@ -25,11 +25,18 @@ def common_length(first: Sequence[object], *others: Sequence[object]) -> int:
 
 
 def is_transcript(value: object) -> bool:
+    """Whether it is text with `Human:` and `Assistant:` turns."""
     return isinstance(value, str) and bool(_TRANSCRIPT.match(value))
 
 
 def refuse_a_misnamed_prompt(record: Record, already_in: Content, remedy: str) -> None:
-    """Stops a record from being trained on without its question."""
+    """Refuses a record that would be trained on without its question.
+
+    Args:
+        record: The record.
+        already_in: What is trained on. A field whose text stands in it is not lost.
+        remedy: The last sentence of the error.
+    """
     text = already_in if isinstance(already_in, str) else "\n".join(message["content"] for message in already_in)
     for name, value in record.fields.items():
         if str(name).strip().lower() in _PROMPT_LIKE and value and str(value).strip() not in text:
@@ -37,7 +44,14 @@ def refuse_a_misnamed_prompt(record: Record, already_in: Content, remedy: str) -
 
 
 def read_pair(record: Record) -> tuple[Content, dict[str, Content]]:
-    """The prompt, and the chosen and rejected answers."""
+    """Reads a preference record. With no `prompt`, the prompt is what both answers start with.
+
+    Args:
+        record: A record with TRL's fields.
+
+    Returns:
+        The prompt, and the answers under the keys `chosen` and `rejected`.
+    """
     chosen, rejected = record.content("chosen"), record.content("rejected")
     if type(chosen) is not type(rejected):
         raise record.error("rejected", "one answer is text and the other is messages. Give both the same form.")
@@ -60,7 +74,7 @@ def read_pair(record: Record) -> tuple[Content, dict[str, Content]]:
 
 
 def _split_text(chosen: str, rejected: str) -> int:
-    """After the last assistant marker that both share, or else before the first word that differs."""
+    """Where the prompt ends: after the last assistant marker that both share, or before the first word that differs."""
     split = common_length(chosen, rejected)
     # Where turns are set off by blank lines, a marker after a single line break is part of what someone said.
     marker = "\n\nAssistant:" if "\n\nAssistant:" in chosen else "\nAssistant:"

@@ -53,6 +53,8 @@ class ImageInfo(NamedTuple):
 
 @dataclass
 class Record:
+    """One row of the user's data, with its origin and the findings about it."""
+
     fields: Mapping[str, Any]
     number: int
     place: str
@@ -63,21 +65,33 @@ class Record:
     """What was cut from it, or is suspicious about it."""
     used: set[str] = field(default_factory=set)
     images: list[ImageInfo] = field(default_factory=list)
-    """Once they are checked, in the order of their places in the text."""
+    """Once they are checked, in the order in which they stand in the text."""
 
     def has(self, name: str) -> bool:
+        """Whether the field is there, and not null."""
         return self.fields.get(name) is not None
 
     def take(self, name: str) -> Any:
-        """A field's value or None, remembering that the field is not ignored."""
+        """A field's value or None. The field is then not reported as unused."""
         self.used.add(name)
         return self.fields.get(name)
 
     def error(self, name: str, problem: str) -> UserError:
+        """The error for a problem with a field, which names the file and the line."""
         return UserError(f"{self.place}, field {name!r}: {problem}")
 
     def content(self, name: str) -> Content:
-        """The field as text or as messages. A null drops the record."""
+        """Takes a field as text or as checked messages.
+
+        Args:
+            name: The field.
+
+        Returns:
+            Its text, or its messages in the form of `messages.py`.
+
+        Raises:
+            Dropped: If it is null.
+        """
         if name not in self.fields:
             remedy = f"Add it, or name one of {list(self.fields)} in data.columns: {{{name}: NAME}}."
             raise self.error(name, f"it is missing. {remedy}")

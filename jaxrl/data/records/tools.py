@@ -4,19 +4,18 @@ import ast
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from jaxrl.data.records.record import Record
+from jaxrl.data.records.reporter import Reporter
 
 _NULLS = "nulls in tools, calls or results are left out, as a table's padding: write them as JSON text to keep them"
 # As OpenAI, Llama, LangChain and Anthropic write it.
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
-def read_tools(record: "Record", tools: Any) -> list[Any] | None:
+def read_tools(record: Reporter, tools: Any) -> list[Any] | None:
     """The schemas of a record's tools, each as `{"type": "function", "function": ...}`."""
     schemas = []
     for tool in _objects(record, "tools", tools):
@@ -25,7 +24,7 @@ def read_tools(record: "Record", tools: Any) -> list[Any] | None:
     return schemas or None
 
 
-def read_calls(record: "Record", name: str, calls: Any) -> list[dict[str, Any]]:
+def read_calls(record: Reporter, name: str, calls: Any) -> list[dict[str, Any]]:
     """Each call as `{"type": "function", "function": {"name": ..., "arguments": ...}}`, with its `id` if it has one."""
     read = []
     for call in _objects(record, name, calls):
@@ -46,7 +45,7 @@ def read_calls(record: "Record", name: str, calls: Any) -> list[dict[str, Any]]:
     return read
 
 
-def result_as_text(record: "Record", result: Any) -> str:
+def result_as_text(record: Reporter, result: Any) -> str:
     """A tool's result that is not text, as JSON."""
     if _holds_a_null(result, None):
         record.notes.add(_NULLS)
@@ -64,7 +63,7 @@ def without_nulls(value: Any) -> Any:
     return value
 
 
-def parsed(record: "Record", name: str, value: Any) -> Any:
+def parsed(record: Reporter, name: str, value: Any) -> Any:
     """A value that may be JSON text, as tables store what varies in shape. An empty cell is None."""
     if isinstance(value, float) and np.isnan(value):
         return None
@@ -79,7 +78,7 @@ def parsed(record: "Record", name: str, value: Any) -> Any:
         raise record.error(name, f"not valid JSON ({error}). Write it as JSON.") from error
 
 
-def _objects(record: "Record", name: str, value: Any) -> list[dict[str, Any]]:
+def _objects(record: Reporter, name: str, value: Any) -> list[dict[str, Any]]:
     """One object or a list of them, any of which may be JSON text."""
     if isinstance(value, str | float):
         value = parsed(record, name, value)
@@ -95,7 +94,8 @@ def _objects(record: "Record", name: str, value: Any) -> list[dict[str, Any]]:
     return objects
 
 
-def _checked(record: "Record", name: str, value: Any) -> list[dict[str, Any]]:
+def _checked(record: Reporter, name: str, value: Any) -> list[dict[str, Any]]:
+    """`value` as a list of objects."""
     objects = value if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in objects):
         raise record.error(name, f"expected a list of objects, but found {value!r:.60}.")
@@ -113,7 +113,8 @@ def _holds_a_null(value: Any, keys: tuple[str, ...] | None = ("function", *_ARGU
     return any(_holds_a_null(value.get(key), keys if key == "function" else None) for key in keys)
 
 
-def _arguments(record: "Record", arguments: Any) -> Any:
+def _arguments(record: Reporter, arguments: Any) -> Any:
+    """A call's arguments as a dict, if they are one or spell one in JSON."""
     if arguments is None or arguments == "":
         return {}
     if isinstance(arguments, str):

@@ -24,10 +24,12 @@ _OPENS_A_CONVERSATION = re.compile(
 
 
 def turn(role: str, content: Any) -> dict[str, Any]:
+    """One turn of a conversation, as a message."""
     return {"role": role, "content": content}
 
 
 def is_sharegpt(value: Any) -> bool:
+    """Whether it is a message, or a list of them, with ShareGPT's `from` and `value`."""
     first = value[0] if isinstance(value, list | tuple) and value else value
     return isinstance(first, Mapping) and first.get("from") is not None and "value" in first
 
@@ -116,10 +118,12 @@ def words_of(value: Any) -> str:
 
 
 def holds(whole: Any, part: Any) -> bool:
+    """Whether the words of `part` stand in `whole`. Either may be text or messages."""
     return words_of(part) in words_of(whole)
 
 
 def with_system(record: Record, name: str, system: str, turns: Messages) -> Messages:
+    """`turns`, opened by the system message from the field `name`, unless they have it already."""
     if role_of(turns, 0) not in SYSTEM_ROLES:
         return [turn("system", system), *turns]
     if not holds(turns[0], system):
@@ -129,7 +133,7 @@ def with_system(record: Record, name: str, system: str, turns: Messages) -> Mess
 
 
 def earlier_turns(record: Record, history: Any) -> Messages:
-    """Alpaca's `history` is a list of questions, each with its answer."""
+    """Alpaca's `history`, which is a list of questions with their answers, as messages."""
     if history is None or (isinstance(history, str) and not history):
         return []
     if not isinstance(history, _LIST) or not all(isinstance(pair, _LIST) and len(pair) == 2 for pair in history):

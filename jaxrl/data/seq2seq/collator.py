@@ -33,13 +33,21 @@ class Seq2SeqCollator:
 
     A row has `source` and `target`, a `translation` dict, or `input_ids` and `labels`.
     Rows without targets give no `decoder_input_ids` and `labels`. `ids` has each row's integer `id`, or else its
-    place in the batch. A text that is too long loses its end, but keeps its EOS and language tokens.
+    index in the batch. A text that is too long loses its end, but keeps its EOS and language tokens.
 
     Args:
+        tokenizer: The model's tokenizer.
+        max_source_length: The most tokens in a source, with its prefix and special tokens.
+        max_target_length: The most tokens in a target.
         padding: `max_length` pads to the two limits, or to the narrowest of `length_buckets` that holds the batch.
             `longest` gives each batch its own shape, so whatever takes it compiles again: keep it out of training.
+        length_buckets: Shorter widths to pad to, each a number or `(source, target)`.
         batch_size: Fills a shorter batch with rows that have no tokens and the id -1.
+        prefix: Text that goes before every source, such as T5's `summarize: `.
+        src_lang: The source's language: mBART's code, such as `en_XX`, and its key in a `translation` dict.
+        tgt_lang: The target's language.
         columns: Where a field is read from, such as `{"source": "article", "target": "highlights"}`.
+        add_prefix_space: Whether a space goes before each text, so that BART reads its first word like any other.
         decoder_start_token_id: By default the tokenizer decides. Where it puts one token round a text, as T5's
             does, the decoder starts with the pad token; otherwise with a target's last token, which is BART's
             EOS and mBART's rule.
@@ -77,26 +85,39 @@ class Seq2SeqCollator:
             tgt_lang=tgt_lang,
             add_prefix_space=add_prefix_space,
         )
-        self._encoder, self._padding, self._batch_size = Seq2SeqEncoder(tokenizer, self._config), padding, batch_size
+        self._encoder = Seq2SeqEncoder(tokenizer, self._config)
+        self._padding = padding
+        self._batch_size = batch_size
         if decoder_start_token_id is None and len(self._encoder.target_frame.tokens) < 2:
             decoder_start_token_id = tokenizer.pad_token_id
         self._special_ids = tokenizer.pad_token_id, decoder_start_token_id
         self._noted: Counter[str] = Counter()
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
+        """Collates one batch.
+
+        Args:
+            rows: A dict for each example.
+
+        Returns:
+            `input_ids` and `attention_mask` of `[batch, source]`, `decoder_input_ids` and `labels` of `[batch,
+            target]`, and `ids` of `[batch]`.
+        """
         if isinstance(rows, Mapping) or not len(rows) or not all(isinstance(row, Mapping) for row in rows):
             raise UserError(f"The collator takes a list of one dict or more, but got {rows!r:.60}.")
         size = len(rows) if self._batch_size is None else self._batch_size
         if len(rows) > size:
             raise UserError(f"The batch has {len(rows)} rows, but batch_size is {size}. Raise it, or leave it out.")
         records = [self._record(row, number) for number, row in enumerate(rows)]
-        examples, filler = [self._encode(record) for record in records], [PADDING] * (size - len(rows))
+        examples = [self._encode(record) for record in records]
+        filler = [PADDING] * (size - len(rows))
         if len(has_target := {bool(example.answers): number for number, example in enumerate(examples)}) > 1:
             raise UserError(f"Row {has_target[False]} has no target, but row {has_target[True]} has. Give all one.")
 
         widths = longest(examples) if self._padding == "longest" else narrowest(self._config.widths, examples)
         sources, targets, _ = pad_rows(examples, [*range(len(rows)), *filler], widths)
-        targets = targets and Padded(targets.tokens[:, 0], targets.lengths[:, 0])
+        if targets is not None:
+            targets = Padded(targets.tokens[:, 0], targets.lengths[:, 0])
         ids = np.array([*map(_id_of, records), *filler], np.int32)
         return _collate(Seq2SeqRows(sources, targets, ids), *self._special_ids)  # type: ignore[arg-type]
 
@@ -116,7 +137,7 @@ class Seq2SeqCollator:
             self._noted[note] += 1
             # At the 1st, 10th, 100th time and so on.
             if str(count := self._noted[note]).rstrip("0") == "1":
-                logger.warning(f"In {count} row{'s' * (count > 1)} so far, {note}.")
+                logger.warning(f"In {count} row{'s' if count > 1 else ''} so far, {note}.")
         return example
 
     def _tokenize_targets(self, texts: Sequence[str]) -> list[Tokens]:
@@ -129,6 +150,6 @@ class Seq2SeqCollator:
 
 
 def _id_of(record: Record) -> int:
-    """Corpora often name their rows with text, which no array on a device can hold."""
+    """The row's `id` if it is an int32, and otherwise its index. Corpora often name their rows with text."""
     id = record.fields.get("id")
     return int(id) if isinstance(id, int | np.integer) and 0 <= id < 2**31 else record.number

@@ -31,7 +31,8 @@ class Seq2SeqEncoder(Encoder):
             raise UserError("The tokenizer has no pad token. Set its pad_token, which is in tokenizer_config.json.")
         super().__init__(tokenizer, config)
         self.limits = {key: getattr(config, key) for key in ("max_source_length", "max_target_length")}
-        self.languages, self._special_ids = language_ids(tokenizer), set(tokenizer.all_special_ids)
+        self.languages = language_ids(tokenizer)
+        self._special_ids = set(tokenizer.all_special_ids)
         self.source_frame, self.target_frame = read_frames(tokenizer, config.src_lang, config.tgt_lang)
         for key, frame in [("max_source_length", self.source_frame), ("max_target_length", self.target_frame)]:
             if (limit := getattr(config, key)) <= len(frame.tokens):
@@ -43,7 +44,15 @@ class Seq2SeqEncoder(Encoder):
             raise UserError("add_prefix_space has no effect with this tokenizer. Leave it out.")
 
     def pair(self, record: Record, *, needs_target: bool = True) -> Draft:
-        """A record in any of its forms. One of text keeps its two texts, against which predictions are scored."""
+        """Drafts a source and its target, from text, a `translation` dict or token ids.
+
+        Args:
+            record: The record, on which findings are noted.
+            needs_target: Whether a record without a target is an error.
+
+        Returns:
+            The draft. An example from text keeps its two texts, against which predictions are scored.
+        """
         if not is_translation(record):
             self.refuse_unread_languages(record)
         if not is_tokenised(record):
@@ -57,6 +66,17 @@ class Seq2SeqEncoder(Encoder):
         return Draft([], lambda _: self._example(record, parts))
 
     def texts(self, record: Record, source: str, *targets: str) -> Draft:
+        """Drafts a source with any number of targets.
+
+        Args:
+            record: The record, on which findings are noted.
+            source: The source, without the prefix.
+            targets: The targets.
+
+        Returns:
+            The draft.
+        """
+
         def finish(tokens: Sequence[Tokens]) -> Example:
             if not all(text.ids for text in tokens):
                 raise Dropped("a text has no tokens")
@@ -65,10 +85,11 @@ class Seq2SeqEncoder(Encoder):
             frames = [self.source_frame, *[self.target_frame] * len(targets)]
             return self._example(record, [(frame, text.ids) for frame, text in zip(frames, tokens, strict=True)])
 
-        space = " " * self.config.add_prefix_space
+        space = " " if self.config.add_prefix_space else ""
         return Draft([space + text.removeprefix(space) for text in (self.config.prefix + source, *targets)], finish)
 
     def refuse_unread_languages(self, record: Record) -> None:
+        """Refuses `src_lang` and `tgt_lang` for a record of plain text, if the tokenizer has no use for them either."""
         if not self.languages and (unread := self.config.changed("src_lang", "tgt_lang")):
             raise UserError(
                 f"{record.place} has no translation dict and the tokenizer no language tokens, so {unread[0]} has no "

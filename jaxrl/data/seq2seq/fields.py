@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+from jaxtyping import Int
 
+from jaxrl.data.config import Seq2SeqKeys
 from jaxrl.data.records.record import Dropped, Record
-from jaxrl.data.seq2seq.config import Seq2SeqKeys
 from jaxrl.errors import suggest
 from jaxrl.ops.masking import IGNORE
 
@@ -14,10 +15,12 @@ TRANSLATION = "translation"
 
 
 def is_tokenised(record: Record) -> bool:
+    """Whether the record has token ids and no text."""
     return "input_ids" in record.fields and not (record.has("source") or record.has(TRANSLATION))
 
 
 def is_translation(record: Record) -> bool:
+    """Whether its texts are in a `translation` dict, by language."""
     return isinstance(record.fields.get(TRANSLATION), Mapping) and not record.has("source")
 
 
@@ -39,6 +42,7 @@ def read_texts(record: Record, keys: Seq2SeqKeys, *, needs_target: bool = True) 
 
 
 def plain_text(record: Record, name: str) -> str:
+    """Takes a field that must be text. An empty one drops the record."""
     text = record.content(name)
     if not isinstance(text, str):
         raise record.error(name, "an encoder-decoder reads plain text, not messages. Write it as one string.")
@@ -66,7 +70,7 @@ def read_tokens(record: Record, *, needs_target: bool = True) -> list[list[int]]
     return [ids.tolist() for ids in rows.values()]
 
 
-def _integers(record: Record, name: str) -> np.ndarray:
+def _integers(record: Record, name: str) -> Int[np.ndarray, " tokens"]:
     if name not in record.fields:
         raise record.error(name, "it is missing. A row that is already tokenised needs input_ids and labels.")
     if (value := record.take(name)) is None:
@@ -81,7 +85,7 @@ def _integers(record: Record, name: str) -> np.ndarray:
 
 
 def _language_key(record: Record, texts: Mapping[str, object], key: str, code: str | None) -> str:
-    """mBART's `en_XX` also finds `en`."""
+    """The key of `texts` for a language's code. mBART's `en_XX` also finds `en`."""
     if code is None:
         raise record.error(TRANSLATION, f"{key} must say which of {list(texts)} to take. Set it.")
     for name in (code, code.partition("_")[0]):

@@ -10,13 +10,17 @@ if TYPE_CHECKING:
 
 
 class Frame(NamedTuple):
-    """T5 has `X eos`, BART `bos X eos`, mBART-25 `X eos language` and mBART-50 `language X eos`."""
+    """The special tokens before and after a text.
+
+    T5 has `X eos`, BART `bos X eos`, mBART-25 `X eos language` and mBART-50 `language X eos`.
+    """
 
     opening: list[int]
     closing: list[int]
 
     @property
     def tokens(self) -> list[int]:
+        """All of them."""
         return self.opening + self.closing
 
 
@@ -47,5 +51,5 @@ def read_frames(
 def _probe(tokenizer: "PreTrainedTokenizerBase", side: str) -> Frame:
     text: dict[str, Any] = {side: "a"}
     bare, whole = (tokenizer(**text, add_special_tokens=adds)["input_ids"] for adds in (False, True))
-    start = next(place for place in range(len(whole) + 1) if whole[place : place + len(bare)] == bare)
+    start = next(position for position in range(len(whole) + 1) if whole[position : position + len(bare)] == bare)
     return Frame(whole[:start], whole[start + len(bare) :])

@@ -6,11 +6,12 @@ import numpy as np
 
 from jaxrl.collate.rows import PADDING
 from jaxrl.collate.seq2seq import Padded, Seq2SeqRows
+from jaxrl.data.config import Widths
 from jaxrl.data.example import Example, Ids
-from jaxrl.data.seq2seq.config import Widths
 
 
 def longest(examples: Sequence[Example]) -> Widths:
+    """The lengths of the longest source and of the longest target."""
     targets = [len(answer) for example in examples for answer in example.answers]
     return Widths(max(len(example.prompt) for example in examples), max(targets, default=0))
 
@@ -27,6 +28,7 @@ def widest_first(buckets: Sequence[Widths], examples: Sequence[Example]) -> list
 
 
 def pad_tokens(rows: Sequence[Ids], width: int) -> Padded:
+    """Sequences padded on the right with zeros to `width`, with their lengths."""
     tokens = np.zeros((len(rows), width), np.int32)
     for row, ids in zip(tokens, rows, strict=True):
         row[: len(ids)] = ids
@@ -34,7 +36,16 @@ def pad_tokens(rows: Sequence[Ids], width: int) -> Padded:
 
 
 def pad_rows(examples: Sequence[Example], numbers: Sequence[int], widths: Widths) -> Seq2SeqRows:
-    """A row for each of `numbers`, where `PADDING` stands for filler. Targets are `[rows, answers, width]`."""
+    """Lays examples into rows, one to a row.
+
+    Args:
+        examples: All examples of the batch.
+        numbers: The example of each row, where `PADDING` stands for filler.
+        widths: The widths to pad to.
+
+    Returns:
+        Sources of `[rows, width]`, targets of `[rows, answers, width]`, and `numbers`.
+    """
     nothing, answers = np.zeros(0, np.int32), len(examples[0].answers)
     chosen = [Example(nothing, (nothing,) * answers) if number == PADDING else examples[number] for number in numbers]
     tokens, lengths = pad_tokens([answer for example in chosen for answer in example.answers], widths.target)

@@ -20,7 +20,17 @@ __all__ = ["BadRow", "Sides", "Source", "implied_eval", "open_rows", "open_sourc
 def open_sources(
     config: SourceConfig, role: str = "train", names: Collection[str] = FIELDS, languages: Sides | None = None
 ) -> list[Source]:
-    """A source for each file of one entry of `data.train` or `data.eval`. `names` identify a table's header."""
+    """Opens one entry of `data.train` or `data.eval`, without reading its records.
+
+    Args:
+        config: The entry.
+        role: `train` or `eval`, which chooses a split if the entry names none.
+        names: The column names by which a table's header is recognised.
+        languages: The endings of line-aligned files, such as `en` and `de`.
+
+    Returns:
+        A source for each file, or one for a named dataset.
+    """
     if config.path.startswith("tfds:"):
         return [tfds_source(config, role)]
     if config.path.startswith("hf:") and not config.path.startswith("hf://"):
@@ -36,14 +46,30 @@ def open_sources(
 
 
 def open_rows(rows: Iterable[Mapping[str, Any]], role: str = "train") -> Source:
-    """Rows given from Python."""
+    """Wraps rows that are given from Python.
+
+    Args:
+        rows: Dicts, or a `datasets.Dataset`.
+        role: `train` or `eval`, for messages.
+
+    Returns:
+        Their source, which is never cached.
+    """
     if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
         raise UserError(f"{role}_data must be a sequence of dicts. To read a file, set data.{role}.")
     return Source(f"{role}_data", "row", lambda: dataset_rows(rows))
 
 
 def implied_eval(train: Iterable[SourceConfig], languages: Sides | None) -> list[SourceConfig]:
-    """The folders of line-aligned files that bring their own validation data, such as `val.source`."""
+    """Finds the folders of line-aligned files that bring their own validation data, such as `val.source`.
+
+    Args:
+        train: The entries of `data.train`.
+        languages: The endings of line-aligned files, beside `source` and `target`.
+
+    Returns:
+        An entry for `data.eval` for each such folder.
+    """
     found = []
     for source in train:
         if not source.split and not source.path.startswith(("tfds:", "hf:")):

@@ -1,7 +1,7 @@
 """What every reader gives: numbered rows, within limits that real data never reaches."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -22,11 +22,19 @@ class Broken(NamedTuple):
     """Where the fault lies, if the row comes from several files."""
 
 
-Rows = Iterator[tuple[int, Any]]
-"""Each row's number, with its fields or with `Broken`."""
+class Remark(NamedTuple):
+    """Something about a whole file that its reader passed over or had to decide."""
+
+    text: str
+
+
+NumberedRows = Iterator[tuple[int, Any]]
+"""Each row's number, with its fields or with `Broken`. A `Remark` may stand between the rows."""
 
 
 class BadRow(NamedTuple):
+    """A malformed row, with the whole message about it."""
+
     number: int
     message: str
 
@@ -42,17 +50,25 @@ class Source:
     fingerprint: Callable[[], str | None] = lambda: None
     """Identifies the contents, if they can be found again in a later run."""
     folder: epath.Path | None = None
-    remarks: list[str] = field(default_factory=list)
-    """What the reader passed over or had to decide. It adds to these as it goes."""
+    remarks: tuple[str, ...] = ()
+    """Those that are known before it is read."""
     file_digests: Callable[[], list[str]] | None = None
     """The SHA-256 of each file, for a source that is the user's own files and nothing else."""
 
     def place(self, number: int) -> str:
+        """Such as `train.jsonl line 212`."""
         return f"{self.name} {self.unit} {number}"
 
     def __iter__(self) -> Iterator[Record | BadRow]:
+        return (item for item in self.with_remarks() if not isinstance(item, Remark))
+
+    def with_remarks(self) -> Iterator[Record | BadRow | Remark]:
+        """Reads the source: its records and malformed rows in order, and what is to be said about it as a whole."""
+        yield from map(Remark, self.remarks)
         for number, fields in self.rows():
-            if isinstance(fields, Broken):
+            if isinstance(fields, Remark):
+                yield fields
+            elif isinstance(fields, Broken):
                 yield BadRow(number, f"{fields.file or self.name} {self.unit} {number}: {fields.problem}")
             elif problem := beyond_limits(fields):
                 yield BadRow(number, f"{self.place(number)}: {problem}")

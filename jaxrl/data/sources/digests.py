@@ -5,22 +5,30 @@ import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import msgpack
 import numpy as np
 
-from jaxrl.data.sources.base import Rows, Source, beyond_limits
+from jaxrl.data.sources.base import NumberedRows, Source, beyond_limits
 
 
-def hashed_into(digest: Any, source: Source) -> Source:
+@runtime_checkable
+class Hasher(Protocol):
+    """One of hashlib's objects."""
+
+    def update(self, contents: bytes, /) -> None:
+        """Adds `contents` to what is hashed."""
+
+
+def hashed_into(digest: Hasher, source: Source) -> Source:
     """`source`, which adds its contents to hashlib's `digest` when it is read.
 
     Files count by their bytes. Rows from Python and named datasets count by their values, since the files in
     which a library keeps them change with its version.
     """
 
-    def rows() -> Rows:
+    def rows() -> NumberedRows:
         if source.file_digests:
             digest.update("".join(source.file_digests()).encode())
             yield from source.rows()

@@ -25,7 +25,7 @@ _HEAD_BYTES = 2**16
 _BAD_BYTE = "\udcff"
 _NOT_TEXT = re.compile(f"[\0{_BAD_BYTE}]")
 
-# A bad byte is marked until its line is known. Python's own `surrogateescape` cannot do that in UTF-16.
+# A bad byte is only marked, so that `File.check` can refuse it by its line. `surrogateescape` cannot do that in UTF-16.
 codecs.register_error("jaxrl.mark", lambda error: (_BAD_BYTE, error.end))
 
 
@@ -37,6 +37,8 @@ def _sha256(file: Any) -> str:
 
 
 class File:
+    """A local file, a pipe or an object in a bucket, which can be read any number of times."""
+
     def __init__(self, path: epath.Path, name: str) -> None:
         """`name` is the path as the user wrote it."""
         self.path, self.name = path, name
@@ -77,6 +79,7 @@ class File:
             yield stack.enter_context(gzip.GzipFile(fileobj=file)) if is_zipped else file
 
     def fingerprint(self) -> str | None:
+        """The SHA-256 of the bytes as they are stored, or None for a pipe."""
         return None if self._spooled else self._stored_digest
 
     def digest(self) -> str:
@@ -91,22 +94,23 @@ class File:
 
     @cached_property
     def head(self) -> bytes:
+        """The first bytes, unzipped."""
         with self.open() as file:
             return file.read(_HEAD_BYTES)
 
     @cached_property
     def opening(self) -> str:
-        """The start of the text."""
-        return self.head.decode(self._encoding, "replace")
-
-    @property
-    def _encoding(self) -> str:
-        return json.detect_encoding(self.head[:4])
+        """The start of the text, with its own line ends."""
+        return self._decoded(io.BytesIO(self.head), newline="").read()
 
     @contextmanager
     def text(self, newline: str | None = None) -> Iterator[IO[str]]:
-        with self.open() as file, io.TextIOWrapper(file, self._encoding, "jaxrl.mark", newline) as text:
+        """Opens the contents as text in UTF-8, UTF-16 or UTF-32. `newline` is that of Python's `open`."""
+        with self.open() as file, self._decoded(file, newline) as text:
             yield text
+
+    def _decoded(self, contents: IO[bytes], newline: str | None) -> IO[str]:
+        return io.TextIOWrapper(contents, json.detect_encoding(self.head), "jaxrl.mark", newline)
 
     def lines(self) -> Iterator[tuple[int, str | Broken]]:
         """Each line without its end. A stray carriage return ends none, unless the file has no other line ends."""
@@ -122,8 +126,9 @@ class File:
                     yield number, self.check(line) or line.strip("\n").rstrip("\r").lstrip("\ufeff")
 
     def check(self, text: str) -> Broken | None:
+        """What is wrong with a piece of the text, if it has a NUL or a byte that could not be decoded."""
         if not _NOT_TEXT.search(text):
             return None
         if _BAD_BYTE not in text:
             return Broken("this holds a NUL character. Remove it, or if the file is in UTF-16, save it as UTF-8.")
-        return Broken(f"this is not {self._encoding[:6].upper().rstrip('-')} text. Save the file as UTF-8.")
+        return Broken("this is not UTF-8, UTF-16 or UTF-32 text. Save the file as UTF-8.")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from jaxrl.data.sources.base import Rows, Source
+from jaxrl.data.sources.base import NumberedRows, Source
 from jaxrl.data.sources.config import SourceConfig
 from jaxrl.data.sources.outages import raise_if_outage
 from jaxrl.data.sources.readers.floats import with_short_floats
@@ -14,6 +14,7 @@ from jaxrl.storage import locate, reading
 
 
 def hub_source(config: SourceConfig, role: str) -> Source:
+    """Opens a split of `hf:NAME`, or of a folder that `save_to_disk` wrote. `role` is `train` or `eval`."""
     try:
         import datasets
     except ImportError as error:
@@ -46,7 +47,7 @@ def hub_source(config: SourceConfig, role: str) -> Source:
     return Source(name, "row", lambda: dataset_rows(dataset), lambda: dataset._fingerprint)
 
 
-def dataset_rows(rows: Iterable[Any]) -> Rows:
+def dataset_rows(rows: Iterable[Any]) -> NumberedRows:
     """The rows of a `datasets.Dataset`, or of any other iterable."""
     schema = getattr(getattr(rows, "features", None), "arrow_schema", ())
     return enumerate(with_short_floats(rows, schema))

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 
 from jaxrl.errors import TransientError
 
-# httpx's and requests' own, by name: which of these libraries is installed depends on huggingface_hub's version.
-_NO_ANSWER = {"TransportError", "ConnectionError", "Timeout", "RetryError", "ChunkedEncodingError"}
-# TFDS gives a status only in its message.
+# TFDS has one type for every failed download, and gives the status only in its message.
 _STATUS_IN_TEXT = re.compile(r"HTTP code: (\d{3})")
 
 
@@ -19,7 +17,7 @@ def raise_if_outage(error: BaseException, dataset: str) -> None:
             if status < 500 and status not in (408, 429):
                 return
             problem = f"the server answers {status}"
-        elif isinstance(cause, TimeoutError | socket.gaierror) or _NO_ANSWER & {x.__name__ for x in type(cause).mro()}:
+        elif _is_unanswered(cause):
             problem = "the server is down or out of reach"
         else:
             continue
@@ -35,7 +33,20 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
+def _is_unanswered(error: BaseException) -> bool:
+    """Whether no answer came. The hub is reached through httpx, and TFDS's downloads go through requests."""
+    from google.auth.exceptions import TransportError
+    from huggingface_hub.utils import httpx
+    from requests import exceptions
+
+    of_requests = exceptions.ConnectionError, exceptions.Timeout, exceptions.RetryError, exceptions.ChunkedEncodingError
+    of_python = ConnectionError, TimeoutError, socket.gaierror
+    return isinstance(error, (*of_python, *of_requests, httpx.TransportError, TransportError))
+
+
 def _status(error: BaseException) -> int | None:
-    if written := _STATUS_IN_TEXT.search(str(error)):
-        return int(written[1])
-    return getattr(getattr(error, "response", None), "status_code", None)
+    """The HTTP status with which a server refused, if that is what `error` is."""
+    if response_status := getattr(getattr(error, "response", None), "status_code", None):
+        return response_status
+    written = _STATUS_IN_TEXT.search(str(error))
+    return int(written[1]) if written else None

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
 from jaxrl.data.sources.base import Source
 from jaxrl.data.sources.file import File
@@ -25,7 +26,18 @@ _NAMES_SHOWN = 8
 def file_sources(
     name: str, role: str, split: str | None, names: Collection[str], languages: Sides | None
 ) -> list[Source]:
-    """`role` is `train` or `eval`. `names` are those by which a table's header is recognised."""
+    """Opens the files that a path, a glob or a folder names.
+
+    Args:
+        name: The path as the user wrote it.
+        role: `train` or `eval`.
+        split: The part of a folder to read. By default `role` decides.
+        names: The column names by which a table's header is recognised.
+        languages: The endings of line-aligned files.
+
+    Returns:
+        A source for each file or pair of line-aligned files, in the order of their names.
+    """
     path = locate(name)
     if path.is_dir():
         return _folder_sources(File(path, name), role, split, names, languages)
@@ -82,14 +94,13 @@ def _folder_sources(
     if not all(map(is_in_a_language, chosen)):
         unread += filter(is_in_a_language, chosen)
         chosen = [file for file in chosen if not is_in_a_language(file)]
-    sources = _sources(chosen, names, languages)
+    remarks = []
     if of_no_split:
-        sources[0].remarks.append(
-            f"these files beside it are named for no split, and are not read: {_list(of_no_split)}"
-        )
+        remarks.append(f"these files beside it are named for no split, and are not read: {_list(of_no_split)}")
     if unread:
-        sources[0].remarks.append(f"these files beside it may hold data, but are not read: {_list(unread)}")
-    return sources
+        remarks.append(f"these files beside it may hold data, but are not read: {_list(unread)}")
+    first, *others = _sources(chosen, names, languages)
+    return [replace(first, remarks=tuple(remarks)), *others]
 
 
 def _list(files: list[File]) -> str:

@@ -17,7 +17,7 @@ class Sides:
 
     @classmethod
     def of_languages(cls, source: str | None, target: str | None) -> "Sides | None":
-        """mBART's `en_XX` also finds `en`."""
+        """The endings for two languages' codes, or None unless they are two. mBART's `en_XX` also finds `en`."""
         if not source or not target or source == target:
             return None
         return cls((source, source.partition("_")[0]), (target, target.partition("_")[0]))
@@ -44,6 +44,7 @@ class Sides:
         return [side(self.source), side(self.target)]
 
     def record(self, source: str, target: str) -> dict[str, Any]:
+        """The fields of one pair of lines."""
         if self == SOURCE_AND_TARGET:
             return {"source": source, "target": target}
         return {"translation": {self.source[0]: source, self.target[0]: target}}

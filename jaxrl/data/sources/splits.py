@@ -9,6 +9,7 @@ SPLIT_NAMES = frozenset(name for names in _PREFERRED.values() for name in names)
 
 
 def choose_split(dataset: str, role: str, splits: Collection[str]) -> str:
+    """The first of the usual names for `role` that is among the dataset's `splits`."""
     if split := next((name for name in _PREFERRED[role] if name in splits), None):
         return split
     raise UserError(

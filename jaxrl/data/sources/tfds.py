@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.data.sources.base import Broken, Rows, Source
+from jaxrl.data.sources.base import Broken, NumberedRows, Source
 from jaxrl.data.sources.config import SourceConfig
 from jaxrl.data.sources.file import File
 from jaxrl.data.sources.outages import raise_if_outage
@@ -24,6 +24,7 @@ _RECORDS_AT_ONCE = 64
 
 
 def import_tfds() -> Any:
+    """Imports TFDS, with its bucket switched off."""
     import tensorflow_datasets as tfds
 
     # Otherwise merely naming a dataset asks gs://tfds-data about it. There is no public switch.
@@ -92,7 +93,7 @@ def _file(shard: Any) -> File:
     return File(locate(shard.filename), shard.filename)
 
 
-def _rows(info: Any, shards: list[Any]) -> Rows:
+def _rows(info: Any, shards: list[Any]) -> NumberedRows:
     tfds = import_tfds()
     parser = tfds.core.example_parser.ExampleParserNp(info.features.get_serialized_info())
     # In WMT and its like, the languages are the record's own fields.

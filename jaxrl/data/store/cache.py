@@ -20,13 +20,22 @@ _KEPT_UNUSED_FOR = {"*.examples": 30 * _DAY, "*.partial": _DAY}
 
 
 def uncached(write: Callable[[StoreWriter], Store]) -> Store:
-    """A store that lasts as long as the process."""
+    """Has `write` make a store in a temporary file, which lasts as long as the process."""
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
         return write(StoreWriter(file))
 
 
 def cached(folder: Path, key: str, write: Callable[[StoreWriter], Store]) -> Store:
-    """The store of that key, which `write` makes if there is none or it is damaged."""
+    """Opens a cached store, or makes it if it is missing or damaged.
+
+    Args:
+        folder: The cache.
+        key: The digest of all that the examples follow from.
+        write: Fills a writer with the examples, and finishes it.
+
+    Returns:
+        The store.
+    """
     path = folder / f"{key}.examples"
     with suppress(OSError), path.open("rb") as stored:
         if is_intact(stored):

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self, overload
 
 import numpy as np
 from jaxtyping import Int, Shaped
@@ -21,25 +21,35 @@ class Examples(Sequence[Example]):
 
     def __init__(self, count: int, make: Callable[[int], Example], digests: bytes) -> None:
         """`digests` identify the items, so that none has to be made for that."""
-        self._range, self._make, self.digests = range(count), make, digests
+        self._range = range(count)
+        self._make = make
+        self.digests = digests
 
     def __len__(self) -> int:
         return len(self._range)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+
+    def __getitem__(self, index: int | slice | np.integer) -> Example | list[Example]:
         at = self._range[index]
         return [self._make(each) for each in at] if isinstance(at, range) else self._make(at)
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """The examples of one split, with what is known of each without decoding it."""
+
     examples: Examples
     files: PerExample
     """Which of `report.files` each example comes from."""
     numbers: PerExample
     """Its line or row there."""
     sizes: PerExample
-    """The room that it needs in a row."""
+    """The tokens that it takes up in a packed row."""
     lengths: PerExample
     """Its tokens, with the prompt counted once."""
     prompt_lengths: PerExample
@@ -60,7 +70,15 @@ class Dataset:
         return self.report.files[self.files[index]].place(self.numbers[index])
 
     def with_extra(self, name: str, values: Shaped[np.ndarray, "examples ..."]) -> Self:
-        """The dataset with one more entry in each example's `extras`. Its digest stays the same."""
+        """Adds an entry to each example's `extras`, in memory.
+
+        Args:
+            name: Its key.
+            values: Its value for each example, in their order.
+
+        Returns:
+            The new dataset, which has the same digest.
+        """
         if len(values) != len(self.examples):
             raise ValueError(f"{name} has {len(values)} values for {len(self.examples)} examples.")
 
@@ -88,11 +106,12 @@ class Pool:
         first_files = np.cumsum([0, *(len(store.files) for store in stores[:-1])])
         self.files = self.column("file") + np.repeat(first_files, np.diff(self._starts))
 
-    def column(self, name: str) -> np.ndarray:
+    def column(self, name: str) -> Shaped[np.ndarray, " examples"]:
         """One entry of the stores' index for each example."""
         return np.concatenate([store.column(name) for store in self._stores])
 
     def draw(self, drawn: PerExample, report: Report) -> Dataset:
+        """The dataset of the examples with these numbers, in that order. A number may be repeated."""
         stores, starts = self._stores, self._starts
 
         def make(index: int) -> Example:

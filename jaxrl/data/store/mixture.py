@@ -33,10 +33,22 @@ class Component:
 def combine(
     parts: Sequence[Component], eval_fraction: float | None = None, seed: int = 0, is_running_text: bool = False
 ) -> tuple[Dataset, Dataset | None]:
-    """The dataset, and what is held out of it. That comes first, so no repeat of an example lands on both sides."""
+    """Joins sources into a dataset. The held-out part is taken first, so no repeat of an example is on both sides.
+
+    Args:
+        parts: The sources. With weights they are mixed, and otherwise they follow each other.
+        eval_fraction: The share to hold out, if any.
+        seed: What the choice of examples follows from.
+        is_running_text: Whether examples must keep their order. Each source's end is then held out.
+
+    Returns:
+        The dataset, and the held-out one or None.
+    """
     pool = Pool([part.store for part in parts], _source_digest(parts))
     name = " + ".join(part.name for part in parts)
-    report, members, held_out = Report.of(name, pool.reports), pool.parts, None
+    report = Report.of(name, pool.reports)
+    members = pool.parts
+    held_out = None
     if eval_fraction:
         if is_running_text:
             is_held = np.concatenate([hold_out_end(part.store.column("size"), eval_fraction) for part in parts])

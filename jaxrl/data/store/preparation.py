@@ -14,7 +14,7 @@ from jaxrl.data.records.pairs import read_pair
 from jaxrl.data.records.record import IMAGE_FIELDS, Dropped, NoRoom, Record
 from jaxrl.data.records.shapes import Shape, reshape
 from jaxrl.data.records.turns import role_of, words_of
-from jaxrl.data.sources.base import BadRow, Source
+from jaxrl.data.sources.base import BadRow, Remark, Source
 from jaxrl.data.store.report import DROPPED, SKIPPED, FileReport
 from jaxrl.data.store.selection import key_of
 from jaxrl.data.store.store import Store, StoreWriter
@@ -56,6 +56,16 @@ class Preparation:
     skip_bad_rows: bool
 
     def write(self, sources: Sequence[Source], renaming: Renaming, writer: StoreWriter) -> Store:
+        """Reads, encodes and stores all records of some sources.
+
+        Args:
+            sources: The files of one entry of `data.train` or `data.eval`.
+            renaming: What `data.columns` says for that entry.
+            writer: A writer to which nothing has been added.
+
+        Returns:
+            The finished store, with a report on each source.
+        """
         reports = [FileReport(source.name, source.unit) for source in sources]
         columns: dict[str, None] = {}
         news = time.monotonic() + _SECONDS_BETWEEN_NEWS
@@ -75,7 +85,8 @@ class Preparation:
                 if time.monotonic() > news:
                     logger.info(f"Tokenising {record.place}.")
                     news += _SECONDS_BETWEEN_NEWS
-            report.shapes, report.unused_fields, report.remarks = list(shapes), sorted(unused), list(source.remarks)
+            report.shapes = list(shapes)
+            report.unused_fields = sorted(unused)
         if problem := renaming.absent():
             raise UserError(f"{sources[0].name}: {problem}")
         return writer.finish(reports, [source.folder for source in sources], list(columns))
@@ -83,7 +94,14 @@ class Preparation:
     def _examples(
         self, source: Source, renaming: Renaming, report: FileReport, writer: StoreWriter
     ) -> Iterator[tuple[Record, Shape, list[Example]]]:
-        for batch, tokens in self._tokenised(_in_batches(self._draft(row, renaming, writer) for row in source)):
+        def drafts() -> Iterator[_Drafted | _Lost]:
+            for item in source.with_remarks():
+                if isinstance(item, Remark):
+                    report.remarks.append(item.text)
+                else:
+                    yield self._draft(item, renaming, writer)
+
+        for batch, tokens in self._tokenised(_in_batches(drafts())):
             report.read += len(batch)
             for item in batch:
                 if isinstance(item, _Lost):
@@ -125,11 +143,11 @@ class Preparation:
         if isinstance(row, BadRow):
             return _Lost(row.number, UserError(row.message))
         try:
-            shape = reshape(row, renaming, self.kind, bool(self.encoder.tokenizer.chat_template))
+            record, shape = reshape(row, renaming, self.kind, bool(self.encoder.tokenizer.chat_template))
             # Even if this record is dropped, the outcome depends on files that may change.
-            if any(map(row.has, IMAGE_FIELDS)):
+            if any(map(record.has, IMAGE_FIELDS)):
                 writer.forbid_reuse()
-            return _Drafted(row, shape, self.encode(row, self.encoder))
+            return _Drafted(record, shape, self.encode(record, self.encoder))
         except (Dropped, UserError) as cause:
             return _Lost(row.number, cause)
 

@@ -10,10 +10,13 @@ _SHOWN = 8
 
 
 def is_kept(reason: str) -> bool:
+    """Whether a record with this finding is still trained on."""
     return reason != SKIPPED and not reason.startswith(DROPPED)
 
 
 class Finding(NamedTuple):
+    """One thing that is reported about one record."""
+
     file: str
     unit: str
     number: int
@@ -26,6 +29,8 @@ class Finding(NamedTuple):
 
 @dataclass
 class FileReport:
+    """What happened to the records of one source."""
+
     source: str
     unit: str
     """What the numbers count: lines from 1, or rows from 0."""
@@ -41,6 +46,7 @@ class FileReport:
     """About the file as a whole, such as a title above its header."""
 
     def place(self, number: int) -> str:
+        """Such as `train.jsonl line 212`."""
         return f"{self.source} {self.unit} {number}"
 
     def divide(self, held_out: Collection[int]) -> tuple[Self, Self]:
@@ -59,6 +65,8 @@ class FileReport:
 
 @dataclass(frozen=True)
 class Report:
+    """What happened to the records of one dataset."""
+
     source: str
     read: int
     kept: int
@@ -68,14 +76,17 @@ class Report:
 
     @classmethod
     def of(cls, source: str, files: list[FileReport]) -> Self:
+        """Sums up the reports of its files, under the name `source`."""
         return cls(source, sum(file.read for file in files), sum(file.kept for file in files), files)
 
     @property
     def shapes(self) -> list[str]:
+        """Each shape that a record had, in the order in which they first appear."""
         return list(dict.fromkeys(shape for file in self.files for shape in file.shapes))
 
     @property
     def unused_fields(self) -> list[str]:
+        """The fields that some record has and nothing reads."""
         return sorted({name for file in self.files for name in file.unused_fields})
 
     @property
@@ -95,11 +106,13 @@ class Report:
                 yield Finding(file.source, file.unit, number, reason, is_kept(reason), errors.get(number, ""))
 
     def summary(self) -> Iterator[str]:
+        """Lines that say how much was read, as what, and how it is mixed."""
         yield f"{self.source}: {self.kept} of {self.read} records, read as {'; '.join(self.shapes)}."
         for source, examples, drawn in self.mixture:
             yield f"{source} gives {drawn} examples to an epoch: each of its {examples}, {drawn / examples:.3g} times."
 
     def warnings(self) -> Iterator[str]:
+        """A line for each kind of finding, and for the first few skipped records and remarks."""
         for reason, numbers in self.findings.items():
             yield f"{self.source}: {len(numbers)} of {self.read} records: {reason} ({self._places(reason)})."
         yield from [error for file in self.files for error in file.errors[:_SHOWN]][:_SHOWN]

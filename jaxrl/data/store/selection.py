@@ -12,6 +12,7 @@ _MOST_REPEATS = 1000
 
 
 def key_of(contents: bytes) -> int:
+    """A 64-bit hash that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(contents, digest_size=8).digest(), "little")
 
 
@@ -22,7 +23,15 @@ def _ranks(keys: UInt64[np.ndarray, " keys"], seed: int) -> UInt64[np.ndarray, "
 
 
 def shuffle_groups(groups: Int[np.ndarray, " examples"], seed: int) -> Int[np.ndarray, " examples"]:
-    """An order in which each group, numbered from 0, moves as a whole."""
+    """Shuffles groups of examples, each as a whole.
+
+    Args:
+        groups: Each example's group, numbered from 0.
+        seed: What the order follows from.
+
+    Returns:
+        The indices of the examples in their new order.
+    """
     return np.argsort(_ranks(np.arange(groups.max() + 1, dtype=np.uint64), seed)[groups], kind="stable")
 
 

@@ -136,7 +136,15 @@ class StoreWriter:
         self._image_digest = hashlib.sha256()
 
     def add(self, example: Example, file: int, number: int, size: int, prompt_key: int) -> None:
-        """Appends an example from record `number` of the source `file`, which needs `size` tokens of a row."""
+        """Appends an example.
+
+        Args:
+            example: The example.
+            file: Which source it comes from.
+            number: Its record's line or row there.
+            size: The tokens that it takes up in a packed row.
+            prompt_key: Equal for examples that must be held out together.
+        """
         try:
             extras, details = _encode_details(example)
         except (TypeError, ValueError):
@@ -161,14 +169,23 @@ class StoreWriter:
         self.is_reusable = False
 
     def finish(self, files: list[FileReport], folders: list[epath.Path | None], columns: list[str]) -> Store:
-        """Ends the file with each source's report and folder and the names of the records' fields, and opens it."""
+        """Ends the file, and opens it.
+
+        Args:
+            files: The report on each source.
+            folders: The folder of each source.
+            columns: The name of every field that any record has.
+
+        Returns:
+            The store of all that was added.
+        """
         self._write_batch()
         self._contents.close()
         contents_end = self._file.tell()
         index_start = contents_end + self._file.write(bytes(-contents_end % _ALIGNMENT))
         summary = {
             "files": [dataclasses.asdict(report) for report in files],
-            "folders": [folder and str(folder) for folder in folders],
+            "folders": [str(folder) if folder else None for folder in folders],
             "columns": columns,
             "source_digest": hashlib.sha256(self.source_digest.digest() + self._image_digest.digest()).hexdigest(),
         }

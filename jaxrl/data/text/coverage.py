@@ -37,11 +37,11 @@ def missing(message: Message, text: str) -> set[Piece]:
         lost.add("text" if _find(texts, text, 0) is None else "reasoning")
     if after_reasoning is None:
         lost.add("reasoning")
-    place: int | None = 0
+    name_end: int | None = 0
     for call in message.get("tool_calls", ()):
         # Arguments are looked for one by one, since some templates sort them.
-        place = _find([call["function"]["name"]], text, place or 0)
-        if place is None or any(_find([leaf], text, 0) is None for leaf in _leaves(call["function"]["arguments"])):
+        name_end = _find([call["function"]["name"]], text, name_end or 0)
+        if name_end is None or any(_find([leaf], text, 0) is None for leaf in _leaves(call["function"]["arguments"])):
             lost.add("calls")
     return lost
 
@@ -90,6 +90,7 @@ def note_unread_keys(template: Template, messages: Messages) -> None:
 
 
 def left_out(template: Template, what: str) -> UserError:
+    """The error for a chat template that does not write `what`."""
     return UserError(
         f"{template.record.place}: the chat template leaves out {what}. "
         "Remove them, or set model.chat_template_path to a template that writes them."
@@ -106,7 +107,7 @@ def _require_tools(template: Template, prompt: Messages, tools: list[Any]) -> No
 
 
 def _skipped_turns(template: Template, messages: Messages, scored: Collection[int]) -> set[int]:
-    """The turns for which the template has no place. Searching cannot tell: a short text may stand elsewhere too."""
+    """The turns that the template does not write. Searching cannot tell: a short text may stand elsewhere too."""
     roles = tuple("call" if "tool_calls" in message else message["role"] for message in messages)
     # Each turn is read in the prompt of the next scored one.
     bounds = itertools.pairwise([-1, *sorted({*scored, len(messages)})])

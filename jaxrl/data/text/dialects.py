@@ -36,7 +36,7 @@ _RESULT = {"role": "tool", "content": "OUTCOME", "name": "NAME", "tool_call_id":
 
 
 class TemplateFailure(Exception):
-    """The message says what went wrong and what to do, as a sentence about the chat template."""
+    """A chat template that raised an error. The message says what went wrong and what to do."""
 
 
 class _CallStyle(NamedTuple):
@@ -46,10 +46,17 @@ class _CallStyle(NamedTuple):
 
 
 class Dialect:
-    def __init__(self, source: str, variables: Mapping[str, Any], typed: bool | None, placeholder: str) -> None:
-        """A `typed` template takes each message's content as a list of parts. Another gets an image's `placeholder`.
+    """Renders messages with one chat template, after respelling them as that template wants them."""
 
-        `variables` go to every rendering. With `typed` as None, it is true only if plain content is not written.
+    def __init__(self, source: str, variables: Mapping[str, Any], typed: bool | None, placeholder: str) -> None:
+        """Tries the template, to learn its habits.
+
+        Args:
+            source: The template, in Jinja.
+            variables: What goes to every rendering.
+            typed: Whether it takes a message's content as a list of parts. With None, it does only if it does not
+                write plain content.
+            placeholder: The text for an image, if it does not take parts.
         """
         self._source, self._placeholder = source, placeholder
         self.has_generation_marks = bool(re.search(r"{%-?\s*generation\s*-?%}", source))
@@ -67,6 +74,7 @@ class Dialect:
         self._stray_header = self._find_stray_header()
 
     def render(self, messages: Messages, options: Mapping[str, Any], *, as_prompt: bool = False) -> str:
+        """The messages as text. As a prompt, it ends with the assistant's header. Raises `TemplateFailure`."""
         text, _ = self._apply([self._spelt(x) for x in messages], {**options, "add_generation_prompt": as_prompt})
         return text if as_prompt else text.removesuffix(self._stray_header)
 
@@ -75,6 +83,7 @@ class Dialect:
         return self._apply([self._spelt(x) for x in messages], {**options, "return_assistant_tokens_mask": True})
 
     def mentions(self, variable: str) -> bool:
+        """Whether the template's source has that word."""
         return variable in self._words
 
     @cached_property
@@ -107,7 +116,7 @@ class Dialect:
 
     @cached_property
     def has_own_reasoning_format(self) -> bool:
-        """Whether it has a place for reasoning, and that is not between `<think>` tags."""
+        """Whether it writes reasoning, and that is not between `<think>` tags."""
         text = self._try([_QUESTION, _ANSWER | {"reasoning_content": "THOUGHT"}])
         return "THOUGHT" in text and END_THINK not in text
 
@@ -210,9 +219,10 @@ def _explain(error: Exception, messages: Messages) -> str:
     if type(error) is jinja2.TemplateError:
         # The template's own words, through `raise_exception`.
         return f"the chat template refuses these messages ({error}). Their roles are {order}. Mend them, or {other}."
+    # Jinja gives the line of a failure while rendering only as a frame of the traceback.
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<template>"]
-    place = f" at its line {lines[-1]}" if lines else ""
+    where = f" at its line {lines[-1]}" if lines else ""
     return (
-        f"the chat template fails{place} ({type(error).__name__}: {error}), on messages whose roles are {order}. "
+        f"the chat template fails{where} ({type(error).__name__}: {error}), on messages whose roles are {order}. "
         f"Give them what it expects there, or {other}."
     )

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
+from tokenizers import Encoding
 
 from jaxrl.data.example import Example
 from jaxrl.data.text.dialects import Span
@@ -15,12 +16,16 @@ from jaxrl.data.text.dialects import Span
 
 @dataclass(frozen=True)
 class Tokens:
+    """A tokenised text."""
+
     ids: list[int]
-    encoding: Any
-    """The tokenizer's own account. It lacks a BOS that was put before it."""
+    encoding: Encoding | None
+    """The tokenizer's offsets, if it gives any. They lack a BOS that was put before the text."""
 
     @cached_property
     def spans(self) -> Int[np.ndarray, "tokens 2"]:
+        """Where each token's characters start and end."""
+        assert self.encoding is not None
         offsets = np.fromiter(chain.from_iterable(self.encoding.offsets), np.int64).reshape(-1, 2)
         return np.concatenate([np.zeros((len(self.ids) - len(offsets), 2), np.int64), offsets])
 
@@ -48,4 +53,5 @@ class Draft(NamedTuple):
     """Makes several examples of a long one."""
 
     def then(self, change: Callable[[Example], Example]) -> "Draft":
+        """The draft whose finished example goes through `change`."""
         return Draft(self.texts, lambda tokens: change(self.finish(tokens)), self.split)

@@ -30,7 +30,13 @@ class Encoder:
     """Gives TRL's token ids for whatever fits `data.max_length`, and notes on the record what it cuts."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: DataConfig, now: datetime | None = None) -> None:
-        """`now` is the time for templates that write the date."""
+        """Prepares the encoding of one run.
+
+        Args:
+            tokenizer: The model's tokenizer, with its chat template.
+            config: The limits and the template's variables.
+            now: The time for templates that write the date. By default it is the present.
+        """
         self.tokenizer, self.config, self.now = tokenizer, config, now or datetime.now()
         self.fitter = Fitter(config)
         self.limits = {"max_length": config.max_length, "max_prompt_length": config.max_prompt_length}
@@ -45,7 +51,14 @@ class Encoder:
         """Tokens that are never cut, even from a message's own text."""
 
     def tokenize(self, texts: Sequence[str]) -> list[Tokens]:
-        """The tokenizer adds nothing: a template writes its own BOS, and plain text gets exactly one of each."""
+        """Tokenises texts without adding tokens: a template writes its own BOS, and plain text gets one later.
+
+        Args:
+            texts: The texts of any number of drafts.
+
+        Returns:
+            The tokens of each.
+        """
         if not texts:
             return []
         encoded = self.tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
@@ -53,11 +66,20 @@ class Encoder:
         return [Tokens(ids, encoding) for ids, encoding in zip(encoded["input_ids"], encodings, strict=True)]
 
     def finish(self, draft: Draft) -> Example:
-        """One example on its own."""
+        """Tokenises the texts of one draft, and makes its example."""
         return draft.finish(self.tokenize(draft.texts))
 
     def answers(self, record: Record, prompt: Content, answers: Mapping[str, Content]) -> Draft:
-        """A prompt with answers, which are named by their fields."""
+        """Drafts a prompt with its answers.
+
+        Args:
+            record: The record, on which findings are noted.
+            prompt: Text or messages.
+            answers: Each answer in the same form, under the name of its field.
+
+        Returns:
+            The draft of an example in which each answer fits `data.max_length` with the prompt.
+        """
         for name, answer in answers.items():
             self._check_answer(record, prompt, name, answer)
         limit = self.config.max_length
@@ -65,13 +87,29 @@ class Encoder:
         return self._answers(record, within_reach(record, prompt, limit), clipped)
 
     def conversation(self, record: Record, messages: Messages) -> Draft:
-        """A conversation, of which only the assistant's turns are scored."""
+        """Drafts a conversation, of which only the assistant's turns are scored.
+
+        Args:
+            record: The record, on which findings are noted.
+            messages: The conversation.
+
+        Returns:
+            The draft of an example whose one answer starts with the first scored token.
+        """
         end = scored_turns(record, messages)[-1] + 1
         kept: Any = within_reach(record, messages[:end], self.config.max_length)
         return self._conversation(record, kept, messages[end:])
 
     def text(self, record: Record, text: str) -> Draft:
-        """Plain text, all of which is scored but the first token."""
+        """Drafts plain text, all of which is scored but the first token.
+
+        Args:
+            record: The record, on which findings are noted.
+            text: The text.
+
+        Returns:
+            The draft of one example, or of several with `data.split_long_text`.
+        """
 
         def finish(tokens: Sequence[Tokens]) -> Example:
             ids = self._opened(text, tokens[0]).ids
@@ -85,7 +123,15 @@ class Encoder:
         return Draft([self._closed(str(within_reach(record, text, self.config.max_length)))], finish)
 
     def prompt(self, record: Record, prompt: Content) -> Draft:
-        """A prompt to sample from, within `data.max_prompt_length`."""
+        """Drafts a prompt to sample from.
+
+        Args:
+            record: The record, on which findings are noted.
+            prompt: Text or messages.
+
+        Returns:
+            The draft of an example with no answer, within `data.max_prompt_length`.
+        """
         limit = self.config.max_prompt_length
         return self._answers(record, within_reach(record, prompt, limit) if limit else prompt, [])
 
@@ -168,14 +214,14 @@ class Encoder:
         def finish(tokens: Sequence[Tokens]) -> Example:
             whole = self._opened(messages, tokens[0])
             trained = whole.overlapping(spans)
-            places = np.flatnonzero(trained[1:]) + 1
-            if not len(places):
+            positions = np.flatnonzero(trained[1:]) + 1
+            if not len(positions):
                 raise Dropped("an answer has no tokens")
-            start, end = int(places[0]), int(places[-1]) + 1
+            start, end = int(positions[0]), int(positions[-1]) + 1
             if shorter := without_old_turns(record, messages, text, whole, self.fitter.excess(start, end - start)):
                 example = self.finish(self._conversation(record, shorter.messages, unscored))
                 return with_old_turns_as_cut(example, whole.ids[:end], shorter.start, with_answer=True)
-            self._note_a_missing_end(record, (whole.ids[place] for place in places[::-1]))
+            self._note_a_missing_end(record, (whole.ids[position] for position in positions[::-1]))
             passages = partial(self._passages, template, messages[: scored[0]], text, whole, start)
             answer = Answer(whole.ids[start:end], trained[start:end])
             return self.fitter.fit(record, Prompt(whole.ids[:start], passages), [answer])
@@ -210,7 +256,7 @@ class Encoder:
             for (start, end), is_system in template.content_spans(prompt):
                 inside = tokens.inside((start, min(end, agreed)))[:length]
                 passages.append(Passage(np.flatnonzero(inside & removable), is_system))
-        return [passage for passage in passages if len(passage.places)]
+        return [passage for passage in passages if len(passage.positions)]
 
     @staticmethod
     def _pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -244,4 +290,5 @@ class Encoder:
         return Tokens(self._bos + tokens.ids, tokens.encoding)
 
     def _closed(self, text: str) -> str:
+        """The text, ending with one EOS."""
         return text if text.rstrip().endswith(self._eos) else text + self._eos

@@ -16,26 +16,31 @@ LOST_LAST_TURNS = "the conversation lost its last turns to data.max_length"
 class Passage(NamedTuple):
     """The tokens of one message's own text. BOS and the template's tokens are in none."""
 
-    places: Int[np.ndarray, " places"]
+    positions: Int[np.ndarray, " positions"]
     is_system: bool = False
 
 
 class Prompt(NamedTuple):
+    """A prompt's tokens, and which of them may be cut."""
+
     ids: list[int]
     passages: Callable[[], list[Passage]]
     """Oldest first, and none empty. Finding them is slow, and most prompts fit."""
 
     def fixed(self, passages: Sequence[Passage]) -> int:
         """A length that leaves too little: the template's own tokens, and one for every passage but one."""
-        return len(self.ids) - sum(len(passage.places) for passage in passages) + max(len(passages) - 1, 0)
+        return len(self.ids) - sum(len(passage.positions) for passage in passages) + max(len(passages) - 1, 0)
 
 
 class Answer(NamedTuple):
+    """An answer's tokens, and which of them are scored."""
+
     ids: list[int]
     trained: Bool[np.ndarray, " tokens"]
 
     @classmethod
     def all_trained(cls, ids: list[int]) -> "Answer":
+        """An answer of which every token is scored."""
         return cls(ids, np.ones(len(ids), bool))
 
     @property
@@ -45,6 +50,8 @@ class Answer(NamedTuple):
 
 
 class Fitter:
+    """Truncates examples to `data.max_length` and `data.max_prompt_length`."""
+
     def __init__(self, config: DataConfig) -> None:
         self.config = config
 
@@ -54,7 +61,16 @@ class Fitter:
         return max(over_its_own, prompt + answer - self.config.max_length if answer else 0, 0)
 
     def fit(self, record: Record, prompt: Prompt, answers: Sequence[Answer] = ()) -> Example:
-        """The prompt is cut first. Only if less than a quarter of the limit would be left of it are both cut."""
+        """Truncates the prompt first, and the answers too only if the prompt would keep under a quarter of the limit.
+
+        Args:
+            record: The record, on which findings are noted.
+            prompt: The prompt.
+            answers: Its answers. A prompt to sample from has none.
+
+        Returns:
+            The example, with what was removed as its `cuts`.
+        """
         if not answers:
             most = self.config.max_prompt_length or len(prompt.ids)
             return shorten(record, prompt, most, most)
@@ -103,7 +119,7 @@ def shorten(record: Record, prompt: Prompt, target: int, most: int) -> Example:
         return Example(np.array(ids, np.int32))
     passages = prompt.passages()
     fixed = prompt.fixed(passages)
-    # With all its text gone a prompt asks nothing, so the answer gives way to some of it.
+    # With all its text gone a prompt asks nothing, so the answer is truncated to keep some of it.
     if fixed >= target:
         target = (fixed + most + 1) // 2
     if fixed >= most and len(ids) > most:
@@ -115,7 +131,7 @@ def shorten(record: Record, prompt: Prompt, target: int, most: int) -> Example:
     least = max((target - fixed) // (4 * len(passages)), 1)
     removed = []
     for passage in sorted(passages, key=lambda passage: passage.is_system):
-        removed.append(passage.places[:-least][:excess])
+        removed.append(passage.positions[:-least][:excess])
         excess -= len(removed[-1])
         if passage.is_system and len(removed[-1]):
             record.notes.add("the system message lost text to the length limit")

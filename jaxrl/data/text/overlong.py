@@ -21,6 +21,8 @@ _ALWAYS_TOKENISED = 2**16
 
 
 class Shorter(NamedTuple):
+    """A conversation without its oldest turns."""
+
     messages: Messages
     start: int
     """The token at which the turns that are gone began."""
@@ -58,14 +60,14 @@ def without_old_turns(record: Record, messages: Messages, text: str, tokens: Tok
     """
     if not excess or record.images or len(starts := _exchange_starts(messages)) < 2:
         return None
-    places, place = [], 0
+    offsets, offset = [], 0
     for message in messages[: starts[-1] + 1]:
         # A template may move the system's text, and drop an answer's reasoning.
         own = "" if message["role"] in SYSTEM_ROLES else split_reasoning(message)[1].strip()
-        found = text.find(own, place)
-        places.append(max(found, place))
-        place = found + len(own) if found >= 0 else place
-    before = np.searchsorted(tokens.spans[:, 1], [places[start] for start in starts], side="right")
+        found = text.find(own, offset)
+        offsets.append(max(found, offset))
+        offset = found + len(own) if found >= 0 else offset
+    before = np.searchsorted(tokens.spans[:, 1], [offsets[start] for start in starts], side="right")
     enough = (start for start, count in zip(starts, before, strict=True) if count - before[0] >= excess)
     record.notes.add(_LOST_OLD_TURNS)
     return Shorter(_from_turn(messages, next(enough, starts[-1])), int(before[0]))
@@ -102,6 +104,7 @@ def require_whole(record: Record, example: Example, if_too_long: str, limits: Ma
 
 
 def too_long(record: Record, problem: str, limits: Mapping[str, int | None]) -> UserError:
+    """The error for a record that is over the `limits`, which are given by their keys."""
     named = " and ".join(f"data.{key} is {value}" for key, value in limits.items() if value)
     return UserError(
         f"{record.place}: {problem}, and {named}. Raise the limit, or set data.if_too_long to cut or drop."

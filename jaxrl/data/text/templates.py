@@ -31,7 +31,7 @@ class Template:
         self._recent: deque[tuple[Messages, bool, str]] = deque(maxlen=4)
 
     def render(self, messages: Messages, *, as_prompt: bool = False) -> str:
-        """As a prompt, the text ends with the assistant's header."""
+        """The messages as text. As a prompt, it ends with the assistant's header."""
         for earlier, was_prompt, text in self._recent:
             if was_prompt == as_prompt and earlier == messages:
                 return text
@@ -84,6 +84,7 @@ class Templates:
                 raise UserError(f"chat_template_kwargs: the chat template does not read {key}. Leave it out.")
 
     def of(self, record: Record) -> Template:
+        """The template for a record, with the record's own tools and variables."""
         if not self._tokenizer.chat_template:
             raise UserError(
                 f"{record.place} holds messages, but the model has no chat template. "
@@ -109,7 +110,7 @@ class Templates:
     def _dialect(self, has_tools: bool) -> Dialect:
         if has_tools not in self._dialects:
             source = self._tokenizer.get_chat_template(tools=[{}] if has_tools else None)
-            # transformers passes a template no functions, so the calls that ask for the date give way to their result.
+            # transformers passes a template no functions, so each call for the date is replaced by its result.
             source = _DATE.sub(lambda call: repr(self._now.strftime(call[2])), source)
             variables = {**self._tokenizer.special_tokens_map, **self._options}
             self._dialects[has_tools] = Dialect(source, variables, self._typed, self._placeholder)

@@ -27,6 +27,8 @@ ENDS_DIFFERENTLY = "the chat template ends the prompt differently once it has an
 
 
 class Transcript(NamedTuple):
+    """A conversation as text."""
+
     text: str
     spans: list[Span]
     """Where the scored turns lie, each from after its header to its end."""
@@ -117,7 +119,7 @@ def _answer(template: Template, prompt: Messages, answer: Message) -> _Step:
         if not missing(answer, other.added):
             return other
 
-    # The template frames a stand-in, whose place the answer then takes.
+    # The template frames a stand-in, which the answer then replaces.
     short, long = _endings(template, prompt, [with_content(answer, _ANSWER)], from_prompt=True, is_a_probe=True)
     before, found, after = long.partition(_ANSWER)
     if not found:
@@ -144,7 +146,7 @@ def _answer(template: Template, prompt: Messages, answer: Message) -> _Step:
 def _endings(
     template: Template, earlier: Messages, later: Messages, *, from_prompt: bool, is_a_probe: bool = False
 ) -> tuple[str, str]:
-    """The text before and after `later` is added, both from the same place.
+    """The text before and after `later` is added, both from the same point.
 
     That takes a prompt to the end of its answer, or an answer to the end of the next prompt.
     """

@@ -11,9 +11,8 @@ from jaxrl.collate.rows import PADDING
 from jaxrl.collate.seq2seq import Seq2SeqRows, seq2seq_inputs
 from jaxrl.data.batching.order import in_batches
 from jaxrl.data.batching.packing import MicrobatchShape
-from jaxrl.data.config import CuttingKeys
+from jaxrl.data.config import CuttingKeys, Seq2SeqKeys
 from jaxrl.data.example import Example
-from jaxrl.data.seq2seq.config import Seq2SeqKeys
 from jaxrl.data.seq2seq.encoding import Seq2SeqEncoder
 from jaxrl.data.seq2seq.padding import longest, narrowest, pad_rows, widest_first
 from jaxrl.errors import UserError

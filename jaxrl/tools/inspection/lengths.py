@@ -65,7 +65,7 @@ class Measured:
             lengths[cut.part] += len(cut.tokens)
         if images := self._objective.images:
             ends = np.cumsum([(part == images.spec.image_token).sum() for part in parts])
-            starts = np.cumsum([0, *(len(images.layout(picture).sources) for picture in example.images)])
+            starts = np.cumsum([0, *(len(images.image_tokens(picture).sources) for picture in example.images)])
             for picture, part in zip(example.images, np.searchsorted(ends, starts, side="right"), strict=False):
                 whole = 1 if self._data.image_length_mode == "text_only" else images.tiled(picture, 0).tokens
                 lengths[part] += whole - picture.tokens

@@ -19,7 +19,7 @@ def make_streams(tokens=606, line=LINE, seed=0, **changes):
 
 
 def all_rows(streams):
-    return [streams.row(stream, step) for stream in range(streams.layout.streams) for step in range(streams.steps)]
+    return [streams.row(stream, step) for stream in range(streams.shape.streams) for step in range(streams.steps)]
 
 
 def halves(row):
@@ -63,7 +63,7 @@ def test_b_follows_a_half_of_the_time():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_b_never_repeats_its_row_or_the_memory_even_in_the_shortest_text(seed):
-    tokens = make_streams().layout.least_tokens
+    tokens = make_streams().shape.least_tokens
     for row in all_rows(make_streams(tokens, seed=seed)):
         first, b = halves(row)
         remembered = (first[0] + np.arange(1, 19) * (1 if row.is_reversed else -1)) % tokens

@@ -222,9 +222,9 @@ VALUES = [
 )
 def test_any_fields_are_read_reported_or_refused_and_none_vanishes(row, answers, kind, has_template, chosen):
     row = {name: f"<{name}>" if value == "own" else value for name, value in (answers | row).items()}
-    record = Record(row, 1, "row 1")
+    renaming = Renaming({name: name for name in chosen}, kind == "prompt")
     try:
-        shape = reshape(record, Renaming({name: name for name in chosen}, kind == "prompt"), kind, has_template)
+        record, shape = reshape(Record(row, 1, "row 1"), renaming, kind, has_template)
     except (UserError, Dropped):
         return
     for name, value in row.items():

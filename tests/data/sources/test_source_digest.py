@@ -8,7 +8,8 @@ from fractions import Fraction
 import numpy as np
 from PIL import Image
 
-from jaxrl.data.example import Example, ImageInfo
+from jaxrl.data.example import Example
+from jaxrl.data.records.record import ImageInfo
 from jaxrl.data.sources import open_rows
 from jaxrl.data.sources.digests import hashed_into
 from jaxrl.data.store.cache import uncached

@@ -52,16 +52,6 @@ WRITERS = {
 }
 
 
-@pytest.fixture
-def save(tmp_path):
-    def save(name, contents):
-        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
-        return path
-
-    return save
-
-
 @pytest.mark.parametrize("name", WRITERS)
 def test_encodings_line_ends_and_gzip_change_nothing(save, name):
     for encoding in ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]:
@@ -85,7 +75,7 @@ def test_any_text_comes_back_as_it_was_written(tmp_path_factory, rows):
             (folder / name).write_bytes(write(rows).encode())
             (source,) = open_sources(SourceConfig(path=folder / name))
             is_same = [getattr(row, "fields", None) for row in source] == rows
-            assert is_same or "may or may not be part of its text" in str(source.remarks), name
+            assert is_same or "may or may not be part of its text" in str(list(source.with_remarks())), name
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "rows.parquet", row_group_size=2)
     assert rows_of(folder / "rows.parquet") == list(enumerate(rows))
 

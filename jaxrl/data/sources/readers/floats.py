@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-_NARROW = {"float": np.float32, "halffloat": np.float16}
 
-
-def with_short_floats(rows: Iterable[Any], fields: Iterable[Any]) -> Iterator[Any]:
+def with_short_floats(rows: Iterable[Any], fields: Iterable[pa.Field]) -> Iterator[Any]:
     """`rows`, in which each narrow float is the shortest decimal that gives it. `fields` is their Arrow schema.
 
     Lists stay as they are: they never become text, and may be embeddings of thousands of numbers.
@@ -24,10 +23,13 @@ def with_short_floats(rows: Iterable[Any], fields: Iterable[Any]) -> Iterator[An
         yield row
 
 
-def _narrow_fields(fields: Iterable[Any], parents: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _narrow_fields(fields: Iterable[pa.Field], parents: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], type]]:
+    """The path and the NumPy type of each float of under 64 bits, also inside structs."""
     for field in fields:
-        path, kind = (*parents, field.name), str(field.type)
-        if kind in _NARROW:
-            yield path, _NARROW[kind]
-        elif kind.startswith("struct<"):
+        path = (*parents, field.name)
+        if pa.types.is_float32(field.type):
+            yield path, np.float32
+        elif pa.types.is_float16(field.type):
+            yield path, np.float16
+        elif pa.types.is_struct(field.type):
             yield from _narrow_fields(field.type, path)

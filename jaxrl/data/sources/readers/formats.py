@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from functools import partial
 
-from jaxrl.data.sources.base import Rows, Source
+from jaxrl.data.sources.base import NumberedRows, Source
 from jaxrl.data.sources.file import File
 from jaxrl.data.sources.readers.json_tables import json_table
 from jaxrl.data.sources.readers.json_text import json_rows, json_unit
@@ -30,22 +30,22 @@ _NOT_READ = {
 
 
 def file_source(file: File, names: Collection[str]) -> Source:
-    """`names` are those by which a table's header is recognised."""
+    """The source that reads a file in its format. `names` are those by which a table's header is recognised."""
     for signature, what in _NOT_READ.items():
         if re.match(signature, file.head):
             raise UserError(f"{file.name} is {what}.")
-    rows: Callable[[], Rows]
-    unit, remarks = "line", list[str]()
+    rows: Callable[[], NumberedRows]
+    unit = "line"
     if file.head.startswith(b"PAR1") or file.suffix == ".parquet":
         unit, rows = "row", partial(parquet_rows, file)
     elif file.suffix in _JSON or _STARTS_AS_JSON.match(file.opening):
-        table = json_table(file, names, remarks)
+        table = json_table(file, names)
         unit, rows = ("row", table) if table else (json_unit(file), partial(json_rows, file))
     elif file.suffix in _TABLES or _starts_as_a_table(file, names):
-        rows = partial(table_rows, file, names, remarks)
+        rows = partial(table_rows, file, names)
     else:
         rows = partial(text_rows, file)
-    return Source(file.name, unit, rows, file.fingerprint, file.path.parent, remarks, lambda: [file.digest()])
+    return Source(file.name, unit, rows, file.fingerprint, file.path.parent, file_digests=lambda: [file.digest()])
 
 
 def _starts_as_a_table(file: File, names: Collection[str]) -> bool:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from jaxrl.data.records.columns import plain_name
-from jaxrl.data.sources.base import MAX_CHARACTERS, Rows
+from jaxrl.data.sources.base import MAX_CHARACTERS, NumberedRows, Remark
 from jaxrl.data.sources.file import File
 from jaxrl.data.sources.readers.json_text import RowTooLong, Window
 from jaxrl.errors import UserError
@@ -14,7 +14,7 @@ from jaxrl.errors import UserError
 _AS_LINES = "Write one record to a line, as pandas does with to_json(orient='records', lines=True)."
 
 
-def json_table(file: File, names: Collection[str], remarks: list[str]) -> Callable[[], Rows] | None:
+def json_table(file: File, names: Collection[str]) -> Callable[[], NumberedRows] | None:
     """The reader of the file's table, or None if its objects are the records. `names` are those of known fields."""
     if not file.opening.lstrip("\ufeff").lstrip().startswith("{") or "\n{" in file.opening.strip():
         return None
@@ -26,9 +26,9 @@ def json_table(file: File, names: Collection[str], remarks: list[str]) -> Callab
         # The reader of records names the fault.
         return None
     if key := _key_of_records(document, names):
-        return partial(_wrapped_rows, file, key, names, remarks)
-    if is_whole and (unfold := _layout(document, names)):
-        return lambda: enumerate(unfold(file, _only_object(file)))
+        return partial(_wrapped_rows, file, key, names)
+    if is_whole and (to_records := _orientation(document, names)):
+        return lambda: enumerate(to_records(file, _only_object(file)))
     if not is_whole and _starts_as_columns(file):
         raise UserError(f"{file.name} is one object of over {MAX_CHARACTERS:,} characters, not a list. {_AS_LINES}")
     return None
@@ -84,7 +84,7 @@ def _key_of_records(document: dict[str, Any], names: Collection[str]) -> str | N
     return lists[0]
 
 
-def _wrapped_rows(file: File, key: str, names: Collection[str], remarks: list[str]) -> Rows:
+def _wrapped_rows(file: File, key: str, names: Collection[str]) -> NumberedRows:
     several = f"{file.name} holds more than the list {key!r}. Save each list of records in a file of its own."
     others = []
     with file.text() as text:
@@ -99,10 +99,13 @@ def _wrapped_rows(file: File, key: str, names: Collection[str], remarks: list[st
         if window.peek():
             raise UserError(several)
     if others:
-        remarks.append(f"the records are those under {key!r}, and these keys are not read: {others!r:.200}")
+        yield 0, Remark(f"the records are those under {key!r}, and these keys are not read: {others!r:.200}")
 
 
-def _layout(document: dict[str, Any], names: Collection[str]) -> Callable[[File, dict[str, Any]], list[Any]] | None:
+def _orientation(
+    document: dict[str, Any], names: Collection[str]
+) -> Callable[[File, dict[str, Any]], list[Any]] | None:
+    """What makes records of the document, if it is a table in one of pandas' orientations."""
     values = document.values()
     if document.keys() - {"index"} == {"columns", "data"} and all(isinstance(value, list) for value in values):
         return _split

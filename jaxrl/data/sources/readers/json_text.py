@@ -6,24 +6,27 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from jaxrl.data.records.record import JsonFloat
-from jaxrl.data.sources.base import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, Broken, Rows
+from jaxrl.data.sources.base import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, Broken, NumberedRows
 from jaxrl.data.sources.file import File
 from jaxrl.errors import UserError
 
 _BLOCK = 2**16
+_UNCLOSED_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
 class RowTooLong(UserError):
-    pass
+    """A JSON value of over `MAX_CHARACTERS` characters."""
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         seen: set[str] = set()
-        repeated = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
-        raise ValueError(f"the field {repeated!r} appears twice")
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the field {key!r} appears twice")
+            seen.add(key)
     return fields
 
 
@@ -31,19 +34,19 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=Json
 
 
 def json_unit(file: File) -> str:
-    """An array that is written on one line has its items counted, since lines would not tell them apart."""
+    """What records are numbered by: `line`, or `row` for an array on one line, whose items all have one line."""
     return "row" if re.match(r"[\s\ufeff]*\[[ \t]*\S", file.opening) else "line"
 
 
-def json_rows(file: File) -> Rows:
-    """The layout is taken from the text, since people use `.json` and `.jsonl` for either."""
+def json_rows(file: File) -> NumberedRows:
+    """Reads JSON Lines or an array. The text tells which, since people use `.json` and `.jsonl` for either."""
     opening = file.opening.lstrip("\ufeff").lstrip()
     first, _, rest = opening.replace("\r", "\n").partition("\n")
     is_indented = first.rstrip().endswith(("{", "[", ",")) and not rest.lstrip("\n").startswith("{")
     return _values(file) if opening.startswith("[") or is_indented else _lines(file)
 
 
-def _lines(file: File) -> Rows:
+def _lines(file: File) -> NumberedRows:
     for number, line in file.lines():
         if isinstance(line, Broken):
             yield number, line
@@ -72,7 +75,7 @@ def _cause(error: json.JSONDecodeError) -> str:
     return error.msg.removesuffix(" at")
 
 
-def _values(file: File) -> Rows:
+def _values(file: File) -> NumberedRows:
     """The items of an array, or objects that follow each other."""
     with file.text() as text:
         window = Window(file, text)
@@ -88,7 +91,10 @@ class Window:
 
     def __init__(self, file: File, text: IO[str]) -> None:
         self._file, self._text = file, text
-        self._held, self._at, self._line, self._row = "", 0, 1, 0
+        self._held = ""
+        self._at = 0
+        self._line = 1
+        self._row = 0
         self._unit = json_unit(file)
 
     def peek(self) -> str:
@@ -99,8 +105,10 @@ class Window:
                 return self._held[self._at : self._at + 1]
 
     def take(self, character: str) -> bool:
+        """Consumes the character if it is next, and says whether it was."""
         found = self.peek() == character
-        self._at += found
+        if found:
+            self._at += 1
         return found
 
     def is_at(self, pattern: str) -> bool:
@@ -110,7 +118,7 @@ class Window:
             self._widen()
         return bool(re.compile(pattern).match(self._held, self._at))
 
-    def items(self) -> Rows:
+    def items(self) -> NumberedRows:
         """The items of the array that is next."""
         self.take("[")
         while not self.take("]"):
@@ -138,7 +146,7 @@ class Window:
                 value, end = _DECODER.raw_decode(self._held, self._at)
             except json.JSONDecodeError as error:
                 # The value may only be cut short by the window: inside a string, or within a word such as `false`.
-                is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._held) - 16
+                is_cut = error.pos > len(self._held) - 16 or bool(_UNCLOSED_STRING.match(self._held, error.pos))
                 if is_cut and len(self._held) - self._at > MAX_CHARACTERS:
                     raise RowTooLong(f"{self._place}: {TOO_LONG}") from error
                 if is_cut and self._widen():
@@ -155,6 +163,7 @@ class Window:
             return number, broken or value
 
     def invalid(self, cause: str) -> UserError:
+        """The error for broken syntax at the current line."""
         return UserError(f"{self._place}: not valid JSON ({cause}). Mend the file there.")
 
     @property

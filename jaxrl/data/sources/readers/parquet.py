@@ -1,6 +1,6 @@
 """Parquet, a few rows at a time."""
 
-from jaxrl.data.sources.base import Rows
+from jaxrl.data.sources.base import NumberedRows
 from jaxrl.data.sources.file import File
 from jaxrl.data.sources.readers.floats import with_short_floats
 from jaxrl.errors import UserError
@@ -8,7 +8,8 @@ from jaxrl.errors import UserError
 _ROWS_AT_ONCE = 64
 
 
-def parquet_rows(file: File) -> Rows:
+def parquet_rows(file: File) -> NumberedRows:
+    """Reads the rows of a Parquet file, numbered from 0."""
     import pyarrow
     import pyarrow.parquet
 

@@ -2,13 +2,14 @@
 
 import itertools
 
-from jaxrl.data.sources.base import Broken, Rows, Source
+from jaxrl.data.sources.base import Broken, NumberedRows, Source
 from jaxrl.data.sources.file import File
 from jaxrl.data.sources.sides import Sides
 from jaxrl.errors import UserError
 
 
-def text_rows(file: File) -> Rows:
+def text_rows(file: File) -> NumberedRows:
+    """Reads each line that is not blank as a record with the field `text`."""
     for number, line in file.lines():
         if isinstance(line, Broken):
             yield number, line
@@ -17,9 +18,11 @@ def text_rows(file: File) -> Rows:
 
 
 def aligned(source: File, target: File, sides: Sides) -> Source:
+    """The source that pairs each line of one file with the same line of the other."""
+
     def fingerprint() -> str | None:
         first, second = source.fingerprint(), target.fingerprint()
-        return first and second and f"{first} {second}"
+        return f"{first} {second}" if first and second else None
 
     return Source(
         source.name,
@@ -31,7 +34,7 @@ def aligned(source: File, target: File, sides: Sides) -> Source:
     )
 
 
-def _aligned_rows(source: File, target: File, sides: Sides) -> Rows:
+def _aligned_rows(source: File, target: File, sides: Sides) -> NumberedRows:
     # Counted first, since after a lost line every pair is wrong, and any other message would mislead.
     (sources, full_sources), (targets, full_targets) = _count(source), _count(target)
     length = max(full_sources, full_targets)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxrl.data.records.columns import parse_cell, plain_name
 from jaxrl.data.records.record import IMAGE_FIELDS
-from jaxrl.data.sources.base import Broken, Rows
+from jaxrl.data.sources.base import Broken, NumberedRows, Remark
 from jaxrl.data.sources.file import File
 from jaxrl.data.sources.readers.cells import split_cells
 from jaxrl.errors import UserError
@@ -22,6 +22,8 @@ _QUOTED_FOR_NOTHING = re.compile(r'"[^",;]+"')
 
 
 class Header(NamedTuple):
+    """A table's line of column names."""
+
     line: int
     delimiter: str
     cells: list[str]
@@ -30,6 +32,7 @@ class Header(NamedTuple):
 
     @property
     def width(self) -> int:
+        """How many of its cells are not blank."""
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
@@ -46,7 +49,8 @@ def find_header(file: File, names: Collection[str]) -> Header | None:
     return best
 
 
-def table_rows(file: File, names: Collection[str], remarks: list[str]) -> Rows:
+def table_rows(file: File, names: Collection[str]) -> NumberedRows:
+    """Reads the rows below the header, which is the line that has the most of `names`."""
     if not file.opening.strip():
         return
     if (header := find_header(file, names)) is None:
@@ -55,20 +59,25 @@ def table_rows(file: File, names: Collection[str], remarks: list[str]) -> Rows:
             f"{file.opening.strip().splitlines()[0]!r:.80}. Add a header, or map its names in data.columns."
         )
     columns = _columns(file, header)
-    quoted = header.delimiter != "\t" or _quotes_its_cells(file, header, remarks)
+    quoted, doubt = _quotes_its_cells(file, header) if header.delimiter == "\t" else (True, None)
+    if doubt:
+        yield header.line, doubt
     titles = [cell.strip("\ufeff ") for cell in header.cells]
     named = max(number for number, title in enumerate(header.cells, 1) if title.strip())
     with file.text() as text:
         above = [text.readline() for _ in range(header.line)]
         if any(line.strip(_DELIMITERS + ' \n"') and not line.lower().startswith("sep=") for line in above[:-1]):
-            remarks.append(f"the header is on line {header.line}, and what stands above it is not read")
+            yield header.line, Remark(f"the header is on line {header.line}, and what stands above it is not read")
         if is_padded := _is_padded(file, header):
-            remarks.append("every separator has a space after it, so spaces at the start of a cell are not read")
+            yield (
+                header.line,
+                Remark("every separator has a space after it, so spaces at the start of a cell are not read"),
+            )
         for number, cells in split_cells(text, header.line, header.delimiter, quoted=quoted, padded=is_padded):
             if isinstance(cells, Broken):
                 yield number, cells
             elif len(cells) == len(titles) and [cell.strip("\ufeff ") for cell in cells] == titles:
-                remarks.append(f"line {number} repeats the header, and is not read")
+                yield number, Remark(f"line {number} repeats the header, and is not read")
             elif (joined := "".join(cells)).strip():
                 yield number, file.check(joined) or _row(columns[:named], cells, header)
 
@@ -90,15 +99,18 @@ def _is_padded(file: File, header: Header) -> bool:
     return header.width > 1 and not re.search(rf"{re.escape(header.delimiter)}[^\s{header.delimiter}]", bare)
 
 
-def _quotes_its_cells(file: File, header: Header, remarks: list[str]) -> bool:
-    """Spreadsheets quote a TSV's cells as in CSV, and scripts write them bare, with any quotes as part of the text."""
+def _quotes_its_cells(file: File, header: Header) -> tuple[bool, Remark | None]:
+    """Whether a TSV's quotes enclose its cells, with a remark if the file leaves that in doubt.
+
+    Spreadsheets quote cells as in CSV, and scripts write them bare, with any quotes as part of the text.
+    """
     votes, first_doubt = 0, None
     for number, line in file.lines():
         if number < header.line or isinstance(line, Broken) or '"' not in line:
             continue
         cells = [cell for cell in line.split("\t") if '"' in cell]
         if number == header.line:
-            return True
+            return True, None
         if line.count("\t") + 1 != len(header.cells):
             votes += 2
         elif all(_QUOTED.fullmatch(cell) and not _QUOTED_FOR_NOTHING.fullmatch(cell) for cell in cells):
@@ -110,11 +122,11 @@ def _quotes_its_cells(file: File, header: Header, remarks: list[str]) -> bool:
         first_doubt = _first_cell_of_several_lines(file, header)
     if first_doubt and votes <= 0:
         reading = "are kept as text" if votes else "are taken for a spreadsheet's, and removed"
-        remarks.append(
+        return votes >= 0, Remark(
             f"the quotes round a cell, as on line {first_doubt}, may or may not be part of its text. "
             f"They {reading}; as CSV or JSON Lines the file would leave no doubt"
         )
-    return votes >= 0
+    return votes >= 0, None
 
 
 def _first_cell_of_several_lines(file: File, header: Header) -> int | None:

@@ -16,16 +16,25 @@ _LABELS = ("label", "kto_tag")
 _KEYS = {*_OPENAI_PAIR, *_SWIFT_REJECTED, *_LABELS, "functions", "enable_thinking"}
 
 
-def unfold(record: Record, fields: dict[str, Any], kind: str) -> str | None:
-    """Rewrites `fields` in place, and gives the layout's name if it is a pair that is not in TRL's."""
-    if fields.keys().isdisjoint(_KEYS):
-        return None
-    layout = None
+def convert(record: Record, given: dict[str, Any], kind: str) -> tuple[dict[str, Any], str | None]:
+    """Replaces the fields that only one framework has with the common ones.
+
+    Args:
+        record: For errors and findings.
+        given: Its fields, under our names.
+        kind: The kind of record that the objective wants.
+
+    Returns:
+        The new fields, and the framework's name if the record is a pair in a form of its own.
+    """
+    if given.keys().isdisjoint(_KEYS):
+        return given, None
+    fields, framework = dict(given), None
     if _filled(fields, *_OPENAI_PAIR):
-        layout = "OpenAI"
+        framework = "OpenAI"
         _openai_pair(record, fields)
     elif kind == "preference" and _filled(fields, *_SWIFT_REJECTED) and not _filled(fields, "chosen", "rejected"):
-        layout = "ms-swift"
+        framework = "ms-swift"
         _swift_pair(record, fields)
     has_messages = any(role_of(fields.get(name), 0) for name in (*CONVERSATIONS, "prompt", "chosen"))
     if has_messages and _filled(fields, "functions") and not _filled(fields, "tools"):
@@ -34,7 +43,7 @@ def unfold(record: Record, fields: dict[str, Any], kind: str) -> str | None:
         _thinking_switch(record, fields)
     if kind == "sft":
         _note_a_bad_label(record, fields)
-    return layout
+    return fields, framework
 
 
 def _openai_pair(record: Record, fields: dict[str, Any]) -> None:
@@ -56,7 +65,7 @@ def _swift_pair(record: Record, fields: dict[str, Any]) -> None:
     assert name
     rejected = _messages(record, name, fields.pop(name))
     if not (conversation := _filled(fields, *CONVERSATIONS)):
-        # The older layout, with `query` and `response`.
+        # The older form, with `query` and `response`.
         fields.update(chosen=fields.pop("response", None), rejected=rejected)
         return
     chosen = fields.pop(conversation)

@@ -14,7 +14,7 @@ from PIL import Image
 from jaxrl import UserError
 from jaxrl.data.images.files import ImageFiles
 from jaxrl.data.sources import open_rows, open_sources
-from jaxrl.data.sources.base import MAX_CHARACTERS
+from jaxrl.data.sources.base import MAX_CHARACTERS, Remark
 from jaxrl.data.sources.config import SourceConfig
 from jaxrl.data.sources.readers import cells, json_tables, json_text
 from tests import tiny, tiny_seq2seq
@@ -24,8 +24,7 @@ from tests.data.sources.test_sources import ROWS, table
 
 def remarks_of(path):
     sources = open_sources(SourceConfig(path=path))
-    list(sources[0])
-    return " ".join(sources[0].remarks)
+    return " ".join(item.text for item in sources[0].with_remarks() if isinstance(item, Remark))
 
 
 @pytest.mark.parametrize(

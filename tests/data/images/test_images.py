@@ -63,7 +63,7 @@ def test_every_way_of_giving_an_image_gives_the_same_example(job, family, tmp_pa
     PHOTO.save(path)
     (expected,) = read(job, pair([PHOTO])).examples
     question = {"type": "text", "text": "what?"}
-    expanded = job.pretrained.tokenizer.decode(job.objective.images.layout(expected.images[0]).ids.tolist())
+    expanded = job.pretrained.tokenizer.decode(job.objective.images.image_tokens(expected.images[0]).ids.tolist())
     rows = [
         *(pair([image]) for image in (str(path), path, as_bytes(PHOTO), {"bytes": None, "path": str(path)})),
         pair(None) | {"image": {"bytes": as_bytes(PHOTO, "BMP"), "path": "gone.bmp"}},
@@ -259,7 +259,7 @@ def test_no_limit_breaks_a_block_or_parts_it_from_its_features(job, family, mode
         if mode == "total" and sizes:
             assert encoder.tokenizer.decode(example.answers[0].tolist()) == f"{answer}</s>"
         for picture in example.images:
-            _, block, text = text.partition(encoder.tokenizer.decode(reader.layout(picture).ids.tolist()))
+            _, block, text = text.partition(encoder.tokenizer.decode(reader.image_tokens(picture).ids.tolist()))
             assert block
         assert "<image>" not in text
 
