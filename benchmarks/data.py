@@ -70,7 +70,7 @@ def prepare_with_jaxrl(model: str, like: Rows, count: int) -> Timing:
     def prepare(_: int) -> object:
         dataset = job.read("train")["train"]
         # The rest of what a start asks of the data.
-        return job.grid(job.programs(steps=1), dataset), dataset.digest
+        return job.microbatch_shape(dataset), dataset.digest
 
     return time_calls(prepare, 1)
 

@@ -24,12 +24,14 @@ if TYPE_CHECKING:
     from jaxrl.inference.generation import generate
     from jaxrl.inference.loaded import LoadedModel, load_model, save_model
     from jaxrl.inference.samples import sample
+    from jaxrl.training.callbacks.base import Callback
     from jaxrl.training.config import Config
     from jaxrl.training.trainer import train
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Callback",
     "Config",
     "LoadedModel",
     "RunError",
@@ -60,6 +62,7 @@ __all__ = [
 ]
 
 _LAZY = {
+    "Callback": "jaxrl.training.callbacks.base",
     "Config": "jaxrl.training.config",
     "LoadedModel": "jaxrl.inference.loaded",
     "Seq2SeqCollator": "jaxrl.data.seq2seq.collator",

@@ -3,18 +3,26 @@
 import hashlib
 import inspect
 import json
+import os
+import sysconfig
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from jaxrl.errors import UserError, suggest
+from jaxrl.errors import TransientError, UserError, suggest
 from jaxrl.user_files import import_file
 
 _BUGS = (ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, NameError, SyntaxError, TypeError)
 _MISTAKES = (*_BUGS, ValueError, FileNotFoundError, NotImplementedError, RecursionError, SystemExit)
-_PACKAGE = Path(__file__).parent
+_LIBRARIES = [
+    f"{folder}{os.sep}" for folder in (Path(__file__).parent, *map(sysconfig.get_path, ("stdlib", "purelib")))
+]
+
+
+class Unavailable(TransientError, UserError):
+    """The user's code failed as a service does. Callers that catch `UserError` for such code get this too."""
 
 
 def names_user_code(text: str) -> bool:
@@ -44,7 +52,10 @@ class UserCode(NamedTuple):
         try:
             module = import_file(path)
         except (Exception, SystemExit) as error:
-            raise UserError(f"{self.key}: loading {self.path} raised {error!r}. Mend that file.") from error
+            problem = f"{self.key}: loading {self.path} raised {describe(error)}."
+            if is_mistake(error):
+                raise UserError(f"{problem} Mend that file.") from error
+            raise Unavailable(f"{problem} Check what it depends on.") from error
         callables = {name: value for name, value in vars(module).items() if callable(value)}
         if self.name not in callables:
             raise UserError(f"{self.key}: {self.path} has no {self.kind} {self.name}. {suggest(self.name, callables)}")
@@ -74,8 +85,8 @@ def is_mistake(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    """The error, with the line that raised it unless that is jaxrl's own."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
-    if Path(frames[-1].filename).is_relative_to(_PACKAGE):
-        return f"{error!r:.300}"
-    return f"{error!r:.300} ({frames[-1].filename} line {frames[-1].lineno})"
+    """The error, with the last line of the user's own that led to it."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(("<", *_LIBRARIES)):
+            return f"{error!r:.300} ({frame.filename} line {frame.lineno})"
+    return f"{error!r:.300}"

@@ -28,6 +28,8 @@ def as_a_command(*, owns_process: bool = False) -> Iterator[None]:
     show_messages()
     if owns_process:
         sys.stderr = Forgiving(sys.stderr)
+        # A result that a full disk refuses must still be an error.
+        sys.stdout = Forgiving(sys.stdout, BrokenPipeError)
     status = 1
     try:
         with reading():

@@ -13,19 +13,19 @@ from jaxrl.wording import plain
 class Forgiving:
     """A stream whose failures are ignored: a run must still save when its terminal or its pipe has gone."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO, ignored: type[OSError] = OSError) -> None:
+        self._stream, self._ignored = stream, ignored
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with suppress(OSError):
+        with suppress(self._ignored):
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with suppress(OSError):
+        with suppress(self._ignored):
             self._stream.flush()
 
 

@@ -9,6 +9,7 @@ import os
 import select
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -45,6 +46,8 @@ class Stop:
         self._request: Stopped | None = None
         self._signal: int | None = None
         self._is_impatient = False
+        self._may_exit = not hasattr(sys, "ps1")
+        """Ctrl-C alone must not end a notebook's kernel or an interactive interpreter."""
         self._finish: Callable[[BaseException | None], None] | None = None
         self._is_away = False
         """Whether the main thread is inside `anywhere`, where the watcher may finish the run in its place."""
@@ -68,6 +71,8 @@ class Stop:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self.release_signals()
+        # Closing would not wake the watcher while a forked worker of a reward's pool still holds the socket.
+        self._wakeup.shutdown(socket.SHUT_WR)
         self._wakeup.close()
         self._watcher.join()
         self._signals.close()
@@ -147,6 +152,7 @@ class Stop:
 
     def _note(self, number: int | None) -> None:
         self._signal = self._signal or number
+        self._may_exit |= number not in (None, signal.SIGINT)
         self._request = self._request or Stopped()
 
     def _watch(self) -> None:
@@ -182,8 +188,8 @@ class Stop:
                 self._finish_once(self._request)
             except Exception as error:
                 logger.error(str(error))
-            # Ctrl-C must not end a notebook's kernel. The main thread raises it when it comes back.
-            if self._signal != signal.SIGINT:
+            # Otherwise the main thread raises the stop when it comes back.
+            if self._may_exit or self._signal is None:
                 exit_at_once(self._status)
 
 

@@ -34,10 +34,9 @@ class CustomLoss:
         try:
             losses = self._function(**accepted_by(self._function, arguments))
         except (Exception, SystemExit) as error:
-            raise self._error(
-                f"raised {describe(error)}. It is compiled by jax.jit, and may take these keywords: "
-                f"{', '.join(name if value is not None else f'{name} (None here)' for name, value in arguments.items())}."
-            ) from error
+            names = ", ".join(f"{name} (None here)" if value is None else name for name, value in arguments.items())
+            hint = f"It is compiled by jax.jit, and may take these keywords: {names}."
+            raise self._error(f"raised {describe(error)}. {hint}") from error
         is_array = isinstance(losses, jax.Array)
         if not is_array or losses.shape != shape or not jnp.issubdtype(losses.dtype, jnp.floating):
             found = f"{losses.dtype} of shape {losses.shape}" if is_array else f"a {type(losses).__name__}"

@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_UPLOADS = 60
 
 def read_lines(path: epath.Path) -> Iterator[dict[str, Any]]:
     with reading(path):
-        return parse_lines(path.read_bytes() if path.exists() else b"")
+        return parse_lines(path.read_bytes() if path.exists() and not path.is_dir() else b"")
 
 
 def parse_lines(contents: bytes) -> Iterator[dict[str, Any]]:
@@ -38,7 +38,12 @@ def write_lines(path: epath.Path, lines: Sequence[dict[str, Any]]) -> None:
 
 
 def last_line(folder: epath.Path) -> dict[str, Any]:
-    return [{}, *read_lines(folder / METRICS)][-1]
+    return [{}, *filter(_step_of, read_lines(folder / METRICS))][-1]
+
+
+def _step_of(line: dict[str, Any]) -> int:
+    """0 for a line that someone else has added."""
+    return step if isinstance(step := line.get("step"), int) else 0
 
 
 def as_json_line(values: dict[str, Any]) -> str:
@@ -58,13 +63,14 @@ class Log:
         self.local = self._uploader.local if self._uploader else Path(folder)
         """Where the run writes its other reports too."""
         metrics, completions = (
-            [line for line in read_lines(folder / name) if line["step"] <= resumed_step]
+            [line for line in read_lines(folder / name) if _step_of(line) <= resumed_step]
             for name in (METRICS, COMPLETIONS)
         )
         self._metrics = _Lines(self.local / METRICS, metrics)
         self._completions = _Lines(self.local / COMPLETIONS, completions)
         if self._uploader and (predictions := list(read_lines(folder / PREDICTIONS))):
             self.write_predictions(predictions)
+        metrics = list(filter(_step_of, metrics))
         self.last: dict[str, Any] = metrics[-1] if metrics else {}
         """The newest line of metrics."""
         self.history = History(metrics)
@@ -115,7 +121,8 @@ class _Lines:
     def __init__(self, path: Path, lines: Sequence[dict[str, Any]]) -> None:
         encoded = [_encoded(line) for line in lines]
         if lines or path.exists():
-            write_lines(epath.Path(path), lines)
+            with harmless(f"Writing {path.name}"):
+                write_lines(epath.Path(path), lines)
         self._path, self._size, self._last_size = path, sum(map(len, encoded)), len(encoded[-1]) if encoded else 0
         self._waiting: list[bytes] = []
 

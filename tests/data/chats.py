@@ -3,7 +3,6 @@
 import functools
 import itertools
 import tempfile
-from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +12,8 @@ from jaxrl.data.config import DataConfig
 from jaxrl.data.store.reading import read_datasets
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.decoder.spec import read_spec
-from jaxrl.objectives import OBJECTIVES
+from jaxrl.objectives import CONFIGS, make_objective
+from jaxrl.objectives.setup import Setup
 from tests import tiny
 from tests.tiny import assistant, user
 
@@ -57,13 +57,19 @@ def tokenizer_with(template, post="<s> $A"):
         return AutoTokenizer.from_pretrained(tiny.write_tokenizer(Path(folder), template=template, post=post))
 
 
+def encoded(rows, tokenizer, objective, settings, **data):
+    """The dataset of these rows, for a model with these settings that needs no folder."""
+    model, config = LanguageModel(read_spec(tiny.SETTINGS | settings)), DataConfig(**data)
+    setup = Setup(model, SimpleNamespace(tokenizer=tokenizer, model_class=LanguageModel), config, batch_size=1)
+    own = {"rewards": "exact_match"} if objective == "grpo" else {}
+    preparation = make_objective(CONFIGS[objective](name=objective, **own), setup).preparation()
+    return read_datasets(config, preparation, ["train"], {"train": rows})["train"]
+
+
 def prepare(rows, template=WITH_TOOLS, objective="sft", post="<s> $A", **data):
     """The dataset of these rows, and each example as text with what is scored between « and »."""
-    tokenizer, config, kind = tokenizer_with(template, post), DataConfig(**data), OBJECTIVES[objective]
-    model = LanguageModel(read_spec(tiny.SETTINGS | {"max_position_embeddings": 10_000}))
-    own = {"rewards": "exact_match"} if objective == "grpo" else {}
-    chosen = kind(kind.config_class(name=objective, **own), config, model, 1, SimpleNamespace(tokenizer=tokenizer))
-    dataset = read_datasets(SimpleNamespace(data=config), chosen, ["train"], {"train": rows}, datetime.now())["train"]
+    tokenizer = tokenizer_with(template, post)
+    dataset = encoded(rows, tokenizer, objective, {"max_position_embeddings": 10_000}, **data)
     return dataset, [shown(example, tokenizer) for example in dataset.examples]
 
 

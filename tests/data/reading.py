@@ -35,8 +35,8 @@ class Reader:
             "train": run,
             "mesh": {"fsdp": 1},
         }
-        self.job = Job(load_config(settings), jax.devices())
-        datasets = self.job.read(*splits, train_data=rows, now=now or datetime(2026, 1, 2))
+        self.job = Job(load_config(settings), jax.devices(), now=now or datetime(2026, 1, 2))
+        datasets = self.job.read(*splits, train_data=rows)
         self.eval = datasets.get("eval")
         return datasets.get("train")
 

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import pytest
@@ -23,8 +24,10 @@ TROUBLED = """
 import os, pathlib, signal, sys, time
 import jax, jax.numpy as jnp
 from jaxrl.cli.main import main
-from jaxrl.objectives.grpo.objective import GRPO
-from jaxrl.training import job, rollouts, step
+from jaxrl.devices import stopping
+from jaxrl.objectives.grpo.judge import Judge
+from jaxrl.objectives.grpo.sampling import GroupSampler, SamplerInputs
+from jaxrl.training import job, step
 
 trouble, marker = sys.argv.pop(1), pathlib.Path(sys.argv.pop(1))
 
@@ -40,24 +43,24 @@ def before(owner, name, action):
     setattr(owner, name, lambda *args: action(*args) or original(*args))
 
 if trouble in ("reward", "deaf reward"):
-    before(GRPO, "judge", lambda *args: args[-1].global_step == 2 and hang(trouble != "reward"))
+    before(Judge, "score", lambda *args: args[-1].global_step == 2 and hang(trouble != "reward"))
 elif trouble == "download":
     before(job, "load_weights", lambda *_: hang(False))
 elif trouble == "bug":
     before(step.Programs, "add_batch", lambda *args: args[-1] == 2 and jax.process_index() == 1 and 1 / 0)
 elif trouble == "rollout":
-    sample = rollouts.RolloutFeed._sample
-    def endless(self, params, ids, lengths, names, pictures):
-        spun = jax.lax.while_loop(lambda x: (names[:, 2].max() == 2) & (x < 2), jnp.sin, 0.5)
-        return sample(self, params, ids, lengths + (spun > 2), names, pictures)
-    rollouts.RolloutFeed._sample = endless
-    launch = rollouts.stopping.launch
+    sample = GroupSampler._sample
+    def endless(self, params, inputs):
+        spun = jax.lax.while_loop(lambda x: (inputs.seeds[:, 2].max() == 2) & (x < 2), jnp.sin, 0.5)
+        return sample(self, params, inputs._replace(lengths=inputs.lengths + (spun > 2)))
+    GroupSampler._sample = endless
+    launch = stopping.launch
     def noted(program, *args):
         results = launch(program, *args)
-        if len(args) == 5 and jax.device_get(args[3].addressable_data(0))[0, 2] == 2:
+        if isinstance(args[-1], SamplerInputs) and jax.device_get(args[-1].seeds.addressable_data(0))[0, 2] == 2:
             marker.touch()
         return results
-    rollouts.stopping.launch = noted
+    stopping.launch = noted
 main()
 """
 
@@ -81,6 +84,14 @@ def test_term_and_hup_at_one_host_save_while_something_hangs(config_path, tmp_pa
         errors = finish(processes, *[143] * count)
     assert "Stopped, with step 2 saved" in errors[0]
     assert saved(tmp_path) == [line["step"] for line in tiny.read_metrics(tmp_path / "run")] == [2]
+
+
+def test_ctrl_c_ends_a_command_whose_reward_is_deaf_to_it(config_path, tmp_path):
+    with troubled("deaf reward", config_path, GRPO) as processes:
+        wait_until((tmp_path / "hanging").exists, processes)
+        processes[0].send_signal(signal.SIGINT)
+        finish(processes, 130)
+    assert saved(tmp_path) == [2]
 
 
 def test_a_signal_at_one_host_ends_another_host_s_download(config_path, tmp_path):
@@ -177,6 +188,13 @@ def test_a_reward_may_end_its_forked_workers(configure):
         return [worker.exitcode] * len(prompts)
 
     assert jaxrl.train(configure(GRPO, "train.steps=2"), reward_funcs=judge).metrics["reward"] == -signal.SIGTERM
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_run_ends_while_its_reward_s_forked_workers_live_on(configure):
+    with ProcessPoolExecutor(1, get_context("fork")) as pool:
+        result = jaxrl.train(configure(GRPO, "train.steps=2"), reward_funcs=lambda prompts: pool.map(len, prompts))
+        assert result.metrics["reward"] > 0
 
 
 def test_a_hangup_that_is_ignored_stays_ignored(configure, monkeypatch):

@@ -92,7 +92,7 @@ def test_a_model_of_ten_times_the_disk_is_read_once_by_ranges_and_never_stored(h
 HOST = """
 import sys, yaml, jaxrl
 from jaxrl.models import hub, saving
-from jaxrl.training.hosts import DistributedConfig, join_hosts
+from jaxrl.devices.joining import DistributedConfig, join_hosts
 
 _, out, name, section = sys.argv
 join_hosts(DistributedConfig(**yaml.safe_load(section.partition("=")[2])))

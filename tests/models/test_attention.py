@@ -7,7 +7,7 @@ from jaxrl.data.batching.packing import fill_rows
 from jaxrl.devices.mesh import MeshConfig, make_mesh
 from jaxrl.models.decoder.attention import attend_rows
 from jaxrl.models.decoder.transformer import KeyValues
-from jaxrl.objectives.base import blank_example
+from jaxrl.objectives.formats.base import blank_example
 
 
 @pytest.mark.parametrize("kernel", ["xla", "interpreted"])

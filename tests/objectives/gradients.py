@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxrl.training.auxiliary import load_frozen
 from jaxrl.training.job import Job
 from jaxrl.training.metrics import pool
-from jaxrl.training.reference import load_fixed
 from jaxrl.training.step import State
 
 
@@ -27,15 +27,15 @@ def nudged(params):
 def first_batch(config, rows=None, *, prepare=nudged):
     job = Job(config, jax.devices())
     dataset, programs = job.read("train", train_data=rows)["train"], job.programs(steps=1)
-    grid = job.grid(programs, dataset)
-    fixed, (dataset,) = load_fixed(job, programs, grid, [dataset])
-    batch = job.objective.collate(dataset.examples[: config.train.batch_size], grid)
+    shape = job.microbatch_shape(dataset)
+    fixed, (dataset,) = load_frozen(job, programs, shape, [dataset])
+    batch = job.objective.collate(dataset.examples[: config.train.batch_size], shape)
     params = prepare(job.load_starting_weights(programs.abstract_state.params))
     state = State(params, ())
     accumulator, parts = jax.device_get(programs.add_batch(programs.start_accumulator(), state, fixed, batch))
     for name, weight in batch.weights.items():
         assert sum(part.terms[name].weight for part in parts) == weight
-    return Outcome(float(accumulator.loss), accumulator.grads, pool(x.metrics for x in parts), len(parts), grid.length)
+    return Outcome(float(accumulator.loss), accumulator.grads, pool(x.metrics for x in parts), len(parts), shape.length)
 
 
 def assert_same(outcome, expected):

@@ -69,9 +69,9 @@ class Steps:
 
     def loss(self, batch, step, params=None):
         examples = [self.dataset.examples[index] for index in self.job.order(self.dataset)[batch]]
-        collated = self.job.objective.collate(examples, self.job.grid(self.programs, self.dataset))
+        collated = self.job.objective.collate(examples, self.job.microbatch_shape(self.dataset))
         start, state = self.programs.start_accumulator()._replace(carry=self.memory), State(params or self.params, ())
-        (loss, _, self.memory), parts = self.programs.add_batch(start, state, FrozenParams({}, None), collated, step)
+        (loss, _, self.memory), parts = self.programs.add_batch(start, state, FrozenParams({}, {}), collated, step)
         assert sum(part.terms["targets"].weight for part in parts) == collated.weights["targets"] == 4 * 6
         return float(loss)
 
@@ -143,10 +143,10 @@ def test_a_step_that_is_not_finite_does_not_poison_the_memory(steps):
 def test_no_memory_travels_between_devices(plm):
     job, dataset = read(plm("mesh.fsdp=2", "train.microbatch_size=1", "objective.mem_len=19"))
     programs = job.programs(steps=1)
-    microbatch = job.objective.collate(dataset.examples[:4], job.grid(programs, dataset)).microbatches[0]
+    microbatch = job.objective.collate(dataset.examples[:4], job.microbatch_shape(dataset)).microbatches[0]
     carry, params = programs.abstract_accumulator.carry, programs.abstract_state.params
     assert carry.states.sharding.shard_shape(carry.states.shape) == (2, 2, 19, 16)
-    lowered = programs.evaluate.lower(carry, params, FrozenParams({}, None), programs.place(microbatch), np.uint32(0))
+    lowered = programs.evaluate.lower(carry, params, FrozenParams({}, {}), programs.place(microbatch), np.uint32(0))
     moved = [array for arrays in collectives(lowered.compile().as_text()).values() for array in arrays]
     assert moved
     assert [array for array in moved if re.search(r"\b19\b", array)] == []

@@ -30,7 +30,7 @@ def our_logits(job, params, row):
     """The ids of a pair's prompt, and the logits after each."""
     example = job.read("train", train_data=[row])["train"].examples[0]
     ids, length = example.prompt[None], len(example.prompt)
-    image_inputs = job.objective.images.image_inputs([[example]], ids, example.tiles)
+    image_inputs = job.images.image_inputs([[example]], ids, example.tiles)
 
     def logits(params, ids, image_inputs):
         hidden, _ = job.model.forward(params, ids, np.arange(length)[None], np.full((1, length), length), image_inputs)

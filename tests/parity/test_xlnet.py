@@ -8,7 +8,7 @@ import jaxrl
 from jaxrl.collate.permutation import permutation_batch
 from jaxrl.hub.weights.loading import tensors_of
 from jaxrl.losses.likelihood import cross_entropy
-from jaxrl.objectives.base import Context
+from jaxrl.objectives.batches import Context
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
 from tests import tiny_xlnet
@@ -110,8 +110,8 @@ def test_the_objective_over_three_steps_with_memory_and_the_batch_as_transformer
     )
     for step in range(3):
         examples, key = dataset.examples[4 * step : 4 * step + 4], jax.random.key(step)
-        (microbatch,) = job.objective.collate(examples, job.grid(programs, dataset)).microbatches
-        terms, _, carry = loss_of(params, microbatch, Context(None, key, None, carry))
+        (microbatch,) = job.objective.collate(examples, job.microbatch_shape(dataset)).microbatches
+        terms, _, carry = loss_of(params, microbatch, Context({}, key, None, carry))
 
         rows, keys = microbatch.rows, jax.vmap(partial(jax.random.fold_in, key))(np.arange(4))
         batch = tensors(draw(keys, rows.input_ids, word_starts=rows.word_starts))

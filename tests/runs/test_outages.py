@@ -95,7 +95,7 @@ def test_a_run_in_a_bucket_keeps_its_programs_and_reference_scores_there(bucket,
 
 COMPILES = """
 import jax
-from jaxrl.training.runtime import start_runtime
+from jaxrl.devices.runtime import start_runtime
 start_runtime()
 for _ in range(2):
     assert float(jax.jit(lambda x: 3 * x)(2.0)) == 6

@@ -53,7 +53,7 @@ def test_the_step_compiles_with_the_kernel_and_with_sharded_state(shaped, tpu, o
     accumulate, update = (lowered.compile() for _, lowered, _ in blueprint.lowered())
     text = accumulate.as_text()
 
-    assert blueprint.grid.length == 640
+    assert blueprint.shape.length == 640
     for name in ("forward", "dq", "dkv"):
         assert re.search(rf"blockwise_attention_{name}.*tpu_custom_call", text)
     assert not re.search(r"\[[\d,]*(640,640|640,2048)[\d,]*\]", text), "a length x length or length x vocabulary array"

@@ -35,8 +35,8 @@ def plan_recipe(monkeypatch):
         def lowered(blueprint):
             state = sum(blueprint.resident().values())
             yield "accumulate", row_gib * GIB * blueprint.microbatch_size, state
-            if blueprint.sampler:
-                yield "sample", blueprint.feed.cache_bytes, state
+            if blueprint.feed.samples:
+                yield "sample", blueprint.cache_bytes, state
 
         monkeypatch.setattr(blueprints, "slice_devices", lambda tpu: chips_of(tpu.name))
         monkeypatch.setattr(Blueprint, "lowered", lowered)

@@ -18,10 +18,10 @@ TINY = Workload(128, 128, layers=1, kv_heads=1, vocabulary=256, row_length=64, p
 ON_A_HOST = f"""
 import sys
 from jaxrl.training.config_file import load_config
-from jaxrl.training.runtime import start_runtime
-from jaxrl.training.speed import timing
-from jaxrl.training.speed.table import speed_table
-from jaxrl.training.speed.workload import Workload
+from jaxrl.devices.runtime import start_runtime
+from jaxrl.tools.speed import timing
+from jaxrl.tools.speed.table import speed_table
+from jaxrl.tools.speed.workload import Workload
 
 timing._MOST_CALLS = 2
 start_runtime(load_config(sys.argv[1], sys.argv[2:]))

@@ -83,9 +83,7 @@ class _Reader:
             name = sources[0].name
             first = first_paths.setdefault(name, config.path)
             if len(sources) == 1 and first == name and config.path != name:
-                raise UserError(
-                    f"data.{split}: {first} and {config.path} give the same records. Name only one of them."
-                )
+                raise UserError(f"data.{split}: {first} and {config.path} give the same records. Name only one.")
             entries.append(_Entry(config, sources))
         return entries
 

@@ -39,7 +39,7 @@ class Lengths:
             lengths[cut.part] += len(cut.tokens)
         if images := self._images:
             ends = np.cumsum([(part == images.spec.image_token).sum() for part in parts])
-            starts = np.cumsum([0, *(len(images.layout(image).sources) for image in example.images)])
+            starts = np.cumsum([0, *(len(images.image_tokens(image).sources) for image in example.images)])
             for image, part in zip(example.images, np.searchsorted(ends, starts, side="right"), strict=False):
                 whole = 1 if self._data.image_length_mode == "text_only" else images.tiled(image, 0).tokens
                 lengths[part] += whole - image.tokens
@@ -57,7 +57,7 @@ class Lengths:
 
 
 def histogram(name: str, lengths: Counts, limit: Limit | None = None, suggested: Limit | None = None) -> Histogram:
-    """Counts `lengths` in bins. The last also takes a far tail, which would otherwise squeeze all the rest into the first."""
+    """Counts `lengths` in bins. The last also takes a far tail, which would squeeze the rest into the first."""
     usual, longest = _percentile(lengths, 99), int(lengths.max())
     end = min(longest, 2 * usual)
     width = 1 << (-(-end // _BINS) - 1).bit_length()

@@ -80,7 +80,7 @@ class GRPOConfig(ObjectiveConfig):
     min_p: float = Field(0.0, ge=0, le=1)
     """Skip tokens below this share of the likeliest one's probability."""
     loss_type: str = "dapo"
-    """`dapo`, `grpo`, `bnpo`, `dr_grpo`, `luspo`, `cispo`, `sapo`, `vespo`, or `file.py:function` for a loss of your own."""
+    """`dapo`, `grpo`, `bnpo`, `dr_grpo`, `luspo`, `cispo`, `sapo`, `vespo`, or your own `file.py:function`."""
     beta: float = Field(0.0, ge=0)
     """The weight of the KL to the starting model. At 0 no reference is held."""
     epsilon: float = Field(0.2, ge=0)

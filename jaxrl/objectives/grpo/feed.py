@@ -127,7 +127,7 @@ class RolloutFeed(Feed):
         return _Judged(completions, [verdict for verdict in verdicts if verdict is not None])
 
     def _batch(self, prompts: Sequence[Example], judged: _Judged, encoded: Sequence[ImageInputs]) -> Batch[Packed]:
-        """The first update on a rollout. `encoded` has the features of a frozen tower, for each of the sampler's parts."""
+        """The first update on a rollout. `encoded` has a frozen tower's features for each of the sampler's parts."""
         config, rollout = self._config, self._judge.rollout(*judged)
         lengths = rollout.lengths * rollout.finished if config.mask_truncated_completions else rollout.lengths
         groups, owners = [], []

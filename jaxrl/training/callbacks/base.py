@@ -65,7 +65,7 @@ class Callback:
 
 
 class BuiltIn(Callback):
-    """One of jaxrl's own callbacks. It never raises, generates or stops, and its `on_save` does not wait for the disk."""
+    """One of jaxrl's own. It never raises, generates or stops, and its `on_save` does not wait for the disk."""
 
     def before_step(self, run: Run) -> None:
         """Called before each step is queued."""

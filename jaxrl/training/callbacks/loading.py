@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxrl.errors import TransientError, UserError, suggest
+from jaxrl.errors import UserError, suggest
 from jaxrl.training.callbacks.base import Callback
 from jaxrl.training.config import TrainConfig
-from jaxrl.user_code import describe, is_mistake
+from jaxrl.user_code import Unavailable, describe, is_mistake
 
 CallbackLike = Callback | type[Callback]
 
@@ -40,7 +40,7 @@ class UserCallback(NamedTuple):
                 raise UserError(f"{problem} To end a run, call run.stop().") from error
             if is_mistake(error):
                 raise UserError(f"{problem} Mend it.") from error
-            raise TransientError(f"{problem} Check what it depends on.") from error
+            raise Unavailable(f"{problem} Check what it depends on.") from error
 
 
 def load_callbacks(config: TrainConfig, given: Sequence[CallbackLike]) -> list[UserCallback]:

@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jaxrl.training.feeds import make_feed
 
 import jaxrl
 from jaxrl import UserError
@@ -233,7 +232,7 @@ def test_a_run_is_sized_without_decoding_an_example(read, tmp_path, monkeypatch)
     monkeypatch.setattr(Store, "__getitem__", lambda *_: pytest.fail("an example was decoded"))
     dataset, programs = read(path, GRPO), read.job.programs(steps=1)
     assert dataset.prompt_lengths.tolist() == [4, 21, 8]
-    assert make_feed(read.job, programs, read.job.grid(programs, dataset), dataset).width >= 21
+    assert make_feed(read.job, programs, read.job.microbatch_shape(dataset), dataset).width >= 21
 
 
 def test_memory_does_not_grow_with_the_file(read, tmp_path, monkeypatch):

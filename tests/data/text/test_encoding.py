@@ -1,5 +1,3 @@
-from datetime import datetime
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -7,12 +5,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from jaxrl import UserError
-from jaxrl.data.config import DataConfig
-from jaxrl.data.store.reading import read_datasets
-from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.models.decoder.spec import read_spec
-from jaxrl.objectives import OBJECTIVES
 from tests import tiny
+from tests.data.chats import encoded
 from tests.tiny import assistant, user
 
 GOOD = {"prompt": "p", "chosen": "c", "rejected": "r", "completion": "c"}
@@ -27,12 +21,8 @@ def encode(tmp_path_factory):
         if (template, post) not in tokenizers:
             folder = tiny.write_tokenizer(tmp_path_factory.mktemp("tokenizer"), template=template, post=post)
             tokenizers[template, post] = AutoTokenizer.from_pretrained(folder)
-        tokenizer, data, kind = tokenizers[template, post], DataConfig(**limits), OBJECTIVES[objective]
-        spec = read_spec(tiny.SETTINGS | (model or {}))
-        chosen = kind(
-            kind.config_class(name=objective), data, LanguageModel(spec), 1, SimpleNamespace(tokenizer=tokenizer)
-        )
-        dataset = read_datasets(SimpleNamespace(data=data), chosen, ["train"], {"train": rows}, datetime.now())["train"]
+        tokenizer = tokenizers[template, post]
+        dataset = encoded(rows, tokenizer, objective, model or {}, **limits)
         encode.example, encode.report, encode.tokenizer = dataset.examples[0], dataset.report, tokenizer
         return [tokenizer.decode(ids.tolist()) for ids in (encode.example.prompt, *encode.example.answers)]
 

@@ -9,9 +9,8 @@ import safetensors.numpy
 
 import jaxrl
 from jaxrl import UserError, group_advantages, grpo_loss
-from jaxrl.objectives.on_policy import TrainerState
+from jaxrl.objectives.feed import TrainerState
 from jaxrl.training.evaluation import evaluate
-from jaxrl.training.feeds import make_feed
 from jaxrl.training.job import Job
 from jaxrl.training.metrics import pool
 from jaxrl.training.step import FrozenParams, Programs, State
@@ -50,13 +49,13 @@ def first_update(config, reward_funcs=None, iteration=0):
 
     job = Job(config, jax.devices(), reward_funcs or spy)
     dataset, programs = job.read("train")["train"], job.programs(steps=1)
-    grid, reference = job.grid(programs, dataset), job.load_starting_weights(programs.abstract_state.params)
-    pending = make_feed(job, programs, grid, dataset).prepare(dataset.examples[:3], 0, training=True)
+    shape, reference = job.microbatch_shape(dataset), job.load_starting_weights(programs.abstract_state.params)
+    pending = make_feed(job, programs, shape, dataset).prepare(dataset.examples[:3], 0, training=True)
     batch = pending(reference if iteration else nudged(reference), TrainerState(0, 1, 0)).batches[iteration]
     held, state = FrozenParams({}, reference if config.objective.beta else None), State(nudged(reference), ())
     accumulator, parts = jax.device_get(programs.add_batch(programs.start_accumulator(), state, held, batch))
     outcome = Outcome(
-        float(accumulator.loss), accumulator.grads, pool(x.metrics for x in parts), len(parts), grid.length
+        float(accumulator.loss), accumulator.grads, pool(x.metrics for x in parts), len(parts), shape.length
     )
     return outcome, batch, seen | {"prompts": [example.prompt for example in dataset.examples[:3]]}
 
@@ -118,7 +117,7 @@ def test_spilling_a_mesh_and_sampling_in_parts_never_change_the_result(configure
     assert seen_again["completion_ids"] == seen["completion_ids"]
     prompts, completions = sum(map(len, seen["prompts"])), sum(map(len, seen["completion_ids"]))
     assert whole.microbatches == 1
-    assert batch.work.used_slots > prompts + completions
+    assert batch.stats.used_slots > prompts + completions
     assert_same(outcome, whole)
     assert "Involuntary full rematerialization" not in capfd.readouterr().err
 
@@ -129,7 +128,7 @@ def test_groups_with_equal_rewards_are_not_computed_but_still_count(configure, g
 
     outcome, batch, _ = first_update(configure(*grpo), only_the_second)
     lengths, prompt = batch.rollout.lengths, len(tiny.text_pairs(7)[1]["prompt"]) + 1
-    assert batch.work.used_slots == prompt + lengths[1].sum()
+    assert batch.stats.used_slots == prompt + lengths[1].sum()
     advantages = np.array([-1, 1, -1, 1]) / 2 / (3**-0.5 + 1e-4)
     assert outcome.loss == pytest.approx(-(advantages * lengths[1]).sum() / lengths.sum(), abs=1e-6)
     assert optax.tree.norm(outcome.grads) > 0

@@ -10,7 +10,7 @@ from jaxrl.data.records.record import Record
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.rewards.answers import final_number
 from jaxrl.objectives.grpo.rewards.scoring import Rewards
-from jaxrl.objectives.grpo.rollout import pass_at
+from jaxrl.objectives.rollout import pass_at
 from tests.tiny import assistant
 
 PLACES = ["f line 1"] * 2 + ["f line 7"] * 2

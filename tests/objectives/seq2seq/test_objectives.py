@@ -44,12 +44,12 @@ def test_microbatches_take_their_narrowest_bucket_and_hosts_their_own_rows(confi
     job = Job(configure("data.length_buckets=[4, 8]", "train.microbatch_size=2"), jax.devices())
     rows = [{"source": "a " * length, "target": "b"} for length in (1, 12, 5, 2, 3, 6, 7)]
     dataset = job.read("train", train_data=rows)["train"]
-    grid = job.grid(job.programs(1), dataset)
-    batch = job.objective.collate(dataset.examples, grid)
+    shape = job.microbatch_shape(dataset)
+    batch = job.objective.collate(dataset.examples, shape)
     assert [x.rows.sources.tokens.shape for x in batch.microbatches] == [(2, 16), (2, 8), (2, 4), (2, 4)]
     assert [x.rows.ids.tolist() for x in batch.microbatches] == [[1, 2], [5, 6], [0, 3], [4, -1]]
-    assert (batch.work.used_slots, batch.work.slots) == (36 + 7 + 14, 2 * (28 + 16 + 8 + 8))
-    second_host = job.objective.collate(dataset.examples, type(grid)(2, grid.length, (1,)))
+    assert (batch.stats.used_slots, batch.stats.slots) == (36 + 7 + 14, 2 * (28 + 16 + 8 + 8))
+    second_host = job.objective.collate(dataset.examples, type(shape)(2, shape.length, (1,)))
     assert [x.rows.ids.tolist() for x in second_host.microbatches] == [[2], [6], [3], [-1]]
 
 

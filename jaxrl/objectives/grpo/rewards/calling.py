@@ -6,21 +6,17 @@ import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, wait
 from contextlib import suppress
 from typing import Any
 
-from jaxrl.errors import TransientError, UserError
 from jaxrl.interrupts import within
 from jaxrl.objectives.setup import RewardFunction
 from jaxrl.user_code import accepted_by
 
 FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 """All that a reward can raise, apart from an interruption of the run itself."""
-
-
-class RewardUnavailable(TransientError, UserError):
-    """A reward kept failing, as a service does. Callers that catch `UserError` for a failed reward get this too."""
+_SECONDS_TO_ANSWER = 1.0
 
 
 class Call:
@@ -48,6 +44,7 @@ class Call:
             with suppress(TimeoutError, CancelledError):
                 self._future.exception(left)
             if not self._future.done():
+                _abandon_a_blocked_loop()
                 raise TimeoutError(f"no result within {self._timeout:g} s")
             return self._future.result()
         finally:
@@ -68,6 +65,12 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=_keep_running, args=[loop.run_forever], daemon=True).start()
     return loop
+
+
+def _abandon_a_blocked_loop() -> None:
+    """A coroutine that blocks holds up its loop, so later calls get a new one."""
+    if not wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _event_loop())], _SECONDS_TO_ANSWER).done:
+        _event_loop.cache_clear()
 
 
 def _keep_running(run_loop: Callable[[], None]) -> None:

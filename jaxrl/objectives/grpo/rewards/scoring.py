@@ -16,10 +16,10 @@ from jaxrl.errors import UserError
 from jaxrl.objectives.feed import TrainerState
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.rewards import built_in
-from jaxrl.objectives.grpo.rewards.calling import FAILURES, Call, RewardUnavailable
+from jaxrl.objectives.grpo.rewards.calling import FAILURES, Call
 from jaxrl.objectives.grpo.rewards.loading import load_reward
 from jaxrl.objectives.setup import RewardFunction
-from jaxrl.user_code import describe, is_mistake
+from jaxrl.user_code import Unavailable, describe, is_mistake
 
 logger = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ def _failure(
     """The error for a reward whose last try failed. A mistake is traced to the first group that shows it alone."""
     problem = f"The reward {name} raised {describe(error)}"
     if not is_mistake(error):
-        return RewardUnavailable(
+        return Unavailable(
             f"{problem} on {_batch_of(places)}. Check what it depends on, "
             "or raise objective.reward_retries or objective.reward_timeout."
         )
