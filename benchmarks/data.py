@@ -65,7 +65,7 @@ def prepare_with_jaxrl(model: str, like: Rows, count: int) -> Timing:
     data, train = {"train": path, "max_length": MAX_LENGTH}, {"cache_dir": path.parent / "cache"}
     config = load_config({"model": {"name": model}, "objective": {"name": "dpo"}, "data": data, "train": train})
     job = Job(config, jax.devices())
-    job.objective.encoder()
+    job.objective.preparation()
 
     def prepare(_: int) -> object:
         dataset = job.read("train")["train"]

@@ -13,16 +13,22 @@ os.environ.update(
 
 import gc
 import logging
+import threading
 from pathlib import Path
 
+import fsspec
+import google.auth
 import jax
 import pytest
 import yaml
+from jax.experimental.compilation_cache import compilation_cache
 
 from jaxrl.cli.main import main
 from jaxrl.objectives.grpo.rewards import scoring as rewards
+from jaxrl.runs import lock
 from jaxrl.training.config_file import load_config
 from tests import tiny, tiny_seq2seq
+from tests.runs.cloud_storage import CloudStorage
 
 # As the command does. Tracing otherwise spends much of its time looking for garbage.
 gc.set_threshold(100_000)
@@ -108,3 +114,61 @@ def command(capsys):
 def model_of(tmp_path_factory):
     """The folder of a tiny encoder-decoder, by its family."""
     return functools.cache(lambda family: tiny_seq2seq.write_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def server():
+    """A stand-in for Cloud Storage, and the only address that any test's Google clients know.
+
+    One serves the whole process, since TensorStore and gcsfs read their address only once.
+    """
+    server = CloudStorage()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    url = f"http://{server.address}"
+    environment = {
+        "STORAGE_EMULATOR_HOST": url,
+        "TENSORSTORE_GCS_HTTP_URL": url,
+        "TENSORSTORE_GCS_BACKEND": "gcs",
+        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
+        "NO_GCE_CHECK": "true",
+        "EPATH_USE_TF": "false",
+    }
+    # Should a client ask for metadata all the same, it asks the stand-in, and the test fails.
+    environment |= {f"GCE_METADATA_{name}": server.address for name in ("HOST", "ROOT", "IP")}
+
+    def no_credentials(*_, **__):
+        raise google.auth.exceptions.DefaultCredentialsError("Tests have no credentials.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        patch.setitem(fsspec.config.conf, "gcs", {"token": "anon", "endpoint_url": url})
+        # With credentials Orbax would call the Storage Control API, which no variable redirects.
+        patch.setattr(google.auth, "default", no_credentials)
+        yield server
+
+
+@pytest.fixture
+def bucket(server, monkeypatch):
+    """The stand-in's one bucket, empty."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.2)
+    server.reset()
+    yield server
+    assert server.unknown_requests == []
+
+
+@pytest.fixture
+def unplaced_compilation_cache():
+    """JAX opens its cache once, and the other tests share that one."""
+    names = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
+    before = [getattr(jax.config, name) for name in names]
+
+    def reopen(values):
+        for name, value in zip(names, values, strict=True):
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    reopen([None, 0.0])
+    yield
+    reopen(before)

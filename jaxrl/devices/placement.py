@@ -2,7 +2,7 @@
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, PyTree
 
 from jaxrl.devices.sharding import RULES
 
@@ -29,7 +29,7 @@ def shardings_of(tree: PyTree) -> PyTree:
 def on_devices(tree: PyTree, sharding: NamedSharding) -> PyTree:
     """Each array of this host as its part of a global one. What lies on the mesh already stays."""
 
-    def place(x: ArrayLike) -> Array:
+    def place(x: PyTree) -> Array:
         is_placed = isinstance(getattr(x, "sharding", None), NamedSharding)
         return x if is_placed else jax.make_array_from_process_local_data(sharding, x)
 

@@ -1,7 +1,7 @@
 """What passes between an objective and the training step."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from jaxrl.objectives.rollout import Rollout
 R = TypeVar("R", covariant=True)
 """The rows of a format: a tree of arrays whose first axis is split over the devices."""
 
-Carry = PyTree[Array]
+Carry: TypeAlias = PyTree[Array]
 """Arrays that pass from one microbatch to the next, such as XLNet's memory. None if there are none."""
 
 
@@ -39,7 +39,7 @@ class BatchStats(NamedTuple):
 
 
 class Batch(NamedTuple, Generic[R]):
-    microbatches: list[Microbatch[R]]
+    microbatches: Sequence[Microbatch[R]]
     weights: Mapping[str, float]
     """Each loss term's weight over the whole batch, so that no split of it changes the result."""
     stats: BatchStats

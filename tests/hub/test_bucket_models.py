@@ -21,6 +21,8 @@ from tests import tiny
 from tests.hub.large import QUOTA, Disk, write_sharded_model
 from tests.runs.cloud_storage import failure
 
+pytestmark = pytest.mark.usefixtures("bucket")
+
 MODEL = "gs://bucket/model"
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl
 from jaxrl.inference.sampler import Completions
-from jaxrl.objectives.grpo.objective import GRPO
+from jaxrl.objectives.grpo.judge import Judge
 from jaxrl.tools.demo import MODEL
 from tests import tiny
 from tests.parity.peer import trl_trainer
@@ -46,14 +46,14 @@ def test_trl_takes_the_same_steps_when_it_is_given_our_samples(configure, tmp_pa
     )
     config = configure(*overrides, "train.steps=4", "train.batch_size=2")
     rows = [{"prompt": pair["prompt"], "n": n} for n, pair in enumerate(tiny.text_pairs(4))]
-    drawn, batches = [], GRPO.batches
+    drawn, rollout = [], Judge.rollout
 
-    def remember(self, prompts, completions: Completions, *rest):
+    def remember(self, completions: Completions, *rest):
         tokens, lengths = completions.tokens.reshape(8, -1), completions.lengths.ravel()
         drawn.append([row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)])
-        return batches(self, prompts, completions, *rest)
+        return rollout(self, completions, *rest)
 
-    monkeypatch.setattr(GRPO, "batches", remember)
+    monkeypatch.setattr(Judge, "rollout", remember)
     jaxrl.train(config, train_data=rows, reward_funcs=[uneven, sometimes])
     ours = tiny.read_metrics(tmp_path / "run")
 

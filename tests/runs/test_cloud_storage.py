@@ -1,19 +1,14 @@
 """Runs in `gs://` folders, with the real clients and a stand-in for the service."""
 
-import functools
 import gzip
 import json
 import logging
-import threading
 import time
 
-import fsspec
-import google.auth
 import jax
 import numpy as np
 import pyarrow.parquet
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 import jaxrl
 from jaxrl import RunError, UserError
@@ -21,56 +16,16 @@ from jaxrl.devices.runtime import start_runtime
 from jaxrl.runs import lock, log
 from jaxrl.runs.folder import RunFolder
 from jaxrl.storage import locate, publish, publish_text
-from jaxrl.training import job, reference
+from jaxrl.training import auxiliary, job
 from tests import tiny
 from tests.data.reading import fields_of
 from tests.data.sources.tfds_builders import PAIRS
-from tests.runs.cloud_storage import CloudStorage, failure
+from tests.runs.cloud_storage import failure
 from tests.training.runs import assert_same_run, interrupted
 
 RUN = "gs://bucket/run"
 
-
-@functools.cache
-def _started_server():
-    """One for the process, since TensorStore and gcsfs read their address only once."""
-    server = CloudStorage()
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    return server
-
-
-@pytest.fixture
-def server():
-    return _started_server()
-
-
-@pytest.fixture(autouse=True)
-def bucket(server, monkeypatch):
-    """An empty bucket, and clients that know no other address and look for no credentials."""
-    environment = {
-        "STORAGE_EMULATOR_HOST": f"http://{server.address}",
-        "TENSORSTORE_GCS_HTTP_URL": f"http://{server.address}",
-        "TENSORSTORE_GCS_BACKEND": "gcs",
-        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
-        "NO_GCE_CHECK": "true",
-        "EPATH_USE_TF": "false",
-        "no_proxy": "127.0.0.1",
-    }
-    # Should a client ask for metadata all the same, it asks the stand-in, and the test fails.
-    environment |= {f"GCE_METADATA_{name}": server.address for name in ("HOST", "ROOT", "IP")}
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setitem(fsspec.config.conf, "gcs", {"token": "anon", "endpoint_url": f"http://{server.address}"})
-
-    def no_credentials(*_, **__):
-        raise google.auth.exceptions.DefaultCredentialsError("Tests have no credentials.")
-
-    # With credentials Orbax would call the Storage Control API, which no variable redirects.
-    monkeypatch.setattr(google.auth, "default", no_credentials)
-    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.2)
-    server.reset()
-    yield server
-    assert server.unknown_requests == []
+pytestmark = pytest.mark.usefixtures("bucket")
 
 
 @pytest.fixture
@@ -145,26 +100,10 @@ def test_a_run_can_start_in_an_empty_bucket(bucket):
         assert list(bucket.files()) == ["run/.lock"]
 
 
-@pytest.fixture
-def unplaced_compilation_cache():
-    """JAX opens its cache once, and the other tests share that one."""
-    names = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
-    before = [getattr(jax.config, name) for name in names]
-
-    def reopen(values):
-        for name, value in zip(names, values, strict=True):
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-
-    reopen([None, 0.0])
-    yield
-    reopen(before)
-
-
 @pytest.mark.usefixtures("unplaced_compilation_cache")
-def test_compiled_programs_are_cached_in_a_bucket(bucket, configure):
+def test_compiled_programs_are_cached_in_a_bucket(bucket):
     bucket.put("notes.txt", b"")
-    start_runtime(configure("train.cache_dir=gs://bucket/cache"))
+    start_runtime(cache_dir="gs://bucket/cache")
     actions = []
     bucket.intercept = lambda action, name: actions.append(action)
     for expected in ("write", "read"):
@@ -176,12 +115,12 @@ def test_compiled_programs_are_cached_in_a_bucket(bucket, configure):
 
 def test_reference_scores_are_cached_in_a_bucket(bucket, configure, config_path, command, tmp_path, monkeypatch):
     # First, or the compiled programs of every later test would go to the bucket too.
-    start_runtime(configure())
+    start_runtime()
     held_out = f"data.eval={tmp_path / 'train.jsonl'}"
     settings = held_out, "objective.precompute_ref_log_probs=true", "train.cache_dir=gs://bucket/cache"
     scored = command("eval", config_path, *settings).out
     assert len(bucket.files("cache/reference/")) == 1
-    monkeypatch.setattr(reference, "_score", lambda *_: pytest.fail("the reference ran again"))
+    monkeypatch.setattr(auxiliary._Scorer, "_compute", lambda *_: pytest.fail("the reference ran again"))
     assert command("eval", config_path, *settings).out == scored
 
 

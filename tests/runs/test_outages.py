@@ -12,13 +12,15 @@ import jaxrl
 from jaxrl import harmless
 from jaxrl.devices import runtime
 from jaxrl.errors import TransientError
-from jaxrl.pages import report
 from jaxrl.runs import log
 from jaxrl.runs.checkpoints import saved_steps
+from jaxrl.training.callbacks import report
 from tests import tiny
 from tests.runs.cloud_storage import failure
 from tests.runs.test_cloud_storage import RUN
 from tests.training.runs import assert_same_run, interrupted
+
+pytestmark = pytest.mark.usefixtures("bucket")
 
 # A status that gcsfs gives up on at once. After a 503 it raises the same error, half a minute later.
 OUTAGE = failure(410, "Not now.")

@@ -24,7 +24,7 @@ from jaxrl.tools.speed.table import speed_table
 from jaxrl.tools.speed.workload import Workload
 
 timing._MOST_CALLS = 2
-start_runtime(load_config(sys.argv[1], sys.argv[2:]))
+start_runtime(load_config(sys.argv[1], sys.argv[2:]).distributed)
 print(*speed_table({TINY}), sep="\\n", file=sys.stderr)
 """
 

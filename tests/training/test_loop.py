@@ -234,7 +234,9 @@ def test_precomputed_scores_hold_no_second_model_and_are_cached_by_all_that_they
 ):
     caplog.set_level(logging.INFO, "jaxrl")
     references, add_batch = [], Programs.add_batch
-    monkeypatch.setattr(Programs, "add_batch", lambda *args: references.append(args[3].reference) or add_batch(*args))
+    monkeypatch.setattr(
+        Programs, "add_batch", lambda *args: references.append(args[3].auxiliary.get("reference")) or add_batch(*args)
+    )
 
     def reads_the_cache(*overrides):
         caplog.clear()

@@ -31,7 +31,7 @@ def single_rows(rows: T) -> Iterator[T]:
     """Each row of a tree of arrays, as a tree of the same form."""
     leaves, structure = jax.tree.flatten(rows)
     for row in range(len(leaves[0])):
-        yield structure.unflatten([leaf[row : row + 1] for leaf in leaves])
+        yield jax.tree.unflatten(structure, [leaf[row : row + 1] for leaf in leaves])
 
 
 class Speller:

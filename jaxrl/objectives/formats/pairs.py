@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
@@ -87,7 +88,7 @@ class ConcatenatedFormat(PairFormat[PairRows]):
 
     def packed(self, rows: PairRows) -> Packed:
         """All the chosen rows, and then all the rejected ones."""
-        stacked, images = concatenated_inputs(rows.batch), rows.image_inputs
+        stacked, images = concatenated_inputs(jax.tree.map(jnp.asarray, rows.batch)), rows.image_inputs
         trained = stacked["concatenated_labels"] != IGNORE
         side = jnp.arange(2).repeat(len(trained) // 2)
         is_real = stacked["concatenated_attention_mask"] > 0

@@ -14,7 +14,7 @@ from jaxrl.losses.advantages import group_advantages
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.feed import TrainerState
 from jaxrl.objectives.grpo.config import GRPOConfig
-from jaxrl.objectives.grpo.rewards.scoring import Rewards
+from jaxrl.objectives.grpo.rewards.scoring import RewardColumns, Rewards
 from jaxrl.objectives.rollout import Rollout
 from jaxrl.objectives.setup import Setup
 
@@ -50,7 +50,7 @@ class Judge:
         texts = [tokenizer.decode(own, skip_special_tokens=True) for own in without_stop]
 
         fields = [fields for fields in map(self._fields, prompts) for _ in range(group)]
-        columns = {str(name): [own.get(name) for own in fields] for name in self._columns}
+        columns: RewardColumns = {str(name): [own.get(name) for own in fields] for name in self._columns}
         asked = columns.pop("prompt")
         answers = [
             [{"role": "assistant", "content": text}] if isinstance(prompt, list | tuple) else text

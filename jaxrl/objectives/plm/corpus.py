@@ -74,7 +74,7 @@ class Corpus:
         if shuffle and is_last.sum() == 1:
             logger.warning(f"{lines.report.source} is one document, so data.shuffle has nothing to reorder.")
         order = shuffle_groups(is_last.cumsum() - is_last, seed) if shuffle else np.arange(len(is_last))
-        ids = [self._line(lines.examples[index], is_last[index]) for index in order]
+        ids = [self._line(lines.examples[index], is_last[index]) for index in order.tolist()]
         ends = np.cumsum([len(line) for line in ids])
         if ends[-1] < shape.least_tokens:
             raise UserError(

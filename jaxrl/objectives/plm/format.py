@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Key
@@ -103,14 +104,15 @@ class StreamFormat(RowFormat[PermutationModel, StreamRow]):
 
     def draw(self, microbatch: Microbatch[StreamRow], key: Key[Array, ""]) -> PermutationBatch:
         """Draws each row's targets and order, which follow from the step's key and its stream."""
+        rows, shared = jax.tree.map(jnp.asarray, microbatch)
         return permutation_batch(
             jax.vmap(jax.random.fold_in, (None, 0))(key, self.streams_of(microbatch).members()),
-            microbatch.rows.input_ids,
-            word_starts=microbatch.rows.word_starts,
+            rows.input_ids,
+            word_starts=rows.word_starts,
             num_predict=self.sizes.num_predict,
             reuse_len=self.sizes.reuse_len,
-            sep_id=microbatch.shared["sep_id"],
-            cls_id=microbatch.shared["cls_id"],
+            sep_id=shared["sep_id"],
+            cls_id=shared["cls_id"],
             **self._config.model_dump(include={"perm_size", "mask_alpha", "mask_beta"}),
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -36,7 +37,8 @@ class PLM(Objective[PLMConfig, StreamFormat]):
         return {TERM: self.setup.batch_size * self.format.sizes.num_predict}
 
     def loss(self, params: Params, microbatch: Microbatch[StreamRow], context: Context) -> Losses:
-        model, sizes, rows = self.format.model, self.format.sizes, microbatch.rows
+        model, sizes = self.format.model, self.format.sizes
+        rows = jax.tree.map(jnp.asarray, microbatch.rows)
         streams = self.format.streams_of(microbatch)
         batch = self.format.draw(microbatch, context.key)
         memory = streams.read(context.carry) if sizes.mem_len else model.empty_memory(streams.rows, 0)

@@ -24,7 +24,7 @@ def objective_with(model_dir):
     def objective_with(max_length):
         if max_length not in made:
             reader(tuple(tiny.text_pairs(1)), max_length=max_length)
-            made[max_length] = reader.job.objective, reader.job.objective.encoder()
+            made[max_length] = reader.job.objective, reader.job.objective.format.encoder
         return made[max_length]
 
     return objective_with
@@ -32,7 +32,7 @@ def objective_with(model_dir):
 
 def encoded(objective, encoder, row):
     record = Record(row, 1, "row 1")
-    return encoder.finish(objective.encode(record, encoder)), record.notes
+    return encoder.finish(objective.encode(record)), record.notes
 
 
 def test_an_end_token_that_is_also_the_pad_token_is_attended_to_and_scored(read):

@@ -223,14 +223,14 @@ def test_llava_next_at_its_real_size_is_refused_with_the_numbers_or_limited_by_i
     # As transformers' processor counts: the overview, and 24 lines of 34 patches and a newline.
     assert (dataset.examples[0].prompt == IMAGE).sum() == 576 + 24 * 35
     assert (dataset.examples[0].cuts, list(dataset.report.warnings())) == ((), [])
-    assert roomy.objective.data.max_length == 1024 + 576 + 48 * 49 - 1
+    assert roomy.objective.setup.max_length == 1024 + 576 + 48 * 49 - 1
 
 
 @pytest.mark.parametrize("family", ["idefics3", "llava_next"])
 @pytest.mark.parametrize("mode", ["total", "text_only"])
 def test_no_limit_breaks_a_block_or_parts_it_from_its_features(job, family, mode):
     objective = job(f"data.image_length_mode={mode}", "data.if_images_too_long=drop", family=family).objective
-    reader, encoder = objective.images, objective.encoder()
+    reader, encoder = objective.setup.images, objective.format.encoder
 
     @given(
         sizes=st.lists(st.tuples(st.integers(1, 90), st.integers(1, 90)), max_size=3),
@@ -247,11 +247,11 @@ def test_no_limit_breaks_a_block_or_parts_it_from_its_features(job, family, mode
         question = "<image>".join(texts[: len(sizes) + 1]) + "?"
         record = Record(pair([noise(*size) for size in sizes], question, answer), 0, "row 0")
         try:
-            example = encoder.finish(objective.encode(record, encoder))
+            example = encoder.finish(objective.encode(record))
         except Dropped:
             return
         uncounted = sum(picture.tokens - 1 for picture in example.images) if mode == "text_only" else 0
-        assert objective.positions(example) - uncounted <= limit
+        assert objective.format.positions(example) - uncounted <= limit
         assert len(example.prompt) - uncounted <= (prompt_limit or limit)
         assert [(picture.width, picture.height) for picture in example.images] == sizes
         text = encoder.tokenizer.decode(example.prompt.tolist())

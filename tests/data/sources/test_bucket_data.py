@@ -5,11 +5,12 @@ import json
 import pytest
 
 from tests.data.reading import fields_of
-from tests.runs.test_cloud_storage import bucket, server  # noqa: F401 (fixtures)
+
+pytestmark = pytest.mark.usefixtures("bucket")
 
 
 @pytest.mark.parametrize("path", ["d", "d/", "d/*", "d/*/*", "*/*", "d/sub.jsonl"])
-def test_the_empty_objects_that_stand_for_folders_are_ignored(bucket, path):  # noqa: F811
+def test_the_empty_objects_that_stand_for_folders_are_ignored(bucket, path):
     bucket.put("d/a.jsonl", json.dumps({"text": "a"}).encode())
     bucket.put("d/sub.jsonl/b.jsonl", json.dumps({"text": "b"}).encode())
     expected = fields_of(f"gs://bucket/{path}")

@@ -230,9 +230,9 @@ def test_reward_fields_come_back_as_they_were_given(read, passes, tmp_path):
 def test_a_run_is_sized_without_decoding_an_example(read, tmp_path, monkeypatch):
     path = tiny.write_lines(tmp_path / "a.jsonl", [{"prompt": "p" * n, "answer": "a"} for n in (3, 20, 7)])
     monkeypatch.setattr(Store, "__getitem__", lambda *_: pytest.fail("an example was decoded"))
-    dataset, programs = read(path, GRPO), read.job.programs(steps=1)
+    dataset, job = read(path, GRPO), read.job
     assert dataset.prompt_lengths.tolist() == [4, 21, 8]
-    assert make_feed(read.job, programs, read.job.microbatch_shape(dataset), dataset).width >= 21
+    assert job.objective.make_feed(job.mesh, job.microbatch_shape(dataset), [dataset]).sampler.width >= 21
 
 
 def test_memory_does_not_grow_with_the_file(read, tmp_path, monkeypatch):

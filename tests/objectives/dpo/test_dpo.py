@@ -9,7 +9,7 @@ import pytest
 
 from jaxrl import UserError, concatenated_forward, dpo_loss, pad_to_length
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.objectives.dpo import objective as dpo
+from jaxrl.objectives.formats import pairs as pair_formats
 from jaxrl.training.job import Job
 from tests import tiny
 from tests.models.loading import load
@@ -96,8 +96,10 @@ def test_the_first_loss_is_ln_2_even_if_the_config_has_dropout(configure, tmp_pa
 
 
 def test_the_concatenated_layout_stacks_inside_the_compiled_step(configure, monkeypatch):
-    seen, stack = [], dpo.concatenated_inputs
-    monkeypatch.setattr(dpo, "concatenated_inputs", lambda batch: seen.append(batch["chosen_labels"]) or stack(batch))
+    seen, stack = [], pair_formats.concatenated_inputs
+    monkeypatch.setattr(
+        pair_formats, "concatenated_inputs", lambda batch: seen.append(batch["chosen_labels"]) or stack(batch)
+    )
     first_batch(configure(CONCATENATED))
     assert {(isinstance(x, jax.core.Tracer), x.shape) for x in seen} == {(True, (1, 48))}
 

@@ -60,7 +60,7 @@ def test_orpo_never_predicts_an_images_placeholder(configure, monkeypatch):
     pairs = Job(config, jax.devices()).read("train")["train"].examples[:4]
     placeholder = int(pairs[0].prompt[-1])
     monkeypatch.setattr(LanguageModel, "never_sampled", (placeholder,))
-    _, weights = Job(config, jax.devices()).objective.about_pairs(pairs)
+    weights = Job(config, jax.devices()).objective.term_weights(pairs)
     # Each prompt opens with BOS and ends with its only "?". `first_batch` checks that the step counts the same.
     assert weights["prompt_and_chosen_tokens"] == sum(len(x.prompt) - 2 + len(x.answers[0]) for x in pairs)
     first_batch(config)
@@ -73,7 +73,7 @@ def test_the_reference_runs_only_if_a_loss_reads_it(configure, monkeypatch, loss
     config = configure(f"objective.loss_type={loss_type}")
     assert np.isfinite(first_batch(config).loss)
     assert len(calls) == passes
-    assert (Job(config, jax.devices()).objective.reference is None) == (passes == 1)
+    assert len(Job(config, jax.devices()).objective.auxiliary_models()) == passes - 1
 
 
 @pytest.mark.parametrize(

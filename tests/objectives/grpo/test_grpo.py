@@ -50,9 +50,12 @@ def first_update(config, reward_funcs=None, iteration=0):
     job = Job(config, jax.devices(), reward_funcs or spy)
     dataset, programs = job.read("train")["train"], job.programs(steps=1)
     shape, reference = job.microbatch_shape(dataset), job.load_starting_weights(programs.abstract_state.params)
-    pending = make_feed(job, programs, shape, dataset).prepare(dataset.examples[:3], 0, training=True)
+    pending = job.objective.make_feed(job.mesh, shape, [dataset]).prepare(dataset.examples[:3], 0, training=True)
     batch = pending(reference if iteration else nudged(reference), TrainerState(0, 1, 0)).batches[iteration]
-    held, state = FrozenParams({}, reference if config.objective.beta else None), State(nudged(reference), ())
+    held, state = (
+        FrozenParams({}, {"reference": reference} if config.objective.beta else {}),
+        State(nudged(reference), ()),
+    )
     accumulator, parts = jax.device_get(programs.add_batch(programs.start_accumulator(), state, held, batch))
     outcome = Outcome(
         float(accumulator.loss), accumulator.grads, pool(x.metrics for x in parts), len(parts), shape.length

@@ -7,8 +7,10 @@ import pytest
 from etils import epath
 
 import jaxrl
-from jaxrl.pages import report, samples
-from jaxrl.pages.curves import History
+from jaxrl.pages import samples
+from jaxrl.pages.curves import charts
+from jaxrl.runs.history import History
+from jaxrl.training.callbacks import report
 from tests import tiny
 from tests.tools.inspection.reading import HOSTILE, SPELT, Page
 from tests.training.runs import interrupted
@@ -37,7 +39,7 @@ def test_a_report_that_cannot_be_written_costs_only_a_warning(configure, tmp_pat
     (tmp_path / "run" / "report.html").unlink()
     (tmp_path / "run" / "report.html").mkdir()
     assert jaxrl.train(configure()).metrics["step"] == 5
-    assert "report.html was not written" in caplog.text
+    assert "Writing report.html failed" in caplog.text
     assert (tmp_path / "run" / "model" / "model.safetensors").exists()
 
 
@@ -77,21 +79,21 @@ def test_only_the_ends_of_a_long_file_of_completions_are_read(tmp_path, monkeypa
 
 def test_a_curve_puts_each_value_at_its_tick_and_leaves_out_what_is_not_finite():
     lines = [{"step": n, "loss": x} for n, x in [(1, 4.0), (2, None), (3, math.inf), (4, 0.0)]]
-    (chart,) = History([*lines, {"step": 2, "eval/loss": 3.0, "epoch": 1.0}]).charts(steps=4)
+    (chart,) = charts(History([*lines, {"step": 2, "eval/loss": 3.0, "epoch": 1.0}]), steps=4)
     assert chart.y_ticks == [(100, "0"), (75, "1"), (50, "2"), (25, "3"), (0, "4")]
     assert [(x.split, x.line, x.last) for x in chart.curves] == [("train", "25,0 100,100", "0"), ("eval", "50,25", "3")]
 
 
 @pytest.mark.parametrize("values", [[0.0], [1e-6] * 3, [-300.4, -300.9], [0.69314, 0.69315], [1e-30, 1e30], [-5, -5]])
 def test_any_range_gets_distinct_ticks_that_hold_it(values):
-    (chart,) = History({"step": n, "x": x} for n, x in enumerate(values, 1)).charts(len(values))
+    (chart,) = charts(History({"step": n, "x": x} for n, x in enumerate(values, 1)), len(values))
     labels = [float(label.replace(",", "")) for _, label in chart.y_ticks]
     assert 2 <= len(set(labels)) == len(labels) <= 6
     assert labels[0] <= min(values) <= max(values) <= labels[-1]
 
 
 def test_a_long_run_is_thinned_without_losing_a_spike():
-    (chart,) = History({"step": n, "loss": 100.0 * (n == 777)} for n in range(1, 20_001)).charts(20_000)
+    (chart,) = charts(History({"step": n, "loss": 100.0 * (n == 777)} for n in range(1, 20_001)), 20_000)
     (curve,) = chart.curves
     assert len(curve.line.split()) == 200
     assert min(float(point.split(",")[1]) for point in curve.band.split()) == 0
