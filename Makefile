@@ -16,7 +16,7 @@ PYTEST = -m pytest -q
 # Compiling every module at installation is slow, so only those that are imported are compiled, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint parity tpu-compile plans rehearsal benchmarks lower-bounds lock
+.PHONY: demo test test-slow lint parity tpu-compile plans rehearsal benchmarks lower-bounds lock
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/jaxrl demo
@@ -24,6 +24,9 @@ demo: $(VENV)/.installed
 # Tiny models spend their time compiling, and XLA compiles twice as fast when it optimises less.
 test: $(VENV)/.installed
 	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(VENV)/bin/python $(PYTEST) -n auto --maxprocesses 8 --dist worksteal
+
+test-slow: $(VENV)/.installed
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(VENV)/bin/python $(PYTEST) -n auto --maxprocesses 8 --dist worksteal -m slow
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

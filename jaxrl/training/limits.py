@@ -6,9 +6,7 @@ from typing import Any
 
 from jaxrl.errors import UserError
 from jaxrl.training.config import Config
-
-MOST_STEPS = 2**31 - 1
-"""Compiled programs count in int32."""
+from jaxrl.training.optimizer import MOST_STEPS
 
 # Compiled programs compute in float32.
 _SMALLEST_FLOAT, _LARGEST_FLOAT = 1.2e-38, 3.4e38

@@ -11,7 +11,9 @@ from pydantic import Field, model_validator
 from jaxrl.errors import UserError
 from jaxrl.models.base import Params
 from jaxrl.settings import Section
-from jaxrl.training.limits import MOST_STEPS
+
+MOST_STEPS = 2**31 - 1
+"""Compiled programs count in int32."""
 
 
 class OptimizerConfig(Section):

@@ -120,6 +120,14 @@ def test_a_run_whose_terminal_is_gone_still_saves(config_path, tmp_path):
     assert saved(tmp_path) == [2]
 
 
+def test_a_reward_may_print_to_a_pipe_that_has_closed(config_path, tmp_path):
+    (tmp_path / "loud.py").write_text("def loud(prompts): return print(prompts, flush=True) or [0] * len(prompts)")
+    settings = GRPO, f"objective.rewards={tmp_path / 'loud.py'}:loud", "train.steps=1"
+    closing = "import os; read, write = os.pipe(); os.close(read); os.dup2(write, 1); import jaxrl.cli.main"
+    with hosts(config_path, *settings, command=("-c", f"{closing}; jaxrl.cli.main.main()", "train")) as processes:
+        finish(processes, 0)
+
+
 def hang_after_a_signal(*_):
     os.kill(os.getpid(), signal.SIGTERM)
     threading.Event().wait()

@@ -78,7 +78,7 @@ def test_a_denied_save_is_explained_and_a_damaged_checkpoint_is_set_aside(bucket
     bucket.put("notes.txt", b"")
     # Only TensorStore writes these.
     bucket.deny_writes("checkpoints/[3-9]/.*ocdbt")
-    with pytest.raises(RunError, match=r"Cannot save .* storage\.objects\.create access.* resume from step 2"):
+    with pytest.raises(RunError, match=r"Cannot save .* storage\.objects\.create access.\n.* resume from step 2"):
         jaxrl.train(config)
     bucket.deny_writes("nothing")
 

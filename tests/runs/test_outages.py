@@ -95,6 +95,15 @@ def test_a_run_in_a_bucket_keeps_its_programs_and_reference_scores_there(bucket,
     assert not runtime._compiled_folder().startswith("gs://")
 
 
+def test_a_log_that_someone_has_tampered_with_does_not_end_a_resumed_run(configure, tmp_path):
+    interrupted(configure(), after=2)
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write('{"note": 1}\n{"step": "two"}\n')
+    (tmp_path / "run/completions.jsonl").mkdir()
+    assert jaxrl.train(configure()).metrics["step"] == 5
+    assert [line.get("step") for line in tiny.read_metrics(tmp_path / "run")] == [1, 2, None, "two", 3, 4, 5]
+
+
 COMPILES = """
 import jax
 from jaxrl.devices.runtime import start_runtime

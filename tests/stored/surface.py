@@ -14,10 +14,12 @@ from jaxrl.losses import dpo, grpo
 from jaxrl.objectives import CONFIGS
 from jaxrl.objectives.dpo.config import REFERENCE_FREE, SFT_TERM
 from jaxrl.objectives.grpo.config import BUILT_IN
+from jaxrl.training.callbacks.base import Run
 
 STORED = Path(__file__).with_name("surface.txt")
 METHODS = [
     *(f"LoadedModel.{name}" for name in ("apply", "hidden_states", "unembedding", "partition", "combine")),
+    *(f"Callback.on_{name}" for name in ("start", "log", "evaluate", "save", "end")),
     "Seq2SeqCollator.__call__",
     "WeightedSum.mean",
 ]
@@ -48,6 +50,7 @@ def python_lines():
             yield from (f"jaxrl.{name} is a {base.__name__}" for base in value.__mro__[1:-3])
         elif name not in ("Config", "LoadedModel"):
             yield from callable_lines(f"jaxrl.{name}", value)
+    yield from (f"a callback's run has {name}" for name in vars(Run) if not name.startswith("_"))
 
 
 def command_lines():

@@ -58,7 +58,7 @@ def test_only_the_adapter_has_gradients_optimiser_state_and_a_reference(configur
     programs = Job(
         configure(*LORA, "model.dtype=bfloat16", "model.lora.target_modules=[q_proj]"), jax.devices()
     ).programs(1)
-    frozen, reference = programs.abstract_frozen
+    frozen, reference = programs.abstract_frozen.policy, programs.abstract_frozen.auxiliary["reference"]
 
     def count(tree):
         return sum(x.size for x in jax.tree.leaves(tree))

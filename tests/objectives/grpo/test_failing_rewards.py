@@ -1,4 +1,5 @@
 import asyncio
+import json
 import signal
 import sys
 import threading
@@ -10,7 +11,9 @@ import pytest
 
 from jaxrl import UserError
 from jaxrl.errors import TransientError
+from jaxrl.objectives.grpo.rewards import calling
 from jaxrl.objectives.grpo.rewards import scoring as rewards_module
+from jaxrl.user_code import UserCode
 from tests.objectives.grpo.test_rewards import COLUMNS, PLACES, rewards
 
 
@@ -127,3 +130,29 @@ def pooled(completion_ids):
 def test_a_file_of_any_name_may_use_a_spawn_pool(tmp_path):
     (file := tmp_path / "json.v2.py").write_text(POOL)
     assert rewards(rewards=f"{file}:pooled", reward_retries=0)(COLUMNS, PLACES, None)[0] == [[1, 2, 3, 4]]
+
+
+def test_an_asynchronous_reward_that_blocks_its_loop_is_tried_again_on_another(monkeypatch):
+    monkeypatch.setattr(calling, "_SECONDS_TO_ANSWER", 0.05)
+    tries, release = [], threading.Event()
+
+    async def judge():
+        tries.append(None)
+        if len(tries) == 1:
+            release.wait()
+        return [1] * 4
+
+    values, _ = rewards(judge, reward_timeout=0.5)(COLUMNS, PLACES, None)
+    release.set()
+    assert (values, len(tries)) == ([[1] * 4], 2)
+
+
+def test_a_failure_inside_a_library_is_traced_to_the_user_s_line():
+    with pytest.raises(UserError, match=r"JSONDecodeError.* \(.*test_failing_rewards.py line"):
+        rewards(lambda: json.loads("<html>"))(COLUMNS, PLACES, None)
+
+
+def test_a_service_that_is_down_while_the_file_loads_is_a_passing_failure(tmp_path):
+    (tmp_path / "judge.py").write_text("raise ConnectionError('refused')")
+    with pytest.raises(TransientError, match=r"loading .*judge.py raised ConnectionError"):
+        UserCode("objective.rewards", str(tmp_path / "judge.py"), "judge").load()

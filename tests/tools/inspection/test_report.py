@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 from etils import epath
@@ -26,7 +27,7 @@ def test_it_is_written_at_each_save_at_a_stop_and_at_the_end(configure, tmp_path
     config = configure("train.save_every=2", f"data.eval={tmp_path / 'train.jsonl'}")
     interrupted(config, after=3)
     result = jaxrl.train(config)
-    assert [len(page.all("polyline")[0]["points"].split()) for page in pages] == [2, 3, 4, 5]
+    assert [len(page.all("polyline")[0]["points"].split()) for page in pages] == [2, 3, 4, 5, 5]
 
     text = read_report(tmp_path).text
     assert f"eval {result.metrics['eval/loss']:.4g}" in text
@@ -54,11 +55,11 @@ def test_generated_text_is_shown_and_stays_text(configure, tmp_path, monkeypatch
     def page_with(name, step, lines):
         (tmp_path / "run" / "completions.jsonl").unlink(missing_ok=True)
         tiny.write_lines(tmp_path / "run" / name, lines)
-        write(writers[0][0], step, writers[0][1])
+        writers[0].on_save(SimpleNamespace(step=step, config=configure(), output_dir=tmp_path / "run"))
         return read_report(tmp_path)
 
-    writers, write = [], report.RunReport.write
-    monkeypatch.setattr(report.RunReport, "write", lambda self, step, log: writers.append((self, log)))
+    writers = []
+    monkeypatch.setattr(report.Report, "after_steps", lambda self, run: writers.append(self))
     jaxrl.train(configure())
     line = {"source": HOSTILE, "prompt": [tiny.user(HOSTILE)], "completion": HOSTILE + "\ud800", "finished": False}
     page = page_with("completions.jsonl", 1, [line | {"step": 1, "reward": None}, line | {"step": 2, "reward": 0.25}])
