@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl.losses.weighted import WeightedSum, masked_sum, widen
-from jaxrl.ops.masking import IGNORE
+from jaxrl.ops.masking import IGNORE, out_of_vocabulary
 
 
 def sequence_logps(
@@ -65,11 +65,6 @@ def _pick(logps: Float[Array, "*batch vocab"], labels: Int[Array, "*batch"]) -> 
     vocabulary = logps.shape[-1]
     picked = jnp.where(labels[..., None] == jnp.arange(vocabulary), logps, 0.0).sum(-1)
     return jnp.where(out_of_vocabulary(labels, vocabulary), jnp.nan, picked)
-
-
-def out_of_vocabulary(labels: Int[Array, "*batch"], vocabulary: int) -> Array:
-    """Labels that are neither a token nor -100. Compiled code cannot raise, so they score NaN."""
-    return (labels != IGNORE) & ((labels < 0) | (labels >= vocabulary))
 
 
 def _check_shapes(logits: Array, labels: Array) -> None:

@@ -17,9 +17,8 @@ from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
-from jaxrl.losses.likelihood import out_of_vocabulary
 from jaxrl.ops.explicit import accepts_explicit_sharding
-from jaxrl.ops.masking import IGNORE
+from jaxrl.ops.masking import IGNORE, out_of_vocabulary
 from jaxrl.ops.soft_cap import soft_cap_slope, soft_capped
 from jaxrl.ops.varying import varying_alike
 

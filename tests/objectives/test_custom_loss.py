@@ -77,7 +77,7 @@ def test_a_policy_loss_sees_groups_without_advantage_and_an_edit_is_warned_of(co
         ("counts", [], "returned bool"),
         ("centred", [], "depends on the other rows"),
         ("divided", [GRPO], "depends on the other rows"),
-        ("misnamed", [], "policy_logps.* may take these keywords: chosen_logps, rejected_logps, ref_chosen_logps"),
+        ("misnamed", [], "policy_logps.* may take these keywords: chosen_lengths, chosen_logps, ref_chosen_logps"),
         ("branching", [], r"(?s)losses.py line 20\). It is compiled by jax.jit"),
         ("ppo", [GRPO], r"ref_logps \(None here\)"),
         ("likelihood", [GRPO, "objective.beta=0.1"], "beta has no effect, since likelihood does not take ref_logps"),

@@ -21,8 +21,10 @@ def run(request, tmp_path, monkeypatch):
     return Path(request.param.name)
 
 
-def test_every_format_has_stored_runs():
-    assert {run.parent.name for run in RUNS} == {f"format-{number + 1}" for number in range(FORMAT_VERSION)}
+def test_every_released_format_has_stored_runs():
+    """The newest format may still change, until its release stores it."""
+    formats = [f"format-{number + 1}" for number in range(FORMAT_VERSION)]
+    assert sorted({run.parent.name for run in RUNS}) in (formats, formats[:-1])
 
 
 def test_a_stored_run_resumes_as_if_unbroken(run, command):
