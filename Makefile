@@ -53,7 +53,8 @@ benchmarks: $(FULL)/.installed
 
 # For example: make lower-bounds ARGS=tests/data
 lower-bounds: $(LOWEST)/.installed
-	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(LOWEST)/bin/python $(PYTEST) -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(LOWEST)/bin/python $(PYTEST) -n auto --maxprocesses 8 --dist worksteal \
+		-m "not (parity or tpu_compiler or large)" $(ARGS)
 
 # Keeps the pins that still hold; ARGS=--upgrade renews them. libtpu's pin is copied from constraints.txt, so that
 # the lock can be made from an index that lacks libtpu.
