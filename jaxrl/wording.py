@@ -22,5 +22,6 @@ def as_ranges(numbers: Sequence[int], most: int | None = None) -> str:
     """Rising numbers as `3, 7-9, 12`. After `most` ranges, it says how many numbers are left."""
     starts = [at for at, number in enumerate(numbers) if not at or number != numbers[at - 1] + 1]
     spans = list(zip(starts, [*starts[1:], len(numbers)], strict=True))[:most]
-    text = ", ".join(f"{numbers[start]}" + f"-{numbers[end - 1]}" * (end - start > 1) for start, end in spans)
+    ends = [(numbers[start], numbers[end - 1]) for start, end in spans]
+    text = ", ".join(f"{first}" if first == last else f"{first}-{last}" for first, last in ends)
     return text + (f" and {left:,} more" if (left := len(numbers) - spans[-1][1]) else "")

@@ -1,6 +1,7 @@
 """`jaxrl inspect` in a terminal. All that comes from data goes through `plain` into a `Text`, which has no markup."""
 
 import itertools
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -109,7 +110,9 @@ class _Screen:
                     inputs, labels = Text(), Text()
                 for line, piece in [(inputs, above), (labels, below)]:
                     line.append(piece).append(" " * (width - piece.cell_len))
-        yield from [("  input", inputs)] * bool(inputs.plain.strip()) + [("  label", labels)]
+        if inputs.plain.strip():
+            yield "  input", inputs
+        yield "  label", labels
 
     def _run(self, tokens: Sequence[Token]) -> list[Text]:
         """A piece for each of some tokens of one kind."""
@@ -118,7 +121,7 @@ class _Screen:
             texts[0] = brackets[0] + texts[0]
             texts[-1] += brackets[1]
         return [
-            Text.assemble((text, _SHADES[kind][at % 2] + " bold" * token.special))
+            Text.assemble((text, _SHADES[kind][at % 2] + (" bold" if token.special else "")))
             for at, (token, text) in enumerate(zip(tokens, texts, strict=True))
         ]
 
@@ -145,7 +148,7 @@ def _mask(mask: Mask) -> Iterator[RenderableType]:
     """Two queries to a line of text, in half blocks."""
     chosen = evenly(len(mask.lines), mask.slots if mask.slots <= _WIDEST_MASK else _THINNED_MASK)
     lines = ["".join(mask.lines[query][key] for key in chosen) for query in chosen]
-    thinned = ", thinned out" * (len(lines) < mask.slots)
+    thinned = ", thinned out" if len(lines) < mask.slots else ""
     yield _text(f"\nThe mask over {counted(mask.slots, 'slot')}{thinned}. {mask.caption}", "dim")
     for upper, lower in itertools.zip_longest(lines[::2], lines[1::2], fillvalue=HIDDEN * len(lines)):
         blocks = "".join("·▄▀█"[2 * (a != HIDDEN) + (b != HIDDEN)] for a, b in zip(upper, lower, strict=True))
@@ -160,7 +163,7 @@ def _histograms(histograms: Sequence[Histogram]) -> Table:
         bars, end = Text(), len(it.counts) * it.bin_width
         for at, count in enumerate(it.counts):
             is_cut = it.limit and at * it.bin_width >= it.limit.value
-            bars.append(" ▁▂▃▄▅▆▇█"[-(-8 * count // max(it.counts))], "red" if is_cut else "blue")
+            bars.append(" ▁▂▃▄▅▆▇█"[math.ceil(8 * count / max(it.counts))], "red" if is_cut else "blue")
         axis = Text.assemble(("0 ", "dim"), bars, (f" {end:,}{'+' * (it.longest > end)}", "dim"))
         table.add_row(it.name, axis, *(f"{x:,}" for x in (it.median, it.percentile_99, it.longest)))
     return table
@@ -189,7 +192,7 @@ def _split(split: Split) -> Iterator[RenderableType]:
 
 def _first(lines: list[str]) -> list[str]:
     left = len(lines) - _MOST_LINES
-    return lines[:_MOST_LINES] + [f"and {left:,} more, which --json lists"] * (left > 0)
+    return [*lines[:_MOST_LINES], f"and {left:,} more, which --json lists"] if left > 0 else lines
 
 
 def _table(*headers: str) -> Table:

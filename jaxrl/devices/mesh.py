@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -35,7 +35,7 @@ class MeshConfig(Section):
         return self
 
 
-def make_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
+def make_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
     """`devices` on the axes `data`, `fsdp` and `tensor`, with the fastest links along the last."""
     sizes = [getattr(config, axis) for axis in MESH_AXES]
     named = math.prod(size for size in sizes if size > 0)
@@ -50,7 +50,7 @@ def make_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
     return Mesh(_arrange_slices(sizes, devices), MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes))
 
 
-def group_by_slice(devices: Sequence[Any]) -> list[list[Any]]:
+def group_by_slice(devices: Sequence[jax.Device]) -> list[list[jax.Device]]:
     """The chips of each TPU slice. Other devices count as one slice."""
     if devices[0].platform != "tpu":
         return [list(devices)]
@@ -60,7 +60,7 @@ def group_by_slice(devices: Sequence[Any]) -> list[list[Any]]:
     return [slices[index] for index in sorted(slices)]
 
 
-def _arrange_slices(sizes: Sequence[int], devices: Sequence[Any]) -> np.ndarray:
+def _arrange_slices(sizes: Sequence[int], devices: Sequence[jax.Device]) -> np.ndarray:
     """The network between slices is slow, so `data` crosses it, which moves only gradients."""
     data, fsdp, tensor = sizes
     slices = group_by_slice(devices)
@@ -77,7 +77,7 @@ def _arrange_slices(sizes: Sequence[int], devices: Sequence[Any]) -> np.ndarray:
     return np.concatenate([np.hstack(blocks[n : n + along_fsdp]) for n in range(0, len(blocks), along_fsdp)])
 
 
-def _arrange_slice(sizes: Sequence[int], devices: Sequence[Any]) -> np.ndarray:
+def _arrange_slice(sizes: Sequence[int], devices: Sequence[jax.Device]) -> np.ndarray:
     try:
         return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
     except (TypeError, ValueError):

@@ -48,7 +48,7 @@ def leave_the_chips_alone() -> None:
     os.environ.setdefault("TPU_LOG_DIR", "disabled")
 
 
-def slice_devices(tpu: Slice) -> list[Any]:
+def slice_devices(tpu: Slice) -> list[jax.Device]:
     """Devices that can be compiled for but not run on."""
     leave_the_chips_alone()
     if importlib.util.find_spec("libtpu") is None:

@@ -11,7 +11,7 @@ from jaxrl.hub.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from jaxrl.hub.weights.stored import Stored
 from jaxrl.hub.weights.tensor_format import read_header
 from jaxrl.hub.weights.weight_file import WeightFile
-from jaxrl.models.base import Model
+from jaxrl.models.base import Model, Spec
 from jaxrl.models.lora import EMBEDDING, PARTS, Lora
 from jaxrl.models.naming import Naming
 
@@ -112,7 +112,7 @@ def _target_modules(naming: Naming, names: Collection[str]) -> list[str]:
     return sorted(ends if is_exact else adapted)
 
 
-def adapter_settings(model: Model[Any], names: Collection[str], base: str, revision: str | None) -> dict[str, Any]:
+def adapter_settings(model: Model[Spec], names: Collection[str], base: str, revision: str | None) -> dict[str, Any]:
     """The contents of `adapter_config.json`. `names` are those of all the model's tensors, with LoRA's."""
     lora = model.lora
     assert lora

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from os import PathLike
-from typing import Any
 
 import jax.numpy as jnp
 from etils import epath
@@ -17,7 +16,7 @@ from jaxrl.hub.folder import ADAPTER_CONFIG, as_json, begin_export, finish_expor
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.loading import tensors_of
 from jaxrl.hub.weights.saving import CONCURRENT_UPLOADS, adapter_file, starting_tensors, weight_files
-from jaxrl.models.base import Model, Params
+from jaxrl.models.base import Model, Params, Spec
 from jaxrl.storage import is_remote
 
 File = tuple[str, Callable[[PathLike[str]], object]]
@@ -27,7 +26,7 @@ File = tuple[str, Callable[[PathLike[str]], object]]
 def write_model(
     folder: epath.Path,
     description: Pretrained,
-    model: Model[Any],
+    model: Model[Spec],
     params: Params,
     dtype: str = "float32",
     *,
@@ -47,7 +46,7 @@ def write_model(
 def write_adapter(
     folder: epath.Path,
     description: Pretrained,
-    model: Model[Any],
+    model: Model[Spec],
     params: Params,
     base: str,
     revision: str | None,

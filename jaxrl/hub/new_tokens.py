@@ -1,14 +1,13 @@
 """Tokens that a model has not learnt: those whose rows are all zero, which LoRA alone can never move."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.tokenizer import template_markers
 from jaxrl.hub.weights.loading import factors_and_rest, require_tensors, tensors_of
-from jaxrl.models.base import Model
+from jaxrl.models.base import Model, Spec
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.lora import table_of
 
@@ -16,7 +15,7 @@ from jaxrl.models.lora import table_of
 _ZERO = 1e-16
 
 
-def untrained_token_warnings(pretrained: Pretrained, model: Model[Any]) -> Iterator[str]:
+def untrained_token_warnings(pretrained: Pretrained, model: Model[Spec]) -> Iterator[str]:
     """Names the tokens of the chat template whose rows are all zero and frozen. It reads just those rows."""
     if not model.lora or not isinstance(model, LanguageModel):
         return

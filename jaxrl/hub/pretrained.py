@@ -27,7 +27,7 @@ from jaxrl.hub.processor import processor_files
 from jaxrl.hub.tokenizer import load_tokenizer, tokenizer_files, turn_end_ids
 from jaxrl.hub.weights.stored import Stored
 from jaxrl.hub.weights.weight_file import WeightFile
-from jaxrl.models.base import Model
+from jaxrl.models.base import Model, Spec
 from jaxrl.models.configs import implemented
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.lora import EMBEDDING, HEAD, Lora
@@ -128,7 +128,7 @@ class Pretrained:
     def model(self, platform: str, remat: str = "auto") -> AnyModel:
         """The model as the config has it run on `platform`: cpu, gpu or tpu."""
         # The spec is the one that this class read, which its type cannot say.
-        model = self.model_class.for_platform(self.spec, platform, self.config.dtype, remat)  # type: ignore[arg-type]
+        model = self.model_class.for_platform(self.spec, platform, self.config.dtype, remat)
         if self.config.freeze_vision and not self.has_vision:
             raise UserError(f"model.freeze_vision: {self.name} has no vision tower. Leave it out.")
         frozen_parts = ("vision",) if self.config.freeze_vision else ()
@@ -220,7 +220,7 @@ class Pretrained:
             raise UserError(f"model.name: {self.name} lacks {', '.join(missing)}. Copy or download the model again.")
         return self.files.open(names)
 
-    def open_weights(self, model: Model[Any], *, may_cache: bool = True) -> Stored:
+    def open_weights(self, model: Model[Spec], *, may_cache: bool = True) -> Stored:
         """The tensors in the files, with rows for any new tokens that `model` has."""
         files = self.files.cache_if_small(self.weight_files) if may_cache else self.weight_files
         stored = Stored(files, model.naming.current)

@@ -36,7 +36,7 @@ class Spec(Protocol):
     def kv_heads(self) -> int: ...
 
 
-S = TypeVar("S", bound=Spec)
+S = TypeVar("S", bound=Spec, covariant=True)
 T = TypeVar("T")
 
 
@@ -69,7 +69,7 @@ class Model(ABC, Generic[S]):
     def naming(self) -> Naming: ...
 
     @classmethod
-    def for_platform(cls, spec: S, platform: str, dtype: str = "auto", remat: str = "auto", **options: Any) -> Self:
+    def for_platform(cls, spec: Any, platform: str, dtype: str = "auto", remat: str = "auto", **options: Any) -> Self:
         """Makes the model, with the `auto` settings resolved for `platform`: cpu, gpu or tpu."""
         default_dtype, default_remat = ("float32", "elementwise") if platform == "cpu" else ("bfloat16", "full")
         return cls(

@@ -1,19 +1,18 @@
 """The warning about weights that a mesh cannot split."""
 
 import math
-from typing import Any
 
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
-from jaxrl.models.base import Model, dotted
+from jaxrl.models.base import Model, Spec, dotted
 from jaxrl.models.lora import is_factor
 
 # Norms, biases and tables of positions are never split all ways, and are too small to matter.
 _LARGE_WEIGHT = 2**22
 
 
-def sharding_warnings(model: Model[Any], mesh: Mesh) -> list[str]:
+def sharding_warnings(model: Model[Spec], mesh: Mesh) -> list[str]:
     """Says so if large weights stay whole on devices that were meant to split them."""
     ways = mesh.shape["fsdp"] * mesh.shape["tensor"]
     weights = {dotted(path): weight for path, weight in flatten_dict(model.abstract_params(mesh)).items()}

@@ -38,7 +38,7 @@ class AuxiliaryModel:
 
     pretrained: Pretrained
     """If this is the policy's, the two share their frozen weights."""
-    model: Model[Any]
+    model: Model[Spec]
     precompute: Callable[[Params, Microbatch[Any]], Float[Array, "examples ..."]] | None = None
     """If given, the model scores the data once and is not held. The scores become an extra of the model's name.
 
@@ -54,7 +54,7 @@ class Objective(ABC, Generic[C, F]):
     A subclass defines `make_format`, `encode`, `term_weights` and `loss`, and the next four methods as it needs them.
     """
 
-    model_class: ClassVar[type[Model[Any]]]
+    model_class: ClassVar[type[Model[Spec]]]
     record_kind: ClassVar[Literal["preference", "sft", "prompt", "seq2seq", "text"]]
 
     def __init__(self, config: C, setup: Setup[Any]) -> None:

@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 from jaxrl.data.config import DataConfig
 from jaxrl.data.images.reader import ImageReader
 from jaxrl.hub.pretrained import Pretrained
-from jaxrl.models.base import Model
+from jaxrl.models.base import Model, Spec
 
-M = TypeVar("M", bound=Model[Any], covariant=True)
+M = TypeVar("M", bound=Model[Spec], covariant=True)
 
 RewardFunction = Callable[..., Any]
 

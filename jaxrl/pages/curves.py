@@ -75,7 +75,7 @@ def _chart(name: str, series: Mapping[str, Points], steps: int) -> Chart:
 
     curves = []
     for split, points in series.items():
-        size = -(-len(points) // _MOST_POINTS)
+        size = math.ceil(len(points) / _MOST_POINTS)
         groups = np.split(points, range(size, len(points), size))
         means = [group.mean(0) for group in groups]
         lows, highs = ([(x[:, 0].mean(), edge(x[:, 1])) for x in groups] for edge in (np.min, np.max))

@@ -47,7 +47,7 @@ def predictions(path: epath.Path) -> list[Sample]:
 
 def _verdict(line: dict[str, Any]) -> str:
     reward = "no reward" if line["reward"] is None else f"reward {line['reward']:.3g}"
-    return reward + ", unfinished" * (not line["finished"])
+    return reward if line["finished"] else f"{reward}, unfinished"
 
 
 def _shortened(text: str) -> str:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import jax
 from etils import epath
@@ -19,7 +18,7 @@ from jaxrl.hub.folder import CONFIG
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.hub.weights.saving import needs_starting_weights
-from jaxrl.models.base import Model
+from jaxrl.models.base import Model, Spec
 from jaxrl.models.lora import Lora
 from jaxrl.runs.checkpoints import Restored, restore, restore_newest
 from jaxrl.runs.folder import RunFolder
@@ -37,7 +36,7 @@ def description_of(run: RunFolder) -> Iterator[Pretrained]:
         yield Pretrained(ModelConfig(name=local))
 
 
-def model_of(run: RunFolder) -> Model[Any]:
+def model_of(run: RunFolder) -> Model[Spec]:
     """The model that `run` trains, known from the run folder alone."""
     manifest = run.manifest()
     lora = manifest["lora"] and Lora.from_json(manifest["lora"])
@@ -46,7 +45,7 @@ def model_of(run: RunFolder) -> Model[Any]:
         return description.plain_model(lora, frozen_parts)
 
 
-def restore_weights(run: RunFolder, model: Model[Any], mesh: Mesh, step: int | None = None) -> Restored:
+def restore_weights(run: RunFolder, model: Model[Spec], mesh: Mesh, step: int | None = None) -> Restored:
     """The trained weights of that step's checkpoint, or of the newest."""
     abstract = {"params": model.split(model.abstract_params(mesh))[0]}
     restored = restore_newest(run.checkpoints, abstract) if step is None else restore(run.checkpoints, step, abstract)

@@ -1,7 +1,6 @@
 """Scoring held-out data, during a run or on its own."""
 
 from collections import Counter, defaultdict
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ from jaxrl.devices.runtime import start_runtime
 from jaxrl.errors import UserError
 from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.losses.weighted import Statistic
-from jaxrl.models.base import Model, Params, merge
+from jaxrl.models.base import Model, Params, Spec, merge
 from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.batches import Losses
 from jaxrl.objectives.feed import Feed, Predictions, TrainerState
@@ -135,5 +134,5 @@ def _with_the_split_of(run: RunFolder, config: Config) -> Config:
     return config.model_copy(update={"data": data, "train": config.train.model_copy(update={"seed": own.train.seed})})
 
 
-def _trained_part(model: Model[Any]) -> tuple[Params, float | None]:
+def _trained_part(model: Model[Spec]) -> tuple[Params, float | None]:
     return model.split(model.shapes)[0], model.lora.scale if model.lora else None

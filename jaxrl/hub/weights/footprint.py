@@ -1,7 +1,7 @@
 """What reading and exporting a model's weights takes on a host, beside what its devices hold."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from jaxrl.hub.repository import fits_the_cache
 from jaxrl.hub.weights.loading import factors_and_rest, tensors_of
 from jaxrl.hub.weights.saving import CONCURRENT_UPLOADS, group_into_files, needs_starting_weights
 from jaxrl.hub.weights.weight_file import BLOCK_BYTES, CONCURRENT_READS
-from jaxrl.models.base import Model
+from jaxrl.models.base import Model, Spec
 
 
 class Footprint(NamedTuple):
@@ -25,7 +25,7 @@ class Footprint(NamedTuple):
 
 
 def host_footprint(
-    model: Model[Any], mesh: Mesh, hosts: int, *, hub_bytes: int, free_disk: int, to_bucket: bool
+    model: Model[Spec], mesh: Mesh, hosts: int, *, hub_bytes: int, free_disk: int, to_bucket: bool
 ) -> Footprint:
     """Estimates what a host needs to load and export float32 weights. `hub_bytes` is their size on the hub, or 0."""
     itemsize = np.dtype(np.float32).itemsize

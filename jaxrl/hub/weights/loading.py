@@ -9,7 +9,7 @@ from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.shards import read_sharded
 from jaxrl.hub.weights.stored import Stored
-from jaxrl.models.base import Model, Params, at_layer, dotted, merge, select
+from jaxrl.models.base import Model, Params, Spec, at_layer, dotted, merge, select
 from jaxrl.models.configs import parse_config
 from jaxrl.models.lora import is_factor, part_name
 
@@ -26,12 +26,12 @@ class Tensor(NamedTuple):
         return self.leaf.shape if self.layer is None else self.leaf.shape[1:]
 
 
-def tensors_of(model: Model[Any], params: Params) -> dict[str, Tensor]:
+def tensors_of(model: Model[Spec], params: Params) -> dict[str, Tensor]:
     """The tensors that hold `params`, by their names in transformers or, for LoRA, in PEFT."""
     return {x.name: x for path, leaf in flatten_dict(params).items() for x in _layers_of(model, path, leaf)}
 
 
-def _layers_of(model: Model[Any], path: tuple[Any, ...], leaf: Any) -> list[Tensor]:
+def _layers_of(model: Model[Spec], path: tuple[Any, ...], leaf: Any) -> list[Tensor]:
     def name(path: str) -> str:
         if not is_factor(path):
             return model.naming.of(path)
@@ -48,7 +48,7 @@ def factors_and_rest(params: Params) -> tuple[Params, Params]:
     return select(params, is_factor), select(params, lambda path: not is_factor(path))
 
 
-def load_weights(pretrained: Pretrained, model: Model[Any], abstract: Params, seed: int = 0) -> Params:
+def load_weights(pretrained: Pretrained, model: Model[Spec], abstract: Params, seed: int = 0) -> Params:
     """The starting values of the weights that `abstract` describes. `seed` draws those that no file holds.
 
     Every host of the mesh calls this.
@@ -69,12 +69,12 @@ def load_weights(pretrained: Pretrained, model: Model[Any], abstract: Params, se
     return merge(*parts)
 
 
-def require_tensors(stored: Stored, model: Model[Any], params: Params) -> None:
+def require_tensors(stored: Stored, model: Model[Spec], params: Params) -> None:
     """Checks that the files hold the tensors of `params`, in their shapes."""
     stored.require({name: tensor.shape for name, tensor in tensors_of(model, params).items()}, model.naming)
 
 
-def _read(stored: Stored, model: Model[Any], wanted: Params, whole: Params) -> Params:
+def _read(stored: Stored, model: Model[Spec], wanted: Params, whole: Params) -> Params:
     """The `wanted` weights, from files that must hold the `whole`."""
     require_tensors(stored, model, whole)
     params = {}
@@ -83,7 +83,7 @@ def _read(stored: Stored, model: Model[Any], wanted: Params, whole: Params) -> P
     return unflatten_dict(params)
 
 
-def _starting_rows(stored: Stored, model: Model[Any], wanted: Params, whole: Params) -> Params:
+def _starting_rows(stored: Stored, model: Model[Spec], wanted: Params, whole: Params) -> Params:
     """Reads the model's own rows of the tokens that an adapter trains, which are their starting values."""
     assert model.lora
     require_tensors(stored, model, whole)

@@ -9,7 +9,6 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -24,7 +23,7 @@ from jaxrl.hub.weights.loading import Tensor, factors_and_rest, require_tensors,
 from jaxrl.hub.weights.stored import Stored
 from jaxrl.hub.weights.tensor_format import FLOATS, blank_file
 from jaxrl.hub.weights.weight_file import publish_weights
-from jaxrl.models.base import Model, Params
+from jaxrl.models.base import Model, Params, Spec
 from jaxrl.models.lora import PARTS, part_name
 from jaxrl.models.naming import Naming
 from jaxrl.storage import publish_text
@@ -39,12 +38,12 @@ OutputFile = tuple[str, Callable[[os.PathLike[str]], object]]
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def needs_starting_weights(model: Model[Any]) -> bool:
+def needs_starting_weights(model: Model[Spec]) -> bool:
     """Whether an export holds more than the trained weights."""
     return bool(model.split(model.shapes)[1]) or model.naming.unused != Naming.unused
 
 
-def starting_tensors(model: Model[Any], start: Pretrained | None) -> Stored | None:
+def starting_tensors(model: Model[Spec], start: Pretrained | None) -> Stored | None:
     """The tensors of `start`, if an export needs them."""
     if start is None or start.config.from_scratch or not needs_starting_weights(model):
         return None
@@ -54,7 +53,7 @@ def starting_tensors(model: Model[Any], start: Pretrained | None) -> Stored | No
 
 
 def weight_files(
-    model: Model[Any], params: Params, dtype: DTypeLike, stored: Stored | None, *, writes: bool = True
+    model: Model[Spec], params: Params, dtype: DTypeLike, stored: Stored | None, *, writes: bool = True
 ) -> Iterator[OutputFile]:
     """The whole model, with LoRA merged in. What `params` lacks comes from `stored`, unrounded."""
     held = tensors_of(model, params)
@@ -75,7 +74,7 @@ def weight_files(
         yield WEIGHTS_INDEX, lambda path: publish_text(epath.Path(path), index)
 
 
-def adapter_file(model: Model[Any], params: Params, dtype: DTypeLike, *, writes: bool = True) -> OutputFile:
+def adapter_file(model: Model[Spec], params: Params, dtype: DTypeLike, *, writes: bool = True) -> OutputFile:
     """The LoRA adapter alone."""
     tensors = {PREFIX + name: tensor for name, tensor in tensors_of(model, factors_and_rest(params)[0]).items()}
     contents, views = blank_file({name: x.shape for name, x in tensors.items()} if writes else {}, dtype)
@@ -101,7 +100,12 @@ def group_into_files(shapes: Shapes, dtype: DTypeLike) -> list[Shapes]:
 
 
 def _gather_file(
-    model: Model[Any], held: Mapping[str, Tensor], stored: Stored | None, shapes: Shapes, dtype: DTypeLike, writes: bool
+    model: Model[Spec],
+    held: Mapping[str, Tensor],
+    stored: Stored | None,
+    shapes: Shapes,
+    dtype: DTypeLike,
+    writes: bool,
 ) -> Callable[[os.PathLike[str]], None]:
     """Fetches what the devices hold of one file. Reading `stored` may fail, so it waits until the file is written."""
     exported = model.naming.for_export

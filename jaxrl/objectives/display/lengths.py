@@ -1,5 +1,7 @@
 """How long the examples are before any cut, and the limits that would suit them."""
 
+import math
+
 import numpy as np
 from jaxtyping import Int
 
@@ -60,7 +62,7 @@ def histogram(name: str, lengths: Counts, limit: Limit | None = None, suggested:
     """Counts `lengths` in bins. The last also takes a far tail, which would squeeze the rest into the first."""
     usual, longest = _percentile(lengths, 99), int(lengths.max())
     end = min(longest, 2 * usual)
-    width = 1 << (-(-end // _BINS) - 1).bit_length()
+    width = 1 << (math.ceil(end / _BINS) - 1).bit_length()
     counts = np.bincount((np.minimum(lengths, end) - 1) // width).tolist()
     return Histogram(name, len(lengths), _percentile(lengths, 50), usual, longest, width, counts, limit, suggested)
 

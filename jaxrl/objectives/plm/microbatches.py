@@ -1,5 +1,6 @@
 """Which streams each microbatch holds, and their share of the memory."""
 
+import math
 from dataclasses import dataclass
 
 import jax
@@ -24,7 +25,7 @@ class StreamMicrobatch:
 
     @property
     def count(self) -> int:
-        return -(-self.streams // self.rows)
+        return math.ceil(self.streams / self.rows)
 
     def members(self) -> Int[np.ndarray, " rows"] | Int[Array, " rows"]:
         """Each row's stream. A number past the last stream marks a filler row."""

@@ -19,6 +19,7 @@ from jaxrl.devices.placement import abstract_like, local_rows, on_devices, shard
 from jaxrl.errors import RunError
 from jaxrl.inference.sampler import Completions, Sampling, sample
 from jaxrl.models.base import Params
+from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.batches import Batch, Microbatch
 from jaxrl.ops.masking import IGNORE
 from jaxrl.tools.speed.timing import median_seconds, peak_memory
@@ -44,12 +45,13 @@ class Rounding(NamedTuple):
 class RandomModel:
     """Every host makes one, and calls its methods in the same order."""
 
-    def __init__(self, workload: Workload, folder: Path, devices: Sequence[Any]) -> None:
+    def __init__(self, workload: Workload, folder: Path, devices: Sequence[jax.Device]) -> None:
         self.workload = workload
         self.jobs = {name: Job(workload.config(name, folder, devices), devices) for name in ("sft", "dpo")}
         self.programs = {name: job.programs(steps=1) for name, job in self.jobs.items()}
         job = self.jobs["sft"]
-        self.model: Any = job.model
+        assert isinstance(job.model, LanguageModel)
+        self.model = job.model
         self.mesh = job.mesh
         self.shape = MicrobatchShape(
             job.microbatch_rows, workload.row_length, local_rows(job.mesh, job.microbatch_rows)

@@ -37,7 +37,7 @@ def peak_memory() -> int:
     return max(from_every_host(lambda: max(map(_peak_memory_of, jax.local_devices()))))
 
 
-def _peak_memory_of(device: Any) -> int:
+def _peak_memory_of(device: jax.Device) -> int:
     if stats := device.memory_stats():
         # A TPU counts a program's temporaries as reserved, apart from the arrays in use.
         return stats["peak_bytes_in_use"] + stats.get("peak_bytes_reserved", 0)

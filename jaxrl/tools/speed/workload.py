@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -54,7 +53,7 @@ class Workload:
         tables = 1 if self.tied else 2
         return self.width * (self.layers * layer + tables * self.vocabulary)
 
-    def config(self, objective: str, folder: Path, devices: Sequence[Any]) -> Config:
+    def config(self, objective: str, folder: Path, devices: Sequence[jax.Device]) -> Config:
         """A run of full rows on `devices`, from random weights. The model's `config.json` is written to `folder`."""
         settings = {
             "model_type": "llama",
@@ -90,7 +89,7 @@ FOR_ACCELERATORS = (
 FOR_CPU = Workload(512, 1536, layers=4, kv_heads=2, vocabulary=8192, row_length=512, prompts=1, new_tokens=64)
 
 
-def choose_workload(devices: Sequence[Any]) -> Workload:
+def choose_workload(devices: Sequence[jax.Device]) -> Workload:
     """The largest whose DPO step fits with room to spare."""
     if devices[0].platform == "cpu":
         return FOR_CPU
@@ -101,12 +100,12 @@ def choose_workload(devices: Sequence[Any]) -> Workload:
     return FOR_ACCELERATORS[-1]
 
 
-def _fsdp_size(devices: Sequence[Any]) -> int:
+def _fsdp_size(devices: Sequence[jax.Device]) -> int:
     """The most chips of one slice that divide the widths."""
     return math.gcd(len(group_by_slice(devices)[0]), _LARGEST_FSDP)
 
 
-def _memory_of_a_device(devices: Sequence[Any]) -> int:
+def _memory_of_a_device(devices: Sequence[jax.Device]) -> int:
     if chip := chip_of(devices[0].device_kind):
         return chip.usable_hbm_bytes
     return min(from_every_host(lambda: (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)))
