@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # Usage: check.sh CONFIG [a.b=value ...] [OPTIONS]
 #
-# Checks on this machine what would otherwise fail on a rented TPU: the config, the model's family, that --copy
-# covers every local path, and the buckets. Of a driver it checks the syntax. watch.sh runs it first.
+# Checks on this machine what would otherwise fail on a rented TPU: the config against the model and the slice,
+# that --copy covers every local path and import, and the buckets. Of a driver it checks the syntax and the imports.
+# watch.sh runs it first.
 
 source "$(dirname "$0")/lib/common.sh"
 source "$scripts/lib/inputs.sh"
 source "$scripts/lib/versions.sh"
-parse_arguments 'CONFIG ...' 'copy|hf-token|secret' "$@"
+parse_arguments 'CONFIG ...' 'tpu|copy|hf-token|pip|requirements|secret' "$@"
 check_program "${operands[@]}"
 read_inputs
 
@@ -44,5 +45,6 @@ fi
 export HF_HUB_CACHE=$scratch/hub HF_HUB_OFFLINE=0
 if ! $hf_token && [[ " ${secrets[*]} " != *' HF_TOKEN '* ]]; then export HF_HUB_DISABLE_IMPLICIT_TOKEN=1; fi
 
-run "${python[@]}" "$scripts/lib/check.py" --zone="$zone" "${copies[@]/#/--copy=}" -- "${operands[@]}"
+inputs=("${copies[@]/#/--copy=}" "${packages[@]/#/--pip=}" "${requirements[@]/#/--requirements=}")
+run "${python[@]}" "$scripts/lib/check.py" --zone="$zone" ${slice:+"--tpu=$slice"} "${inputs[@]}" -- "${operands[@]}"
 report "found no mistake."

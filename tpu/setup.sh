@@ -8,6 +8,7 @@ source "$(dirname "$0")/lib/common.sh"
 source "$scripts/lib/inputs.sh"
 parse_arguments NAME 'copy|hf-token|pip|requirements|env|secret' "$@"
 read_inputs
+for file in "${checkout_files[@]}"; do check_readable "jaxrl's checkout" "${scripts%/*}/$file"; done
 
 staging=$(mktemp -d)
 trap 'rm -rf "$staging"' EXIT
@@ -37,7 +38,10 @@ print_environment() {
 
 pack source.tgz -C "$scripts/.." "${checkout_files[@]}"
 copies+=("${requirements[@]}")
-if ((${#copies[@]})); then pack copies.tgz -- "${copies[@]}"; fi
+if ((${#copies[@]})); then
+  pack copies.tgz -- "${copies[@]}"
+  send copied-paths printf '%s\0' "${copies[@]}"
+fi
 send requirements.txt print_requirements
 send environment print_environment
 if $hf_token; then send token printf %s "$HF_TOKEN"; fi

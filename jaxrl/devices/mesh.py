@@ -34,19 +34,25 @@ class MeshConfig(Section):
             raise ValueError(f"each size must be positive, or -1 on one axis only, but they are {self}.")
         return self
 
+    def sizes(self, devices: int) -> list[int]:
+        """The size of each axis on that many devices."""
+        sizes = [getattr(self, axis) for axis in MESH_AXES]
+        named = math.prod(size for size in sizes if size > 0)
+        sizes = [devices // named if size == -1 else size for size in sizes]
+        if math.prod(sizes) != devices:
+            raise UserError(
+                f"mesh: {self} does not fit {devices} devices. Make the sizes multiply to that, or set one to -1."
+            )
+        return sizes
+
 
 def make_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
     """`devices` on the axes `data`, `fsdp` and `tensor`, with the fastest links along the last."""
-    sizes = [getattr(config, axis) for axis in MESH_AXES]
-    named = math.prod(size for size in sizes if size > 0)
+    named = [getattr(config, axis) for axis in MESH_AXES]
     # On one CPU host the devices are simulated, so a mesh may leave some out. An idle chip is a mistake.
-    if -1 not in sizes and devices[0].platform == "cpu" and jax.process_count() == 1:
-        devices = devices[:named]
-    sizes = [len(devices) // named if size == -1 else size for size in sizes]
-    if math.prod(sizes) != len(devices):
-        raise UserError(
-            f"mesh: {config} does not fit {len(devices)} devices. Make the sizes multiply to that, or set one to -1."
-        )
+    if -1 not in named and devices[0].platform == "cpu" and jax.process_count() == 1:
+        devices = devices[: math.prod(named)]
+    sizes = config.sizes(len(devices))
     return Mesh(_arrange_slices(sizes, devices), MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes))
 
 

@@ -5,8 +5,8 @@ import pytest
 from tests.tpu.cloud import Cloud
 
 TOOLS = (
-    "awk bash cat chmod cksum cp date dirname env flock grep gzip install mkdir mktemp mv perl rm sed setsid sort tail "
-    "tar touch true wc"
+    "awk bash cat chmod cksum cp date dirname env find flock grep gzip install mkdir mktemp mv perl readlink rm sed "
+    "setsid sort tail tar touch true wc"
 )
 
 

@@ -38,6 +38,19 @@ def test_a_driver_has_its_arguments_and_its_neighbours_and_can_spawn(tmp_path):
     assert (process.stdout, process.returncode, finished) == ("[10, 20]\n", 0, True), process.stderr
 
 
+def test_a_driver_can_set_the_variables_that_libraries_read_on_import(tmp_path):
+    lines = [
+        "import os, sys, jaxrl",
+        "assert not {'jax', 'numpy', 'huggingface_hub', 'transformers', 'fsspec'} & set(sys.modules)",
+        "os.environ['JAX_DEFAULT_MATMUL_PRECISION'] = 'highest'",
+        "from jaxrl import dpo_loss",
+        "print(sys.modules['jax'].config.jax_default_matmul_precision)",
+    ]
+    (tmp_path / "driver.py").write_text("\n".join(lines))
+    process, _ = run(tmp_path, "driver.py")
+    assert process.stdout == "highest\n", process.stderr
+
+
 @pytest.mark.parametrize(
     ("line", "status"),
     [("raise UserError('no')", 2), ("raise TransientError('later')", 75), ("sys.exit(143)", 143), ("os._exit(0)", 0)],

@@ -124,6 +124,73 @@ def test_setup_installs_the_checkout_and_copies_files_to_every_worker(pod):
             assert "\njaxlib==" in (home / "jaxrl-tpu" / re.search(r"--constraint (\S+)", install)[1]).read_text()
 
 
+@pytest.mark.parametrize("copied", ["data", "./data/", "."])
+def test_a_second_setup_removes_what_the_user_deleted_and_keeps_what_a_run_wrote(pod, copied):
+    def write(folder, *names):
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(name)
+
+    work = pod.home(1) / "jaxrl-tpu/work"
+    write(pod.cwd, "data/kept", "data/dele\nted", "data/old/a", "data/was-a-file", "data/was-a-folder/a", "other")
+    pod.run("setup", "--copy", copied, "--copy", "other")
+    write(work, "runs/dpo/metrics.jsonl", "data/written")
+    shutil.rmtree(pod.cwd / "data")
+    write(pod.cwd, "data/kept", "data/was-a-file/a", "data/was-a-folder")
+    (pod.cwd / "data/kept").write_text("edited")
+    pod.run("setup", "--copy", copied)
+    found = {str(path.relative_to(work / "data")) for path in (work / "data").rglob("*")}
+    assert found == {"kept", "was-a-file", "was-a-file/a", "was-a-folder", "written"}
+    assert (work / "data/kept").read_text() == "edited"
+    assert (work / "runs/dpo/metrics.jsonl").exists()
+    assert (work / "other").exists()
+
+
+@pytest.mark.parametrize("script", ["check", "setup", "watch"])
+@pytest.mark.parametrize(
+    ("copied", "target", "message"),
+    [
+        ("data", "gone", "--copy data: data/link is a symlink to gone, which leads to no file. Mend the link"),
+        ("data/link", "gone", "data/link is a symlink to gone"),
+        ("data", "..", "symlink that leads back"),
+        ("data", "link", "symlink"),
+    ],
+)
+def test_a_symlink_that_cannot_be_followed_is_named(cloud, script, copied, target, message):
+    (cloud.cwd / "data").mkdir()
+    (cloud.cwd / "data/link").symlink_to(target)
+    assert message in cloud.run(script, *OPERANDS.get(script, []), "--copy", copied, status=2)
+    assert cloud.calls() == []
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("watch v5e-8 train.py --hf-token hf_Typed", "--hf-token takes no value"),
+        ("watch v5e-8 dpo.yaml --hf-token hf_Typed", "--hf-token takes no value"),
+        ("watch --hf-token hf_Typed v5e-8 train.py", "--hf-token takes no value"),
+        ("setup --hf-token hf_Typed", "--hf-token takes no value"),
+        ("watch v5e-8 train.py --secret KEY sk-Typed", "never the value"),
+        ("check dpo.yaml --secret KEY aTyped==", "never the value"),
+        ("watch v5e-8 train.py --hf-token --spot hf_Typed", "arguments follow --"),
+        ("launch train.py Typed", "arguments follow --"),
+    ],
+)
+def test_a_secret_that_is_typed_after_its_option_goes_nowhere(cloud, command, message):
+    (cloud.cwd / "train.py").touch()
+    cloud.env |= {"HF_TOKEN": TOKEN, "KEY": "value"}
+    output = cloud.run(*command.split(), status=2)
+    assert message in output
+    assert "Typed" not in output
+    assert cloud.calls() == []
+
+
+def test_a_config_and_its_overrides_may_follow_the_options_for_secrets(cloud):
+    (cloud.cwd / "hf_model.yaml").touch()
+    cloud.env |= {"HF_TOKEN": TOKEN, "KEY": "value"}
+    cloud.run("check", "--hf-token", "hf_model.yaml", "--secret", "KEY", "output_dir=gs://b", "--hf-token", "a.b=")
+
+
 @pytest.mark.parametrize("source", ["HF_TOKEN", "HF_TOKEN_PATH"])
 def test_the_token_travels_only_when_asked_and_only_in_a_private_file(pod, source):
     (pod.cwd / "token").write_text(TOKEN)

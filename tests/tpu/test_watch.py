@@ -139,12 +139,14 @@ def test_watch_tells_requirements_that_cannot_be_met_from_an_outage(pod, fault, 
     assert (len(pod.calls("set_up")), pod.starts()) == (setups, [])
 
 
-def test_a_typo_in_the_config_is_refused_before_anything_is_created(cloud, tmp_path):
+@pytest.mark.parametrize(
+    ("override", "message"), [("train.stepz=3", "Did you mean train.steps?"), ("mesh.tensor=3", "fit 16 devices")]
+)
+def test_a_mistake_in_the_config_is_refused_before_anything_is_created(cloud, tmp_path, override, message):
     """With the real check, in the checkout's Python."""
     (folder := tmp_path / "bin").mkdir()
     (folder / "python3").write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
     (folder / "python3").chmod(0o755)
     cloud.env["PATH"] = f"{folder}:{cloud.env['PATH']}"
-    output = cloud.watch("model.name=any", "objective.name=dpo", "train.stepz=3", status=2)
-    assert "Did you mean train.steps?" in output
+    assert message in cloud.watch("model.name=any", "objective.name=dpo", "data.train=any", override, status=2)
     assert cloud.calls() == []

@@ -32,6 +32,7 @@ all_options="\
   --requirements FILE  install what this file lists too; repeatable
   --env NAME=VALUE    set a variable for the installation and the run; repeatable
   --secret NAME[=FILE]  the same, with the value that NAME has here, or that FILE holds; repeatable
+  --tpu TYPE          the slice that the mesh must fit, such as v5e-16
   --no-check          do not run check.sh first
   --retries N         how many times to start again with no new checkpoint in between (default: 20)
   --delete            delete the TPU when the run has finished
@@ -48,7 +49,7 @@ all_options="\
 zone=$CLOUDSDK_COMPUTE_ZONE project='' dry_run=false
 spot=false queued=false runtime='' create_flags=() autocheckpoint=false
 copies=() hf_token=false packages=() requirements=() variables=() secrets=()
-check=true retries=20 delete=false lines=20 timeout=600 force=false output_dir='' speed=false
+slice='' check=true retries=20 delete=false lines=20 timeout=600 force=false output_dir='' speed=false
 
 # A script's opening comment is its help.
 show_help() {
@@ -70,6 +71,7 @@ set_option() {
     --requirements) requirements+=("$value") ;;
     --env) variables+=("$value") ;;
     --secret) secrets+=("$value") ;;
+    --tpu) slice=$value ;;
     --no-check) check=false ;;
     --retries) retries=$value ;;
     --delete) delete=true ;;
@@ -84,23 +86,46 @@ set_option() {
   esac
 }
 
+# add_operand WORD OPTION_BEFORE_IT, for parse_arguments. A stray word may be a secret, so no message repeats it.
+add_operand() {
+  local named=${#expected[@]} is_stray=false
+  [[ ${expected[named - 1]} != ... ]] || named=$((named - 1))
+  if ((${#operands[@]} < named)); then
+    [[ $1 != hf_* || -e $1 ]] || is_stray=true
+  elif [[ ! $1 =~ ^[[:lower:]][[:alnum:]_.]*=[^=] && $1 != *.*= ]]; then # Not an override.
+    is_stray=true
+  fi
+  if $is_stray; then
+    [[ $2 != --hf-token ]] || refuse "--hf-token takes no value. Set HF_TOKEN, or run 'hf auth login'."
+    [[ $2 != --secret ]] || refuse "--secret takes a name and never the value. Export it, or write --secret NAME=FILE."
+  fi
+  if ((${#operands[@]} >= named)) && [[ ${operands[named - 1]} == *.py ]]; then
+    refuse "there is a stray word after the driver. A driver's arguments follow --."
+  fi
+  operands+=("$1")
+}
+
 # parse_arguments 'OPERAND... [...]' 'option|option' "$@"
 # Sets the options' variables, `given` (the options as --option[=value]), `name`, and `operands` (all but NAME).
 parse_arguments() {
-  local expected accepted argument option value
+  local expected accepted argument option='' previous value
   read -ra expected <<<"$1"
   accepted=$(grep -E -e "^  --(${2:+$2|}zone|project|dry-run|help) " <<<"$all_options")
   shift 2
 
   operands=() given=()
   while (($#)); do
+    previous=$option
     argument=$1 option=${1%%=*} value=''
     shift
     case $argument in
       -h | --help) show_help "$accepted" && exit 0 ;;
       --) operands+=("$@") && break ;;
       -*) ;;
-      *) operands+=("$argument") && continue ;;
+      *)
+        add_operand "$argument" "$previous"
+        continue
+        ;;
     esac
     case $accepted in
       *"  $option  "*) [[ $argument == "$option" ]] || refuse "$option takes no value." ;;

@@ -23,13 +23,26 @@ check_program() {
   done
 }
 
+# check_readable LABEL PATH: refuses what tar would fail on, as it follows links.
+check_readable() {
+  local file problem walk=(find -L "$2" -name __pycache__ -prune -o)
+  while IFS= read -r -d '' file; do
+    [[ -e $file ]] ||
+      refuse "$1: ${file#./} is a symlink to $(readlink "$file"), which leads to no file. Mend the link, or delete it."
+    [[ -r $file ]] || refuse "$1: you may not read ${file#./}. Change its permissions, or move it away."
+  done < <("${walk[@]}" -print0 2>/dev/null)
+  problem=$("${walk[@]}" -print 2>&1 >/dev/null) ||
+    refuse "$1 cannot be copied: ${problem%%$'\n'*} Delete any symlink that leads back to itself or its folder."
+}
+
 # check_paths OPTION PATH...
 check_paths() {
   local path
   for path in "${@:2}"; do
-    [[ -e $path ]] || refuse "$1 $path: there is no such file or folder."
+    [[ -e $path || -L $path ]] || refuse "$1 $path: there is no such file or folder."
     is_inside_working_directory "$path" ||
       refuse "$1 $path: give a relative path inside the working directory, as in your config. A symlink will do."
+    check_readable "$1 $path" "./${path#./}"
   done
 }
 

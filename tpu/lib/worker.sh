@@ -50,7 +50,7 @@ set_up() {
   rm -rf worker.sh source packages.txt
   mkdir source
   tar -xzf incoming/source.tgz -C source
-  [[ ! -f incoming/copies.tgz ]] || tar -xzf incoming/copies.tgz -C work
+  [[ ! -f incoming/copies.tgz ]] || replace_copies
   install -m 600 incoming/environment environment
   if [[ -f incoming/token ]]; then
     (load_environment && install -D -m 600 incoming/token "${HF_HOME:-$HOME/.cache/huggingface}/token")
@@ -62,6 +62,22 @@ set_up() {
   [[ ! -s incoming/requirements.txt ]] || install_requirements || explain_requirements
   mv incoming/worker.sh .
   label <<<"set up"
+}
+
+# Removes what earlier setups put under the copied paths, and unpacks the new files. What a run wrote there stays.
+# `sent` tells the two apart: it has a hard link to each file that a setup brought.
+replace_copies() {
+  local path
+  mkdir -p sent incoming/copies
+  tar -xzf incoming/copies.tgz -C incoming/copies
+  chmod -R u+w incoming/copies # Nothing could be removed from a read-only folder.
+  while IFS= read -r -d '' path; do
+    [[ -e sent/$path ]] || continue
+    (cd sent && find "./$path" -depth -print0) >incoming/outdated
+    perl -0ne 'chomp; for $file ("work/$_", "sent/$_") { unlink $file or rmdir $file }' incoming/outdated
+  done <incoming/copied-paths
+  cp --archive --link --force incoming/copies/. sent
+  cp --archive --link --force incoming/copies/. work
 }
 
 with_environment() (load_environment && exec "$@")

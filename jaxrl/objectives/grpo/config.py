@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from jaxrl.data.config import DataConfig
-from jaxrl.errors import suggest
+from jaxrl.errors import UserError, suggest
 from jaxrl.losses.grpo import VARIANTS, Variant, check_grpo_options
 from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.settings import Section, listed
@@ -132,6 +132,16 @@ class GRPOConfig(ObjectiveConfig):
     def user_code(self) -> list[UserCode]:
         rewards = [reward.user_code for reward in self.rewards]
         return [code for code in (*rewards, self.custom_loss) if code]
+
+    def weights_of(self, names: list[str]) -> tuple[float, ...]:
+        """The weights of the rewards with these names. No validator can check them, as Python may give the rewards."""
+        if not names:
+            raise UserError(
+                "objective.rewards is required. Name a built-in, such as final_number, or file.py:function."
+            )
+        if self.reward_weights and len(self.reward_weights) != len(names):
+            raise UserError(f"objective.reward_weights needs one weight for each of {names}.")
+        return self.reward_weights or (1.0,) * len(names)
 
     @field_validator("num_generations")
     @classmethod

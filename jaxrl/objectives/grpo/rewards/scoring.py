@@ -54,18 +54,12 @@ class Rewards:
         self._retries, self._timeout = config.reward_retries, config.reward_timeout
         named = [(_name_of(function), function) for function in functions or ()]
         named += [(reward.name.rpartition(":")[2], load_reward(reward, config)) for reward in configs]
-        if not named:
-            raise UserError(
-                "objective.rewards is required. Name a built-in, such as final_number, or file.py:function."
-            )
         self.functions: dict[str, RewardFunction] = {}
         for number, (name, function) in enumerate(named, 1):
             if not callable(function):
                 raise UserError(f"The reward {function!r:.60} is not a function. Give functions with TRL's signature.")
             self.functions[f"{name}_{number}" if name in self.functions else name] = function
-        self.weights = np.array(config.reward_weights or [1.0] * len(named))
-        if len(self.weights) != len(named):
-            raise UserError(f"objective.reward_weights needs one weight for each of {list(self.functions)}.")
+        self.weights = np.array(config.weights_of(list(self.functions)))
 
     def check(self, record: Record) -> None:
         """Refuses or drops a record that a built-in reward could not score."""

@@ -1,0 +1,63 @@
+"""Checks that the files that a config names will be on the workers."""
+
+import glob
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from jaxrl.errors import UserError
+from jaxrl.training.config import Config
+
+logger = logging.getLogger("jaxrl.check")
+
+
+def named_paths(config: Config) -> Iterator[tuple[str, str]]:
+    """Each key that names a model or data, which may be in a bucket, with its path."""
+    for key, name in (("model.name", config.model.name), ("model.adapter", config.model.adapter)):
+        if name and not is_hub_id(name):
+            yield key, name
+    for role in ("train", "eval"):
+        for source in getattr(config.data, role) or ():
+            if not source.path.startswith(("tfds:", "hf:")):
+                yield f"data.{role}", source.path
+            elif source.path.startswith("tfds:") and source.data_dir and is_here(source.data_dir):
+                yield f"data.{role}.data_dir", source.data_dir
+
+
+def is_hub_id(name: str) -> bool:
+    return not os.path.isdir(name) and not name.startswith(("/", "~", "gs://"))
+
+
+def matches(path: str) -> list[str]:
+    """What a path or a glob names on this machine."""
+    path = os.path.expanduser(path)
+    return [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+
+
+def is_here(path: str) -> bool:
+    return bool(matches(path))
+
+
+def is_copied(file: str | Path, copies: Sequence[str]) -> bool:
+    return os.path.exists(file) and any(Path(file).is_relative_to(copy) for copy in copies)
+
+
+def check_copied(key: str, path: str, copies: Sequence[str]) -> None:
+    """Refuses a path unless all the files that it names here reach the workers under the same names."""
+    is_absolute = path.startswith(("/", "~"))
+    if not is_here(path):
+        if not is_absolute:
+            raise UserError(f"{key}: there is no {path}. A relative path starts at the working directory.")
+        logger.warning(f"{key}: {path} is not on this machine, and is not checked. Every worker must have it.")
+        return
+    if is_absolute or ".." in Path(path).parts:
+        raise UserError(
+            f"{key}: the workers will not have {path}. Give a path inside the working directory (a symlink will do) "
+            "and --copy it, or use a bucket. If they do have it, give watch.sh --no-check."
+        )
+    for match in matches(path):
+        files = glob.iglob(f"{glob.escape(match)}/**", recursive=True) if os.path.isdir(match) else [match]
+        for file in filter(os.path.isfile, files):
+            if not is_copied(file, copies):
+                raise UserError(f"{key}: the workers will not have {file}. Add --copy {match}.")
