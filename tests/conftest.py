@@ -13,6 +13,7 @@ os.environ.update(
 
 import gc
 import logging
+import signal
 import threading
 from pathlib import Path
 
@@ -32,6 +33,10 @@ from tests.runs.cloud_storage import CloudStorage
 
 # As the command does. Tracing otherwise spends much of its time looking for garbage.
 gc.set_threshold(100_000)
+
+# Under nohup, the processes that tests start would ignore SIGHUP too. A handler, unlike that, is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)

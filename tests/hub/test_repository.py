@@ -91,12 +91,13 @@ def test_a_model_of_ten_times_the_disk_is_read_once_by_ranges_and_never_stored(h
 # Loads and exports as one of several hosts, with the hub's cache ruled out.
 HOST = """
 import sys, yaml, jaxrl
-from jaxrl.models import hub, saving
 from jaxrl.devices.joining import DistributedConfig, join_hosts
+from jaxrl.hub import repository
+from jaxrl.hub.weights import saving
 
 _, out, name, section = sys.argv
 join_hosts(DistributedConfig(**yaml.safe_load(section.partition("=")[2])))
-hub.CACHED_SHARE, saving.FILE_BYTES = 0, 300_000
+repository.CACHED_SHARE, saving.FILE_BYTES = 0, 300_000
 jaxrl.save_model(jaxrl.load_model(name, mesh={"fsdp": 2, "tensor": 2}), out)
 """
 

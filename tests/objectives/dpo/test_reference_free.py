@@ -68,8 +68,8 @@ def test_orpo_never_predicts_an_images_placeholder(configure, monkeypatch):
 
 @pytest.mark.parametrize(("loss_type", "passes"), [("[simpo,orpo,cpo,sft]", 1), ("[sigmoid,simpo]", 2)])
 def test_the_reference_runs_only_if_a_loss_reads_it(configure, monkeypatch, loss_type, passes):
-    calls, read = [], LanguageModel.read
-    monkeypatch.setattr(LanguageModel, "forward", lambda *x: calls.append(x) or read(*x))
+    calls, forward = [], LanguageModel.forward
+    monkeypatch.setattr(LanguageModel, "forward", lambda *x: calls.append(x) or forward(*x))
     config = configure(f"objective.loss_type={loss_type}")
     assert np.isfinite(first_batch(config).loss)
     assert len(calls) == passes
