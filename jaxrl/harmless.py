@@ -54,11 +54,13 @@ class Uploader:
 
     def close(self, patience: float) -> None:
         """Uploads the files as they now are, and waits that many seconds at most."""
+        deadline = time.monotonic() + patience
 
         def finish() -> bool:
             if self._upload:
                 self._upload.result()
-            return any(self._copy() for _ in range(_LAST_TRIES))
+            # After the deadline the folder may be another run's, whose log is newer.
+            return any(time.monotonic() < deadline and self._copy() for _ in range(_LAST_TRIES))
 
         last = in_background(finish)
         if not (wait([last], patience).done and last.result()):

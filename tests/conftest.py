@@ -31,6 +31,9 @@ from jaxrl.training.config_file import load_config
 from tests import tiny, tiny_seq2seq
 from tests.runs.cloud_storage import CloudStorage
 
+# Scripts, which need torch.
+collect_ignore = ["recorded"]
+
 # As the command does. Tracing otherwise spends much of its time looking for garbage.
 gc.set_threshold(100_000)
 

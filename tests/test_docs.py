@@ -71,7 +71,7 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
     """In order and in one namespace, with a tiny local model for each one on the hub."""
     monkeypatch.chdir(tmp_path)
     source = "\n".join(blocks(page, "python"))
-    for hub_id in set(re.findall(r'"(?!runs/)([\w-]+/[\w.-]+)"', source)):
+    for hub_id in set(re.findall(r'"(?!runs/|eval/)([\w-]+/[\w.-]+)"', source)):
         # A folder of that name takes the place of the hub's model, so the example runs as it is written.
         STAND_INS[hub_id](tmp_path / hub_id)
     exec(compile(source, f"the examples of {page.name}", "exec"), {})

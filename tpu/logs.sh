@@ -7,4 +7,4 @@
 source "$(dirname "$0")/lib/common.sh"
 parse_arguments NAME lines "$@"
 
-worker logs "$lines"
+worker logs "$log_lines"

@@ -49,6 +49,19 @@ def test_an_upload_that_hangs_holds_up_neither_the_steps_nor_a_stop(bucket, conf
     assert "did not reach gs://bucket/run" in caplog.text
 
 
+def test_an_upload_that_was_given_up_is_not_tried_later(tmp_path, monkeypatch):
+    released, copies, threads = threading.Event(), [], set(threading.enumerate())
+    monkeypatch.setattr(harmless, "copy_files", lambda *_: copies.append(released.wait()))
+    monkeypatch.setattr(harmless, "_A_MOMENT", 0)
+    uploader = harmless.Uploader(tmp_path)
+    uploader.start()
+    uploader.close(patience=0)
+    released.set()
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)
+    assert len(copies) == 1
+
+
 def test_one_failed_checkpoint_is_made_up_for_and_two_are_a_passing_failure(bucket, configure, caplog):
     def refusing(*steps):
         folders = tuple(f"run/checkpoints/{step}/about" for step in steps)

@@ -22,7 +22,8 @@ def edit_manifest(run, edit):
 
 def as_format_1(manifest):
     manifest["format_version"] = 1
-    del manifest["digests"]["sources"], manifest["digests"]["tokenizer"], manifest["sampling"]
+    del manifest["digests"]["sources"], manifest["digests"]["tokenizer"]
+    del manifest["objective"], manifest["stopped_at"]
 
 
 def test_a_corrected_reading_never_blocks_a_resume_and_another_template_does(configure, tmp_path, caplog):

@@ -49,7 +49,7 @@ all_options="\
 zone=$CLOUDSDK_COMPUTE_ZONE project='' dry_run=false
 spot=false queued=false runtime='' create_flags=() autocheckpoint=false
 copies=() hf_token=false packages=() requirements=() variables=() secrets=()
-slice='' check=true retries=20 delete=false lines=20 timeout=600 force=false output_dir='' speed=false
+slice='' check=true retries=20 delete=false log_lines=20 timeout=600 force=false output_dir='' speed=false
 
 # A script's opening comment is its help.
 show_help() {
@@ -75,7 +75,7 @@ set_option() {
     --no-check) check=false ;;
     --retries) retries=$value ;;
     --delete) delete=true ;;
-    --lines) lines=$value ;;
+    --lines) log_lines=$value ;;
     --timeout) timeout=$value ;;
     --force) force=true ;;
     --output-dir) output_dir=$value ;;
