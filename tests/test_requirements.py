@@ -25,7 +25,7 @@ def test_the_lock_has_the_chosen_versions():
 def test_the_lock_the_workers_and_the_figures_have_one_stack():
     locked = pins(LOCK)
     assert f"\nLOCK_PYTHON = {LOCK_PYTHON}\n" in (ROOT / "Makefile").read_text()
-    assert f"python_version={LOCK_PYTHON}." in (ROOT / "tpu/lib/versions.sh").read_text()
+    assert f"python_version={LOCK_PYTHON} " in (ROOT / "tpu/lib/versions.sh").read_text()
     documented = re.search(r"Python (\S+), with jax (\S+) and libtpu (\S+)\.", (ROOT / "docs/tpu.md").read_text())
     assert documented.groups() == (LOCK_PYTHON, locked["jax"], locked["libtpu"])
 

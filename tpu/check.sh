@@ -32,7 +32,7 @@ find_python() {
     python3 -m pip install --quiet --target "$scratch" "uv==$uv_version" || return
   fi
   python=("$scratch/venv/bin/python")
-  "$uv" --quiet --no-config venv --python "${python_version%.*}" "$scratch/venv" &&
+  "$uv" --quiet --no-config venv --python "$python_version" "$scratch/venv" &&
     (cd "$checkout" && "$uv" --quiet --no-config pip install --python "${python[0]}" --constraint "$lock_file" .)
 }
 

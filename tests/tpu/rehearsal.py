@@ -21,6 +21,7 @@ from pathlib import Path
 
 import yaml
 
+from tests.requirements import LOCK_PYTHON
 from tests.runs.cloud_storage import CloudStorage
 from tests.tpu.cloud import STAND_INS, TPU
 from tests.tpu.rehearsal_driver import EVALUATION_BEGINS, EVALUATION_ENDS
@@ -59,9 +60,10 @@ def write_project(folder, data, model):
 
 
 def user_environment(root):
-    """This machine's, with the stand-in gcloud, and a minute's sleep cut to two seconds."""
+    """This machine's, with the stand-in gcloud, this Python, and a minute's sleep cut to two seconds."""
     (programs := root / "bin").mkdir()
     (programs / "gcloud").symlink_to(STAND_INS / "gcloud")
+    (programs / f"python{LOCK_PYTHON}").symlink_to(Path(sys.executable).resolve())
     (programs / "sleep").write_text('#!/bin/sh\n[ "$1" != 60 ] || set 2\nexec /bin/sleep "$1"\n')
     (programs / "sleep").chmod(0o755)
     (root / "cloud").mkdir()
@@ -78,6 +80,7 @@ def worker_options(root, bucket):
     variables = {
         "JAX_PLATFORMS": "cpu",
         "UV_EXCLUDE": root / "left-out.txt",
+        "UV_MANAGED_PYTHON": 0,
         "UV_CACHE_DIR": root / "uv",
         "HF_HUB_CACHE": HF_HUB_CACHE,
         "FSSPEC_GCS": json.dumps({"token": "anon", "endpoint_url": url}),

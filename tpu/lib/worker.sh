@@ -89,8 +89,9 @@ install_stack() {
   if [[ ! -x uv-$uv_version/bin/uv ]]; then
     with_environment python3 -m pip install --quiet --target "uv-$uv_version" "uv==$uv_version" || return
   fi
-  if [[ $(venv/bin/python --version 2>&1) != "Python $python_version" ]]; then
-    uv venv --clear --python "$python_version" venv || return
+  if [[ $(venv/bin/python --version 2>&1) != "Python $python_version".* ]]; then
+    # uv's own build, since Ubuntu 22.04's 3.11 is a release candidate. An --env can overrule that.
+    UV_MANAGED_PYTHON=1 uv venv --clear --python "$python_version" venv || return
   fi
   uv_pip install --constraint "source/$lock_file" --build-constraint "source/$lock_file" \
     --reinstall-package jaxrl './source[tpu]'
