@@ -66,6 +66,7 @@ def test_no_example_escapes_under_another_language(page):
     assert "```" not in prose(page)
 
 
+@pytest.mark.slow
 @each_page("python")
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     """In order and in one namespace, with a tiny local model for each one on the hub."""

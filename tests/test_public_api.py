@@ -69,6 +69,7 @@ def test_every_public_function_has_a_sharded_case():
     } <= set(CALLS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("name", CALLS)
 def test_jit_on_eight_devices_gives_the_eager_result(name, axis_type):

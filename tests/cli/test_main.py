@@ -13,6 +13,7 @@ from jaxrl.wording import plain
 from tests import tiny
 
 
+@pytest.mark.slow
 def test_train_then_eval_export_and_generate(command, config_path, tmp_path):
     run, held_out = tmp_path / "run", f"data.eval={tmp_path / 'train.jsonl'}"
     assert command("train", config_path, "train.save_every=3").out == ""
@@ -36,6 +37,7 @@ def test_train_then_eval_export_and_generate(command, config_path, tmp_path):
     assert command(*sample, 1).out == command(*sample, 1).out != command(*sample, 2).out
 
 
+@pytest.mark.slow
 def test_generate_answers_as_the_model_was_taught(command, config_path, tmp_path):
     rows = [{"messages": [tiny.user("hi"), tiny.assistant("\x1b[2J[red]ok")]}, {"text": "1 2 3"}]
     tiny.write_lines(tmp_path / "train.jsonl", rows)
@@ -64,6 +66,7 @@ def test_generate_refuses_a_token_that_the_model_lacks(command, tmp_path):
     assert "has only 100" in command("generate", tiny.write_model(tmp_path, vocab_size=100), "hello", status=2).err
 
 
+@pytest.mark.slow
 def test_the_process_prints_one_line_and_no_traceback_for_a_bad_row(config_path, tmp_path):
     tiny.write_lines(tmp_path / "train.jsonl", [*tiny.text_pairs(2), {"prompt": "p", "chosen": "c"}])
     done = subprocess.run([sys.executable, "-m", "jaxrl", "train", config_path], capture_output=True, text=True)
@@ -75,6 +78,7 @@ def test_control_characters_are_spelt_out():
     assert plain("a\x1b]0;title\x07\r\x9b\tb\n") == "a\\x1b]0;title\\x07\\x0d\\x9b\tb\n"
 
 
+@pytest.mark.slow
 def test_the_demo_reports_on_questions_that_it_does_not_train_on(model_dir, tmp_path, capsys):
     result = demo.run_demo(str(tmp_path / "run"), model=str(model_dir))
     report = json.loads((tmp_path / "run" / "data_report.json").read_text())

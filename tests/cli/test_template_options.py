@@ -9,6 +9,7 @@ def switched(tmp_path_factory):
     return tiny.write_tokenizer(folder, template="<s>{{ messages[0].content }}{{ mood }}")
 
 
+@pytest.mark.slow
 def test_generate_gives_the_template_its_options(command, switched):
     def answer(*arguments):
         return command("generate", switched, *arguments, "--max-new-tokens", 6).out

@@ -8,6 +8,7 @@ from tests.training.processes import finish, hosts, logged_steps, wait_until
 from tests.training.runs import assert_same_run, interrupted
 
 
+@pytest.mark.slow
 def test_two_hosts_stop_together_and_end_as_one_process_does(config_path, configure, tmp_path):
     # Half of each batch would fill four rows and the other half one, if each host packed its own.
     long, short = (
@@ -38,6 +39,7 @@ def test_two_hosts_stop_together_and_end_as_one_process_does(config_path, config
     assert_same_run(run, tmp_path / "alone", tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_two_hosts_finish_and_export_a_run_that_one_process_began(config_path, configure, tmp_path):
     settings = (
         "objective.name=sft",
@@ -50,6 +52,7 @@ def test_two_hosts_finish_and_export_a_run_that_one_process_began(config_path, c
     assert_same_run(tmp_path / "run", tmp_path / "alone", tolerance=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "message"),
     [

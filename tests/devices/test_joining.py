@@ -71,6 +71,7 @@ def test_a_second_command_is_refused_before_it_touches_the_tpu_or_the_coordinato
             vm(POD)
 
 
+@pytest.mark.slow
 def test_a_second_command_with_the_run_s_config_leaves_it_running(config_path, tmp_path, command):
     settings = "train.steps=100000", "mesh.fsdp=2", "optimizer.learning_rate=1e-6"
     with hosts(config_path, *settings, count=2) as processes:
@@ -83,6 +84,7 @@ def test_a_second_command_with_the_run_s_config_leaves_it_running(config_path, t
         finish(processes, 143, 143)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [0, 1])
 def test_a_host_that_never_comes_is_a_passing_failure(config_path, number):
     with socket.socket() as probe:

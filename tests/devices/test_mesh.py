@@ -107,6 +107,7 @@ def test_a_width_that_the_mesh_does_not_divide_is_split_another_way_or_warned_of
     assert not sharding_warnings(model, make_mesh(MeshConfig(data=-1, fsdp=128), chips))
 
 
+@pytest.mark.slow
 def test_weights_that_are_split_along_their_other_side_give_the_same_gradient_and_samples(model_dir):
     def results(mesh_config):
         model, params, mesh = load(model_dir, mesh_config)

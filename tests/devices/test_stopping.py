@@ -74,6 +74,7 @@ def saved(tmp_path):
     return saved_steps(tmp_path / "run" / "checkpoints")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trouble", "count"), [("deaf reward", 1), ("reward", 2), ("deaf reward", 2), ("rollout", 2)])
 def test_term_and_hup_at_one_host_save_while_something_hangs(config_path, tmp_path, trouble, count):
     with troubled(trouble, config_path, GRPO, "train.log_every=5", count=count) as processes:
@@ -86,6 +87,7 @@ def test_term_and_hup_at_one_host_save_while_something_hangs(config_path, tmp_pa
     assert saved(tmp_path) == [line["step"] for line in tiny.read_metrics(tmp_path / "run")] == [2]
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_command_whose_reward_is_deaf_to_it(config_path, tmp_path):
     with troubled("deaf reward", config_path, GRPO) as processes:
         wait_until((tmp_path / "hanging").exists, processes)
@@ -94,6 +96,7 @@ def test_ctrl_c_ends_a_command_whose_reward_is_deaf_to_it(config_path, tmp_path)
     assert saved(tmp_path) == [2]
 
 
+@pytest.mark.slow
 def test_a_signal_at_one_host_ends_another_host_s_download(config_path, tmp_path):
     with troubled("download", config_path, count=2) as processes:
         wait_until((tmp_path / "hanging").exists, processes)
@@ -101,6 +104,7 @@ def test_a_signal_at_one_host_ends_another_host_s_download(config_path, tmp_path
         finish(processes, 143, 143)
 
 
+@pytest.mark.slow
 def test_a_bug_on_one_host_is_saved_by_all(config_path, tmp_path):
     with troubled("bug", config_path, count=2) as processes:
         leader, other = (process.communicate(timeout=300)[1] for process in processes)
@@ -110,6 +114,7 @@ def test_a_bug_on_one_host_is_saved_by_all(config_path, tmp_path):
     assert saved(tmp_path) == [2]
 
 
+@pytest.mark.slow
 def test_a_run_whose_terminal_is_gone_still_saves(config_path, tmp_path):
     with troubled("reward", config_path, GRPO) as (process,):
         wait_until((tmp_path / "hanging").exists, [process])
@@ -120,6 +125,7 @@ def test_a_run_whose_terminal_is_gone_still_saves(config_path, tmp_path):
     assert saved(tmp_path) == [2]
 
 
+@pytest.mark.slow
 def test_a_reward_may_print_to_a_pipe_that_has_closed(config_path, tmp_path):
     (tmp_path / "loud.py").write_text("def loud(prompts): return print(prompts, flush=True) or [0] * len(prompts)")
     settings = GRPO, f"objective.rewards={tmp_path / 'loud.py'}:loud", "train.steps=1"
@@ -140,6 +146,7 @@ def test_a_signal_ends_tokenising(configure, monkeypatch):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+@pytest.mark.slow
 def test_an_evaluation_follows_the_checkpoint_gives_way_to_a_signal_and_is_made_up_for(configure, tmp_path):
     settings = f"data.eval={tmp_path / 'train.jsonl'}", "train.eval_every=2", "train.save_every=2"
     jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'unbroken'}"))
@@ -159,6 +166,7 @@ def test_an_evaluation_follows_the_checkpoint_gives_way_to_a_signal_and_is_made_
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [MemoryError(), SystemExit(0), signal.SIGUSR1])
 def test_a_step_that_is_given_up_half_way_leaves_the_one_before_saved(configure, tmp_path, error):
     settings = "data.row_length=64", "train.log_every=1"
@@ -185,6 +193,7 @@ def test_a_step_that_is_given_up_half_way_leaves_the_one_before_saved(configure,
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_reward_may_end_its_forked_workers(configure):
     def judge(prompts):

@@ -56,6 +56,7 @@ def test_new_rows_start_as_the_mean_of_the_old(tmp_path, tied):
     assert pretrained.digest != Pretrained(ModelConfig(name=folder)).digest
 
 
+@pytest.mark.slow
 def test_under_lora_new_and_chosen_rows_are_trained_and_reach_every_export(configure, tmp_path, command):
     base, run = write_model_with_new_tokens(tmp_path / "base"), tmp_path / "run"
     lora = f"model.lora={{rank: 2, target_modules: [q_proj], trainable_token_indices: [{tiny.EOS}]}}"
@@ -93,6 +94,7 @@ def test_a_frozen_zero_row_of_the_template_is_warned_of_with_the_remedy(model_di
     assert warnings(model_dir, lora={}) == []
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_learn_to_stop_says_so(config_path, tmp_path, command):
     folder = write_model_that_cannot_stop(tmp_path / "base")
     output = command("train", config_path, f"model.name={folder}", "model.lora.rank=2", "train.steps=1")

@@ -46,6 +46,7 @@ def test_a_users_own_gradient_keeps_every_float32_product_exact(model):
     assert all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.slow
 def test_generate_takes_the_likeliest_token_of_apply(model):
     ids = model.tokenizer("xy")["input_ids"]
     for _ in range(3):

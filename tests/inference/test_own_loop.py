@@ -83,6 +83,7 @@ def test_other_models_give_the_log_probabilities_of_apply(model_of, tmp_path, fa
     np.testing.assert_allclose(logps, picked(logits, targets), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_new_adapter_changes_nothing_and_is_all_that_is_trainable(model):
     logps = logps_of(model, model.params, IDS, MASK, TARGETS)
     np.testing.assert_allclose(logps.sum(1), families.RECORDED["gemma2"], atol=2e-4)
@@ -105,6 +106,7 @@ def test_a_tuned_adapter_scores_as_apply_does_once_it_is_saved_and_loaded(model,
     assert abs(logps[0].sum() - families.RECORDED["gemma2"]) > 0.1
 
 
+@pytest.mark.slow
 def test_each_sample_is_its_prompt_and_then_a_completion_up_to_its_stop_token(model, samples):
     assert len(set(samples.mask.sum(1))) > 1
     for row, prompt in enumerate(["Hi"] * 4 + ["A longer question?"] * 4):
@@ -153,6 +155,7 @@ def test_inputs_may_lie_on_a_mesh_with_explicit_axes(model_dir, is_set):
         np.testing.assert_allclose(values.sum(1), RECORDED["plain"], atol=2e-4)
 
 
+@pytest.mark.slow
 def test_a_whole_loop_runs_under_set_mesh(folder, tmp_path):
     mesh, optimizer = jax.make_mesh((2, 2), ("fsdp", "tensor"), devices=jax.devices()[:4]), optax.sgd(1e-3)
     with jax.set_mesh(mesh):

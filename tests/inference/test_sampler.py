@@ -36,6 +36,7 @@ def loaded(model_dir):
     return load(model_dir)
 
 
+@pytest.mark.slow
 def test_greedy_takes_the_likeliest_token_after_prompts_of_mixed_length(loaded):
     for prompt, tokens in zip(PROMPTS[:3], draw(loaded, Sampling(6, temperature=0.0)).tokens[:, 0], strict=False):
         logps = uncached_logps(loaded, [*prompt, *tokens[:-1]])[len(prompt) - 1 :]
@@ -51,6 +52,7 @@ def test_reported_logps_are_those_of_an_uncached_pass_at_the_same_temperature(lo
     assert len({tuple(tokens) for tokens in drawn.tokens[0]}) == 3
 
 
+@pytest.mark.slow
 def test_any_stop_id_ends_a_completion_and_is_part_of_it(loaded):
     free = draw(loaded, Sampling(4)).tokens
     stops = (int(free[0, 0, 1]), int(free[1, 0, 3]))
@@ -60,11 +62,13 @@ def test_any_stop_id_ends_a_completion_and_is_part_of_it(loaded):
     assert drawn.finished[:3, 0].tolist() == [True, True, False]
 
 
+@pytest.mark.slow
 def test_a_mesh_draws_the_same_tokens(loaded, model_dir):
     sharded = draw(load(model_dir, MeshConfig(data=2, fsdp=2, tensor=2)), Sampling(4))
     np.testing.assert_array_equal(sharded.tokens, draw(loaded, Sampling(4)).tokens)
 
 
+@pytest.mark.slow
 def test_frequencies_fit_the_distribution_and_later_tokens_are_drawn_afresh(loaded):
     drawn = draw(loaded, Sampling(2, temperature=0.7, top_k=12), group=6000, prompts=PROMPTS[:1]).tokens[0]
     first = np.bincount(drawn[:, 0]).argmax()

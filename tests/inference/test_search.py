@@ -33,6 +33,7 @@ def logps_without_a_cache(loaded, source, targets, start=0):
     return np.asarray(jax.nn.log_softmax(loaded.logits(batch)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "on_cpu"), [("flan", False), ("bart", True)])
 def test_greedy_search_takes_the_top_token_of_a_whole_pass(model_of, family, on_cpu, monkeypatch):
     monkeypatch.setattr(layers, "runs_on_cpu", lambda: on_cpu)
@@ -44,6 +45,7 @@ def test_greedy_search_takes_the_top_token_of_a_whole_pass(model_of, family, on_
         assert len(tokens) == 9
 
 
+@pytest.mark.slow
 def test_beams_wide_enough_for_every_text_find_the_best_one(flan):
     search = Search(0, (EOS,), 3, num_beams=VOCABULARY**2, length_penalty=0.5, early_stopping="never")
     texts = list(itertools.product(range(VOCABULARY), repeat=3))

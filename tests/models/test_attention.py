@@ -10,6 +10,7 @@ from jaxrl.models.decoder.transformer import KeyValues
 from jaxrl.objectives.formats.base import blank_example
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["xla", "interpreted"])
 def test_a_traced_window_goes_by_position_with_a_soft_cap_in_pairs_and_groups_on_a_mesh(kernel):
     rows = decoder_rows(fill_rows([blank_example(90, 70, 60), blank_example(30, 50, 9, 80)], [[0], [1]], 256))

@@ -27,12 +27,14 @@ def token_logps(model, params, mesh, pads=0):
     return np.asarray(model.jit(model.score, mesh)(params, rows).logps)[0, pads + 1 :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIATIONS)
 def test_scores_match_those_recorded_from_transformers(tmp_path, name):
     logps = token_logps(*load(tiny.write_model(tmp_path, **VARIATIONS[name])))
     assert logps.sum() == pytest.approx(RECORDED[name], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_left_padding_changes_no_score(model_dir):
     np.testing.assert_allclose(token_logps(*load(model_dir), pads=3), token_logps(*load(model_dir)), atol=1e-5)
 

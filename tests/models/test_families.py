@@ -42,6 +42,7 @@ def test_a_sequence_packed_behind_others_scores_as_it_did_in_transformers(tmp_pa
     assert logps.sum() == pytest.approx(RECORDED[model_type], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_tpu_kernel_on_a_mesh_with_rematerialisation_gives_the_same_gradient(tmp_path):
     folder = write_family(tmp_path, "gemma2")
     rows = decoder_rows(fill_rows([example(TOKENS[:9], TOKENS[9:], TOKENS[::2])] * 3, [[0, 1], [2]], 128))
@@ -54,6 +55,7 @@ def test_the_tpu_kernel_on_a_mesh_with_rematerialisation_gives_the_same_gradient
         assert np.linalg.norm(actual - expected) <= 1e-4 * np.linalg.norm(expected) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "on_cpu"), [("gemma2", False), ("gemma3_text", True)])
 def test_sampler_and_scorer_divide_the_capped_logits_by_the_temperature(tmp_path, model_type, on_cpu, monkeypatch):
     monkeypatch.setattr(layers, "runs_on_cpu", lambda: on_cpu)
@@ -73,6 +75,7 @@ def test_sampler_and_scorer_divide_the_capped_logits_by_the_temperature(tmp_path
         np.testing.assert_allclose(drawn.logps.ravel(), np.asarray(logps)[packed.trained], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_float32_weights_score_as_their_bfloat16_copy_does_in_a_bfloat16_run(tmp_path):
     # Otherwise the first DPO loss would not be ln 2.
     model, params, mesh = load(write_family(tmp_path, "gemma3_text"), dtype=jnp.bfloat16)

@@ -40,6 +40,7 @@ def test_bfloat16_is_close(model_of):
     assert 0 < abs(loss - LOSSES["mbart25"]) < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["dropout", "attention_dropout", "activation_dropout", "decoder_layerdrop"])
 def test_each_kind_of_dropout_follows_its_key(tmp_path, setting):
     loaded = Loaded(tiny.write_model(tmp_path, "bart", **{"dropout": 0.0, setting: 0.5}))

@@ -40,6 +40,7 @@ def test_the_loss_is_that_of_transformers(tmp_path, name, kernel):
 draw_batch = jax.jit(partial(permutation_batch, reuse_len=REUSE), static_argnames=("num_predict", "perm_size"))
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(
     seed=st.integers(0, 2**31 - 1),
@@ -64,6 +65,7 @@ def test_a_target_changes_the_logits_of_later_targets_and_of_no_others(predict, 
         assert ((new_memory.states != memory.states).any((0, 2, 3)) == (positions[:, slot] < REUSE)).all()
 
 
+@pytest.mark.slow
 def test_a_query_that_sees_nothing_knows_nothing_and_has_finite_gradients(folder):
     model, params = load(folder, remat="full")
     batch, *rest = inputs(remembered=0)

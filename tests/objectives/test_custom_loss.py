@@ -40,6 +40,7 @@ def file(tmp_path):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [[], ["objective.layout=concatenated", "mesh.fsdp=2"]])
 def test_a_preference_loss_gives_the_built_in_s_gradient_in_a_mixture(configure, file, overrides):
     weights = "objective.loss_weights=[2, 0.5]"
@@ -47,6 +48,7 @@ def test_a_preference_loss_gives_the_built_in_s_gradient_in_a_mixture(configure,
     assert_same(own, first_batch(configure("objective.loss_type=[ipo, sft]", weights)))
 
 
+@pytest.mark.slow
 def test_a_policy_loss_trains_as_the_built_in_does(configure, file, tmp_path):
     def parity(completion_ids):
         return [sum(ids) % 2 for ids in completion_ids]
@@ -59,6 +61,7 @@ def test_a_policy_loss_trains_as_the_built_in_does(configure, file, tmp_path):
             assert own[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_policy_loss_sees_groups_without_advantage_and_an_edit_is_warned_of(configure, file, tmp_path, caplog):
     config = configure(GRPO, f"objective.loss_type={file}:likelihood", "train.steps=2")
     interrupted(config, after=1, reward_funcs=lambda prompts: [0] * len(prompts))

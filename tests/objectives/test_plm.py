@@ -81,6 +81,7 @@ def steps(plm):
     return Steps(plm())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
@@ -95,6 +96,7 @@ def test_microbatches_and_meshes_give_the_same_run(plm, plain_run, tmp_path, lay
     assert_same_run(tmp_path, plain_run, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_the_same_bit_for_bit_with_dropout(plm, tmp_path):
     model = f"model.name={tiny_xlnet.write_model(tmp_path / 'model', dropout=0.1)}"
     jaxrl.train(plm(model, f"output_dir={tmp_path / 'whole'}"), train_data=LINES)
@@ -104,6 +106,7 @@ def test_a_resumed_run_is_the_same_bit_for_bit_with_dropout(plm, tmp_path):
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_its_memory_on_another_mesh(plm, plain_run, tmp_path):
     interrupted(plm(f"output_dir={tmp_path}"), after=1, **DATA)
     jaxrl.train(plm(f"output_dir={tmp_path}", "mesh.fsdp=3", "train.microbatch_size=1"), **DATA)
@@ -116,6 +119,7 @@ def test_perplexity_is_the_exponential_of_the_loss(plain_run):
         assert last[f"{prefix}perplexity"] == pytest.approx(math.exp(last[f"{prefix}loss"]))
 
 
+@pytest.mark.slow
 def test_a_step_reads_the_memory_that_the_one_before_left(steps):
     steps.loss(0, step=0)
     remembering = steps.loss(1, step=1)
@@ -240,6 +244,7 @@ def test_messages_and_other_architectures_are_refused(plm, model_dir):
         read(plm(f"model.name={model_dir}"))
 
 
+@pytest.mark.slow
 def test_the_recipe_learns_more_than_the_frequencies_of_tokens_even_without_memory(tmp_path, monkeypatch):
     text = tmp_path / "text.txt"
     text.write_text("the quick brown fox jumps over the lazy dog\n" * 400)

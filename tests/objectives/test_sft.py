@@ -18,6 +18,7 @@ ROWS = [
 SFT = "objective.name=sft", "train.batch_size=5", "data.max_length=64"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [["data.packing=false"], ["mesh.data=2", "mesh.fsdp=2", "mesh.tensor=2"]])
 def test_tokens_weigh_the_same_however_the_batch_is_split(configure, overrides):
     whole = first_batch(configure(*SFT, "data.row_length=256"), ROWS)
@@ -25,6 +26,7 @@ def test_tokens_weigh_the_same_however_the_batch_is_split(configure, overrides):
     assert_same(first_batch(configure(*SFT, *overrides), ROWS), whole)
 
 
+@pytest.mark.slow
 def test_the_loss_is_the_mean_cross_entropy_recorded_from_transformers(configure, monkeypatch):
     monkeypatch.setattr(Encoder, "tokenize", lambda *_: [Tokens(TOKENS, None)])
     outcome = first_batch(configure(*SFT), [{"text": "replaced"}], prepare=lambda params: params)

@@ -36,6 +36,7 @@ def configure(tmp_path):
     return configure
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", RECORDED)
 def test_scores_are_those_recorded_from_transformers_and_depend_on_the_image(configure, family):
     def score(row):
@@ -45,6 +46,7 @@ def test_scores_are_those_recorded_from_transformers_and_depend_on_the_image(con
     assert abs(score(pair([noise(40, 28, seed=1), noise(9, 60)])) - RECORDED[family]) > 1e-2
 
 
+@pytest.mark.slow
 def test_in_bfloat16_the_policy_starts_equal_to_its_reference(configure):
     outcome = first_batch(
         configure("model.dtype=bfloat16", family="llava"), [RECORDED_PAIR], prepare=lambda params: params
@@ -52,6 +54,7 @@ def test_in_bfloat16_the_policy_starts_equal_to_its_reference(configure):
     assert outcome.loss == pytest.approx(np.log(2), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_layout_packing_and_mesh_leave_the_result_alone(configure):
     def outcome(*overrides):
         result = first_batch(configure("data.max_length=128", *overrides, family="llava_next"), mixed_pairs())
@@ -64,6 +67,7 @@ def test_layout_packing_and_mesh_leave_the_result_alone(configure):
     assert_same(outcome("objective.layout=concatenated", "mesh.fsdp=2", "mesh.tensor=2"), packed)
 
 
+@pytest.mark.slow
 def test_a_preference_that_only_the_image_reveals_is_learnt_unless_the_images_are_shuffled(configure, tmp_path):
     rng = random.Random(0)
 
@@ -86,6 +90,7 @@ def test_a_preference_that_only_the_image_reveals_is_learnt_unless_the_images_ar
     assert held_out_metrics("shuffled", pairs(240, shuffled=True))[0] > 0.6
 
 
+@pytest.mark.slow
 def test_sft_with_a_frozen_tower_resumes_exactly_and_exports_the_tower_as_it_was(configure, tmp_path, command):
     rows = [{"prompt": x["prompt"], "completion": x["chosen"], "images": x["images"]} for x in mixed_pairs()]
     settings = "objective.name=sft", "model.freeze_vision=true", "train.batch_size=2"
@@ -106,6 +111,7 @@ def test_sft_with_a_frozen_tower_resumes_exactly_and_exports_the_tower_as_it_was
     assert answers[0] != answers[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [False, True])
 def test_grpo_scores_what_it_sampled_with_each_program_compiled_once(configure, tmp_path, caplog, monkeypatch, frozen):
     seen, traces, call = [], [], Tower.__call__
@@ -138,6 +144,7 @@ def test_grpo_scores_what_it_sampled_with_each_program_compiled_once(configure, 
     assert {image.size for _, images in seen for image in images} == {x.size for row in rows for x in row["images"]}
 
 
+@pytest.mark.slow
 def test_llava_next_trains_on_a_whole_image_under_a_limit_on_the_text(tmp_path, caplog):
     model = tiny_vision.write_model(tmp_path / "model", "llava_next", tile=336, patch=14)
     config = {

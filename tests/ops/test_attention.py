@@ -126,6 +126,7 @@ def test_matches_dense_attention_on_random_packings(row_format, window):
     assert_matches_dense(rows, random_inputs(2, 1536), window)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("length", "heads", "kv_heads", "head_dim"),
     [(128, 2, 2, 256), (640, 6, 2, 64), (1152, 1, 1, 128)],
@@ -137,11 +138,13 @@ def test_matches_dense_attention_at_other_shapes(length, heads, kv_heads, head_d
     assert_matches_dense(rows, random_inputs(3, length, heads, kv_heads, head_dim))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [600, 2000])
 def test_a_soft_cap_matches_dense_attention_in_masked_and_unmasked_tiles(window):
     assert_matches_dense([[(1100, 200, 236)]], random_inputs(1, 1536), window, cap=1.5)
 
 
+@pytest.mark.slow
 def test_bfloat16_stays_within_its_rounding_error():
     inputs = random_inputs(1, 1024, heads=4, kv_heads=2, dtype=jnp.bfloat16)
     assert_matches_dense([[(300, 400, 324)]], inputs, tolerance=1e-2)
@@ -153,6 +156,7 @@ def test_the_largest_window_is_no_window():
     assert_close(actual, run_dense(inputs, batch.mask))
 
 
+@pytest.mark.slow
 def test_works_under_shard_map_scan_and_checkpoint_with_a_window_per_layer():
     rows, windows = [[(40, 50, 38)], [(100,), (28,)]], [7, 128]
     until, positions, _ = make_batch(rows)
@@ -182,6 +186,7 @@ def sharded_layers(mesh, q, k, v, until, positions, windows, kernel="pallas"):
     return jax.lax.scan(lambda x, window: (layer(window, x, k, v, until, positions), None), q, windows)[0]
 
 
+@pytest.mark.slow
 def test_matches_dense_attention_on_a_simulated_two_core_tpu():
     # Here memory starts as NaN, two cores share the heads in random order, and returning to an output block raises.
     batch = make_batch([[(384, 384, 384)], [(500,), (200, 300, 152)]])

@@ -22,6 +22,7 @@ def dense_logps(hidden, unembedding, targets, final_logit_softcapping=None):
     return (jax.nn.log_softmax(logits) * jax.nn.one_hot(targets, len(unembedding))).sum(-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "vocabulary", "cap"),
     [
@@ -45,6 +46,7 @@ def test_value_and_gradients_match_the_dense_formula(shape, vocabulary, cap):
         np.testing.assert_allclose(ours, dense, rtol=1e-4, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_statistics_match_the_dense_logits():
     hidden, unembedding, targets = draw((2, 150), 8300)
     logits = hidden @ unembedding.T
@@ -95,6 +97,7 @@ def test_bfloat16_inputs_give_float32_results():
     np.testing.assert_allclose(token_logps(hidden, unembedding, targets), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_vmap_of_the_gradient():
     hidden, unembedding, targets = draw((3, 5), 11)
     ours, dense = (

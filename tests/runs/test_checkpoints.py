@@ -14,6 +14,7 @@ from tests.training.runs import assert_same_run, interrupted
 SAVING = "train.save_every=2"
 
 
+@pytest.mark.slow
 def test_after_sigterm_and_ten_kills_the_run_ends_as_an_unbroken_one(config_path, tmp_path):
     run, settings, rng, torn = tmp_path / "run", ("train.steps=100", SAVING), random.Random(0), 0
 
@@ -60,6 +61,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 def test_a_damaged_newest_checkpoint_is_set_aside_for_the_one_before(configure, tmp_path, caplog):
     jaxrl.train(configure(SAVING, f"output_dir={tmp_path / 'unbroken'}"))
     interrupted(configure(SAVING, f"output_dir={tmp_path / 'stopped'}"), after=4)
@@ -77,6 +79,7 @@ def test_a_damaged_newest_checkpoint_is_set_aside_for_the_one_before(configure, 
     assert len(list((tmp_path / "stopped" / "checkpoints").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_a_failed_write_gives_a_message_and_leaves_the_last_checkpoint_usable(config_path, configure, tmp_path):
     settings = SAVING, "train.keep_checkpoints=1"
     jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'unbroken'}"))
@@ -98,6 +101,7 @@ def test_a_checkpoint_records_its_format(configure, tmp_path):
     assert json.loads((tmp_path / "run/checkpoints/5/about/metadata").read_text())["format_version"] == 2
 
 
+@pytest.mark.slow
 def test_the_selfcheck_passes_and_leaves_nothing_behind(tmp_path, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["selfcheck", "--output-dir", str(tmp_path)])

@@ -40,6 +40,7 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_resumes_and_ends_as_a_local_one(bucket, configure, config_path, command, tmp_path, request):
     held_out = tiny.write_lines(tmp_path / "eval.jsonl", tiny.text_pairs(6, seed=1))
     local = jaxrl.train(configure(f"data.eval={held_out}"))
@@ -73,6 +74,7 @@ def test_a_run_in_a_bucket_resumes_and_ends_as_a_local_one(bucket, configure, co
     assert bucket.files() == finished
 
 
+@pytest.mark.slow
 def test_a_denied_save_is_explained_and_a_damaged_checkpoint_is_set_aside(bucket, configure, caplog):
     config = configure(f"output_dir={RUN}", "train.save_every=1")
     bucket.put("notes.txt", b"")
@@ -113,6 +115,7 @@ def test_compiled_programs_are_cached_in_a_bucket(bucket):
     assert len(bucket.files("cache/compiled/")) == 1
 
 
+@pytest.mark.slow
 def test_reference_scores_are_cached_in_a_bucket(bucket, configure, config_path, command, tmp_path, monkeypatch):
     # First, or the compiled programs of every later test would go to the bucket too.
     start_runtime()

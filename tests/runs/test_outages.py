@@ -38,6 +38,7 @@ def test_a_failed_upload_of_the_log_is_a_warning_and_a_later_upload(bucket, conf
     assert [line["step"] for line in tiny.read_metrics(bucket.download("run/", tmp_path / "copy"))] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_an_upload_that_hangs_holds_up_neither_the_steps_nor_a_stop(bucket, configure, monkeypatch, caplog):
     released = threading.Event()
     monkeypatch.setattr(harmless, "copy_files", lambda *_: released.wait())
@@ -99,6 +100,7 @@ def test_a_full_disk_or_a_broken_report_costs_no_step_and_no_line(configure, tmp
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unplaced_compilation_cache")
 def test_a_run_in_a_bucket_keeps_its_programs_and_reference_scores_there(bucket, configure):
     bucket.put("notes.txt", b"")

@@ -34,6 +34,7 @@ def rows_of(lines):
     return {name: cells for name, *cells in rows[2:]}
 
 
+@pytest.mark.slow
 def test_two_hosts_measure_the_same_table(config_path):
     with hosts(config_path, count=2, command=("-c", ON_A_HOST)) as processes:
         first, second = finish(processes, 0, 0)
@@ -95,6 +96,7 @@ def test_the_model_suits_the_slice(names, billions):
         assert choose_workload(chips_of(name)).parameters / 1e9 == pytest.approx(billions, abs=0.01), name
 
 
+@pytest.mark.slow
 def test_every_program_lowers_for_several_tpu_slices(tmp_path):
     chips = chips_of("v6e-8", slices=2)
     model = RandomModel(choose_workload(chips), tmp_path, chips)

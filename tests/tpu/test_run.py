@@ -62,6 +62,7 @@ def test_a_driver_that_does_not_finish_ends_with_the_commands_statuses(tmp_path,
     assert "Traceback" not in process.stderr
 
 
+@pytest.mark.slow
 def test_a_config_is_trained_with_its_overrides(tmp_path, config_path):
     process, finished = run(tmp_path, config_path, "train.steps=1")
     assert (process.returncode, finished) == (0, True), process.stderr

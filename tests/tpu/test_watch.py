@@ -139,6 +139,7 @@ def test_watch_tells_requirements_that_cannot_be_met_from_an_outage(pod, fault, 
     assert (len(pod.calls("set_up")), pod.starts()) == (setups, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "message"), [("train.stepz=3", "Did you mean train.steps?"), ("mesh.tensor=3", "fit 16 devices")]
 )

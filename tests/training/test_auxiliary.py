@@ -31,6 +31,7 @@ def summed_logps(folder):
     return np.array(sums)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_held", [True, False])
 def test_a_loss_reads_a_teacher_and_an_extra(configure, model_dir, tmp_path, monkeypatch, is_held):
     folder = tiny.write_model(tmp_path / "teacher", seed=1, num_hidden_layers=1, intermediate_size=24)

@@ -62,6 +62,7 @@ def test_each_hook_is_called_in_order_with_what_the_run_folder_holds(configure, 
     assert len(events) == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [[], ["model.lora.rank=2"]])
 def test_generating_uses_the_current_weights_and_leaves_the_run_as_it_was(configure, model_dir, tmp_path, overrides):
     settings = "optimizer.learning_rate=3e-2", *overrides
@@ -78,6 +79,7 @@ def test_generating_uses_the_current_weights_and_leaves_the_run_as_it_was(config
     assert_same_run(tmp_path / "run", tmp_path / "plain")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["on_log", "on_save", "on_evaluate"])
 def test_a_stopped_run_is_a_finished_one_of_that_length(configure, with_eval, tmp_path, hook):
     settings = with_eval, "optimizer.schedule=constant"
@@ -111,6 +113,7 @@ def hang_after_a_signal():
     threading.Event().wait()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "error", "message"),
     [
@@ -130,6 +133,7 @@ def test_a_callback_that_fails_loses_no_step(configure, tmp_path, trouble, error
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("error", "status"), [("KeyError", 2), ("ConnectionError", 75)])
 def test_the_command_names_the_line_on_which_a_callback_failed(command, config_path, tmp_path, error, status):
     (file := tmp_path / "mine.py").write_text(

@@ -64,6 +64,7 @@ def test_dpo_learns_the_preference_and_fills_the_run_folder(configure, with_eval
     np.testing.assert_allclose(losses, [line["loss"] for line in lines], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_sft_with_adafactor_in_bfloat16_learns_from_rows_in_memory(configure, tmp_path):
     overrides = "objective.name=sft", "optimizer.name=adafactor", "model.dtype=bfloat16", "optimizer.learning_rate=2e-2"
     config = configure(*overrides, "train.steps=null", "train.epochs=7.5", "train.log_every=4", "data.train=null")
@@ -74,6 +75,7 @@ def test_sft_with_adafactor_in_bfloat16_learns_from_rows_in_memory(configure, tm
     assert {weight.dtype for weight in tiny.read_weights(tmp_path / "run" / "model").values()} == {np.dtype("float32")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["shared_prompt", "concatenated"])
 def test_each_program_compiles_once_whatever_the_lengths_and_after_a_resume(configure, with_eval, caplog, layout):
     config = configure(
@@ -96,6 +98,7 @@ def test_a_resumed_run_is_bit_identical_across_the_end_of_an_epoch(configure, wi
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_mesh_and_layout_and_from_a_moved_folder(configure, tmp_path):
     jaxrl.train(configure(f"output_dir={tmp_path / 'unbroken'}"))
     interrupted(configure(f"output_dir={tmp_path / 'old'}"), after=2)
@@ -124,6 +127,7 @@ def test_resuming_with_another_meaning_is_refused_with_the_differences(configure
         jaxrl.train(own)
 
 
+@pytest.mark.slow
 def test_a_run_whose_template_writes_the_time_resumes_later(configure, tmp_path):
     (tmp_path / "dated.jinja").write_text("{{ strftime_now('%f') }}" + tiny.TEMPLATE)
     rows = [{"chosen": [tiny.user("q"), tiny.assistant("a")], "rejected": [tiny.user("q"), tiny.assistant("b")]}]
@@ -191,6 +195,7 @@ def poison(monkeypatch, steps):
     monkeypatch.setattr(Programs, "add_batch", poisoned)
 
 
+@pytest.mark.slow
 def test_a_non_finite_step_leaves_the_weights_as_they_were(configure, tmp_path, monkeypatch):
     jaxrl.train(configure("train.steps=2", f"output_dir={tmp_path / 'two'}"))
     poison(monkeypatch, {3, 4})
@@ -201,6 +206,7 @@ def test_a_non_finite_step_leaves_the_weights_as_they_were(configure, tmp_path, 
     ] * 2
 
 
+@pytest.mark.slow
 def test_repeated_non_finite_steps_stop_the_run_which_can_then_resume(configure, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         poison(patch, {3, 4, 5})
@@ -210,6 +216,7 @@ def test_repeated_non_finite_steps_stop_the_run_which_can_then_resume(configure,
     assert math.isfinite(jaxrl.train(configure("train.steps=9")).metrics["loss"])
 
 
+@pytest.mark.slow
 def test_the_good_steps_before_a_divergence_are_saved(configure, tmp_path, monkeypatch, command):
     jaxrl.train(configure("train.steps=2", f"output_dir={tmp_path / 'two'}"))
     poison(monkeypatch, {3, 4, 5})
@@ -229,6 +236,7 @@ def test_a_model_that_gives_nan_is_never_exported_and_a_mended_config_may_reuse_
     assert jaxrl.train(configure()).metrics["step"] == 5
 
 
+@pytest.mark.slow
 def test_precomputed_scores_hold_no_second_model_and_are_cached_by_all_that_they_depend_on(
     configure, tmp_path, caplog, monkeypatch
 ):
@@ -268,6 +276,7 @@ def test_the_host_reads_results_from_the_devices_only_at_logged_steps(configure,
     assert waits - {0} == {3, 6, 7}
 
 
+@pytest.mark.slow
 def test_mfu_is_the_model_flops_over_the_chips_peak_and_a_profile_is_written(configure, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "chip_of", lambda _: chip_of("TPU v5 lite"))
     monkeypatch.setattr(LanguageModel, "forward_flops", lambda *_: 10**9)

@@ -29,6 +29,7 @@ def run(configure, tmp_path):
     return tmp_path / "run"
 
 
+@pytest.mark.slow
 def test_the_merged_export_is_the_base_plus_the_scaled_product_of_the_adapter(run, model_dir):
     base, merged, adapter = (tiny.read_weights(folder) for folder in (model_dir, run / "model", run / "adapter"))
     assert (merged.keys(), len(adapter)) == (base.keys(), 2 * 7 * 2)
@@ -43,6 +44,7 @@ def test_the_merged_export_is_the_base_plus_the_scaled_product_of_the_adapter(ru
     assert losses[-1] < losses[0] == pytest.approx(math.log(2), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_training_on_from_an_adapter_starts_at_ln_2(run, configure, tmp_path):
     result = jaxrl.train(configure(f"model.adapter={run / 'adapter'}", f"output_dir={tmp_path / 'next'}"))
     first = tiny.read_metrics(tmp_path / "next")[0]
@@ -69,6 +71,7 @@ def test_only_the_adapter_has_gradients_optimiser_state_and_a_reference(configur
     assert {x.dtype.name for x in jax.tree.leaves(frozen)} == {"bfloat16"}
 
 
+@pytest.mark.slow
 def test_a_mesh_and_a_precomputed_reference_leave_the_gradient_alone(configure):
     def started(params):
         return jax.tree.map(lambda x: jax.device_put(np.asarray(x) + np.float32(0.05), x.sharding), params)
@@ -77,6 +80,7 @@ def test_a_mesh_and_a_precomputed_reference_leave_the_gradient_alone(configure):
     assert_same(first_batch(split, prepare=started), first_batch(configure(*LORA), prepare=started))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_exports_once_its_base_is_found(run, configure, model_dir, tmp_path, command):
     base, other = shutil.copytree(model_dir, tmp_path / "base"), tmp_path / "other"
     config = configure(*LORA, f"output_dir={other}", f"model.name={base}")
@@ -105,6 +109,7 @@ def test_a_run_resumes_exactly_and_exports_once_its_base_is_found(run, configure
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "objective", ["{name: sft}", "{name: grpo, rewards: length, beta: 0.1, max_completion_length: 4}"]
 )

@@ -26,6 +26,7 @@ def as_format_1(manifest):
     del manifest["objective"], manifest["stopped_at"]
 
 
+@pytest.mark.slow
 def test_a_corrected_reading_never_blocks_a_resume_and_another_template_does(configure, tmp_path, caplog):
     rows = [{"chosen": [tiny.user("q"), tiny.assistant("a")], "rejected": [tiny.user("q"), tiny.assistant("b")]}]
     interrupted(configure(), after=2, train_data=rows)
@@ -81,6 +82,7 @@ def test_a_finished_run_writes_a_deleted_model_again(configure, tmp_path, lora):
         jaxrl.train(config)
 
 
+@pytest.mark.slow
 def test_eval_of_a_run_scores_the_rows_that_the_run_held_out(configure, tmp_path):
     expected = jaxrl.train(configure("data.eval_fraction=0.3")).metrics["eval/loss"]
     other_split = configure("data.eval_fraction=0.5", "train.seed=7")

@@ -110,6 +110,7 @@ def test_a_wrong_name_is_explained(data_dir, name, keys, message):
         fields_of(name, data_dir=data_dir, **keys)
 
 
+@pytest.mark.slow
 def test_dpo_trains_from_tfds_as_from_the_same_pairs_in_memory(configure, read, tmp_path):
     source = {"path": "tfds:tiny_pairs", "data_dir": str(tmp_path / "tfds")}
     jaxrl.train(configure(f"data.train={json.dumps(source)}", "data.max_length=400", "train.steps=4"))
@@ -118,6 +119,7 @@ def test_dpo_trains_from_tfds_as_from_the_same_pairs_in_memory(configure, read, 
     assert read(source).digest == read(tuple(PAIRS)).digest
 
 
+@pytest.mark.slow
 def test_seq2seq_trains_from_tfds_as_from_the_same_sentences_in_memory(read, tmp_path):
     model = tiny_seq2seq.write_model(tmp_path / "t5", "t5")
     settings = tiny_seq2seq.settings(tmp_path, model)

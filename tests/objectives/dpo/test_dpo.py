@@ -60,6 +60,7 @@ def test_the_loss_is_that_of_the_public_functions_on_plain_logits(configure, mod
     assert_same(baseline, baseline._replace(loss=value, grads=grads))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "microbatches"),
     [
@@ -79,6 +80,7 @@ def test_layout_packing_microbatches_and_mesh_never_change_the_result(configure,
     assert_same(outcome, baseline)
 
 
+@pytest.mark.slow
 def test_the_tpu_kernel_gives_the_same_result_on_a_mesh(configure, baseline, monkeypatch):
     monkeypatch.setattr(LanguageModel, "for_platform", lambda spec, *_: LanguageModel(spec, kernel="interpreted"))
     outcome = first_batch(configure(*MIXTURE, "mesh.fsdp=2", "mesh.tensor=2"))
@@ -86,6 +88,7 @@ def test_the_tpu_kernel_gives_the_same_result_on_a_mesh(configure, baseline, mon
     assert_same(outcome, baseline)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_first_loss_is_ln_2_even_if_the_config_has_dropout(configure, tmp_path, dtype):
     folder = tiny.write_model(tmp_path / "dropout", attention_dropout=0.5)
@@ -95,6 +98,7 @@ def test_the_first_loss_is_ln_2_even_if_the_config_has_dropout(configure, tmp_pa
     assert optax.tree.norm(outcome.grads) > 0.1
 
 
+@pytest.mark.slow
 def test_the_concatenated_layout_stacks_inside_the_compiled_step(configure, monkeypatch):
     seen, stack = [], pair_formats.concatenated_inputs
     monkeypatch.setattr(
@@ -104,6 +108,7 @@ def test_the_concatenated_layout_stacks_inside_the_compiled_step(configure, monk
     assert {(isinstance(x, jax.core.Tracer), x.shape) for x in seen} == {(True, (1, 48))}
 
 
+@pytest.mark.slow
 def test_a_loss_that_sorts_the_batch_is_never_split(configure):
     aot = "objective.loss_type=aot", "train.batch_size=7"
     outcome = first_batch(configure(*aot, *MESH))
@@ -118,6 +123,7 @@ def test_a_pair_that_does_not_fit_the_row_is_named(configure):
         first_batch(configure("data.row_length=16"))
 
 
+@pytest.mark.slow
 def test_a_turn_inside_an_answer_is_read_but_not_scored_in_both_layouts(configure):
     chosen = [tiny.assistant("c"), {"role": "tool", "content": "d"}, tiny.assistant("e")]
     rows = [{"prompt": [tiny.user("q")], "chosen": chosen, "rejected": [tiny.assistant("f")]}]

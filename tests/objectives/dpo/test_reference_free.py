@@ -25,6 +25,7 @@ def plain_logps(model, params, pairs):
     return [(logps * mask).sum(1).reshape(2, -1) for mask in (in_answer, in_prompt)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -55,6 +56,7 @@ def test_a_mixture_is_the_public_losses_with_cross_entropies_weighted_by_tokens(
     np.testing.assert_allclose([outcome.metrics[key] for key in ("nll_loss", "rewards/chosen")], metrics, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_orpo_never_predicts_an_images_placeholder(configure, monkeypatch):
     config = configure("objective.loss_type=orpo")
     pairs = Job(config, jax.devices()).read("train")["train"].examples[:4]

@@ -127,6 +127,7 @@ def test_a_nested_answer_can_be_named_as_a_column_or_by_the_reward(read, tmp_pat
         read(path, grpo({"name": "final_number", "column": "reward_model.truth"}))
 
 
+@pytest.mark.slow
 def test_math_compares_formulas(math):
     half, root = r"\frac{1}{2}", r"2\sqrt{3}"
     right = [

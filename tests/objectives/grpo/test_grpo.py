@@ -89,6 +89,7 @@ def plain_gradient(config, seen, *, stale=False):
     return jax.jit(jax.value_and_grad(loss))(nudged(reference))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "iteration"),
     [
@@ -112,6 +113,7 @@ def test_the_update_is_that_of_the_public_loss_on_plain_rows(configure, grpo, ov
         assert outcome.metrics["sampling/sampling_logp_difference/mean"] < 1e-5
 
 
+@pytest.mark.slow
 def test_spilling_a_mesh_and_sampling_in_parts_never_change_the_result(configure, grpo, capfd):
     grpo = *grpo, "objective.num_generations=8"
     whole, _, seen = first_update(configure(*grpo, "data.row_length=192"))
@@ -125,6 +127,7 @@ def test_spilling_a_mesh_and_sampling_in_parts_never_change_the_result(configure
     assert "Involuntary full rematerialization" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_groups_with_equal_rewards_are_not_computed_but_still_count(configure, grpo):
     def only_the_second(n, **kwargs):
         return [0.35 if m != 1 else index % 2 for index, m in enumerate(n)]
@@ -176,6 +179,7 @@ def test_a_tiny_model_learns_an_answer_that_depends_on_the_prompt(configure, tmp
     assert final["eval/pass@8"] == 1
 
 
+@pytest.mark.slow
 def test_resume_is_bit_identical_and_each_program_compiles_once(configure, grpo, tmp_path, caplog):
     settings = *grpo, "objective.num_iterations=2", "train.steps=9", f"data.eval={tmp_path / 'train.jsonl'}"
     with jax.log_compiles():
@@ -193,6 +197,7 @@ def test_resume_is_bit_identical_and_each_program_compiles_once(configure, grpo,
     assert evaluate(configure(*settings), tmp_path / "run")["reward"] == final["eval/reward"]
 
 
+@pytest.mark.slow
 def test_two_hosts_sample_and_learn_as_one_process_does(config_path, configure, grpo, tmp_path):
     jaxrl.train(configure(*grpo, f"output_dir={tmp_path / 'alone'}"))
     with hosts(config_path, *grpo, "mesh.fsdp=4", count=2, devices=2) as processes:
@@ -214,6 +219,7 @@ def test_a_failing_reward_stops_the_run_after_saving_the_last_good_step(configur
     assert json.loads((tmp_path / "run" / "completions.jsonl").read_text().split("\n")[0])["note"] == "3"
 
 
+@pytest.mark.slow
 def test_constant_rewards_and_cut_completions_warn_and_the_optimiser_still_steps(
     configure, model_dir, tmp_path, caplog, monkeypatch
 ):

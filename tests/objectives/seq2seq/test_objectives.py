@@ -27,6 +27,7 @@ def plain_logits(folder, rows):
     return loaded.logits(batch), batch["labels"]
 
 
+@pytest.mark.slow
 def test_the_smoothed_loss_is_cross_entropy_in_any_split_bucket_and_mesh(configure, model_of):
     settings = "objective.label_smoothing=0.1", "train.batch_size=7"
     outcome = partial(first_batch, rows=ROWS, prepare=lambda params: params)
@@ -53,6 +54,7 @@ def test_microbatches_take_their_narrowest_bucket_and_hosts_their_own_rows(confi
     assert [x.rows.ids.tolist() for x in second_host.microbatches] == [[2], [6], [3], [-1]]
 
 
+@pytest.mark.slow
 def test_dpo_starts_at_ln_2_with_one_pass_of_each_stack_for_a_pair(configure, model_of, monkeypatch):
     passes, run = [], Stack.__call__
     monkeypatch.setattr(Stack, "__call__", lambda self, x, *rest: passes.append(x.shape[:3]) or run(self, x, *rest))
@@ -68,6 +70,7 @@ def test_dpo_starts_at_ln_2_with_one_pass_of_each_stack_for_a_pair(configure, mo
         )
 
 
+@pytest.mark.slow
 def test_dpo_with_stored_reference_scores_on_a_mesh_is_the_same(configure):
     settings = DPO, "train.batch_size=7", "objective.loss_type=[ipo, sft]"
     split = configure(*settings, "objective.precompute_ref_log_probs=true", "mesh={fsdp: 2}", "train.microbatch_size=2")

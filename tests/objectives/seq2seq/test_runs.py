@@ -26,6 +26,7 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_run_with_dropout_learns_resumes_bit_for_bit_and_keeps_its_languages(configure, tmp_path):
     rows = [{"source": letter, "target": f"{letter} a b c"} for letter in "defg"]
     settings = "objective.disable_dropout=false", "train.steps=60", "train.log_every=20", "optimizer.learning_rate=1e-2"
@@ -46,6 +47,7 @@ def test_a_run_with_dropout_learns_resumes_bit_for_bit_and_keeps_its_languages(c
     assert jaxrl.generate(tuned, ["f"], max_new_tokens=3) == ["f a b"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", [BEAMS, "objective.generation_config={do_sample: true, top_p: 0.9}"])
 def test_predictions_keep_the_input_order_and_are_the_same_on_a_mesh(configure, tmp_path, search):
     def predict(name, *overrides):
@@ -67,6 +69,7 @@ def test_predictions_keep_the_input_order_and_are_the_same_on_a_mesh(configure, 
     )
 
 
+@pytest.mark.slow
 def test_two_hosts_train_and_predict_as_one_process_does(configure, tmp_path):
     data = write_lines(tmp_path / "data.jsonl", ROWS)
     settings = BEAMS, f"data.train={data}", f"data.eval={data}", "model.lora={rank: 2}"

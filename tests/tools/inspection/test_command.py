@@ -29,6 +29,7 @@ TROUBLED = [
 ]
 
 
+@pytest.mark.slow
 def test_it_needs_no_weights_leaves_no_run_folder_and_simulates_the_mesh(config_path, tmp_path):
     model = tiny.write_model(tmp_path / "model")
     (model / "model.safetensors").unlink()

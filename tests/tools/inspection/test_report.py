@@ -21,6 +21,7 @@ def read_report(tmp_path):
     return Page((tmp_path / "run" / "report.html").read_text())
 
 
+@pytest.mark.slow
 def test_it_is_written_at_each_save_at_a_stop_and_at_the_end(configure, tmp_path, monkeypatch):
     pages, publish = [], report.publish_text
     monkeypatch.setattr(report, "publish_text", lambda path, text: pages.append(Page(text)) or publish(path, text))
@@ -35,6 +36,7 @@ def test_it_is_written_at_each_save_at_a_stop_and_at_the_end(configure, tmp_path
     assert any(pair["rejected"] + "</s>" in text for pair in tiny.text_pairs(10))
 
 
+@pytest.mark.slow
 def test_a_report_that_cannot_be_written_costs_only_a_warning(configure, tmp_path, caplog):
     interrupted(configure(), after=1)
     (tmp_path / "run" / "report.html").unlink()

@@ -140,6 +140,7 @@ def test_an_encoder_decoder_s_answers_share_the_source_and_not_each_other(tmp_pa
     assert row["mask"]["lines"] == ["pp....", "pp....", "ttt...", "tttt..", "tt..t.", "tt..tt"]
 
 
+@pytest.mark.slow
 def test_plm_shows_the_targets_and_the_mask_that_the_first_step_draws(tmp_path, monkeypatch):
     settings = {
         "output_dir": tmp_path / "run",
