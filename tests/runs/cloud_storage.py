@@ -8,6 +8,7 @@ import base64
 import itertools
 import json
 import re
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -45,6 +46,11 @@ class CloudStorage(ThreadingHTTPServer):
         self.lock = threading.RLock()
         self._numbers = itertools.count(1)
         self.reset()
+
+    def handle_error(self, request, client_address):
+        """A client that is killed drops its connections, which is no error."""
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)
 
     def reset(self):
         self._objects, self._uploads = {}, {}
