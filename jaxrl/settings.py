@@ -1,5 +1,6 @@
 """The base of every config section."""
 
+import inspect
 import os
 import types
 import typing
@@ -24,6 +25,8 @@ class Section(BaseModel):
         is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
         if isinstance(value, bool) and bool not in (typing.get_args(annotation) if is_union else [annotation]):
             raise ValueError(f"it is not a switch, so {str(value).lower()} has no meaning here. Give it a value.")
+        if inspect.isroutine(value):
+            raise ValueError("a config cannot hold a function. Put it in a file, and write file.py:function.")
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @classmethod

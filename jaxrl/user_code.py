@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import os
+import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Mapping
@@ -70,11 +71,15 @@ def accepted_by(function: Callable[..., Any], arguments: Mapping[str, Any]) -> d
 
 
 def with_source_hash(name: str, function: Callable[..., Any]) -> str:
-    """`name`, and a short hash of the function's source if it is the user's and can be found."""
+    """`name`, and a short hash of the function's source if it is the user's and can be found.
+
+    Of a file that a config names, the whole is hashed, since its constants and helpers decide the result too.
+    """
     function = getattr(function, "func", function)
     with suppress(OSError, TypeError, SyntaxError):
-        if not getattr(function, "__module__", "").startswith("jaxrl.objectives"):
-            source = inspect.getsource(function if inspect.isroutine(function) else type(function))
+        if not (module := getattr(function, "__module__", "")).startswith("jaxrl.objectives"):
+            code = function if inspect.isroutine(function) else type(function)
+            source = inspect.getsource(sys.modules[module] if module.startswith(import_file.__module__) else code)
             return f"{name} (source {hashlib.sha256(json.dumps(source).encode()).hexdigest()[:8]})"
     return name
 

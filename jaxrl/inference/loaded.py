@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.stages import Wrapped
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxrl.devices.mesh import MeshConfig, make_mesh
 from jaxrl.devices.platform import platform_of
@@ -52,6 +52,7 @@ class LoadedModel:
     """A pretrained model, as `load_model` returns it. Its methods are pure functions of the weights passed to them.
 
     They work under `jit`, `vmap` and `grad`, and on inputs that are sharded over a mesh with explicit axes.
+    An id outside the vocabulary, unless it is masked, makes NaN of all that depends on it.
 
     Attributes:
         params: The weights, as a nested dict of sharded arrays with the layers stacked along a first axis. Assign to
@@ -258,7 +259,8 @@ def _hidden_states(
     real = jnp.ones_like(ids, bool) if mask is None else mask != 0
     if isinstance(model, EncoderDecoder) and decoder_ids is not None:
         batch = {"input_ids": ids, "attention_mask": real, "decoder_input_ids": decoder_ids[:, None]}
-        return model.forward(params, batch)[:, 0]
+        is_spoilt = _after_invalid_id(model, decoder_ids) | _after_invalid_id(model, ids * real)[:, -1:]
+        return jnp.where(is_spoilt, jnp.nan, model.forward(params, batch)[:, 0])
     if not isinstance(model, LanguageModel) or decoder_ids is not None:
         raise UserError("Call a decoder without decoder_input_ids, or an encoder-decoder with them.")
     length = ids.shape[1]
@@ -267,7 +269,12 @@ def _hidden_states(
     # Every later query sees a real token, and padding is seen by itself alone.
     until = jnp.where(real, ids.shape[1], jnp.arange(ids.shape[1]) + 1)
     hidden, _ = model.forward(params, jnp.where(real, ids, 0), positions, until)
-    return hidden[:, :length]
+    return jnp.where(_after_invalid_id(model, ids * real), jnp.nan, hidden)[:, :length]
+
+
+def _after_invalid_id(model: AnyModel, ids: Int[Array, "rows length"]) -> Bool[Array, "rows length 1"]:
+    """True from the first id outside the vocabulary on. JAX would silently read another token in its place."""
+    return ((ids < 0) | (ids >= model.spec.vocabulary)).cumsum(1)[..., None] > 0
 
 
 def _logits(model: AnyModel, params: Params, *inputs: Array | None) -> Float[Array, "rows outputs vocab"]:

@@ -1,6 +1,6 @@
 """The prompts that a caller gives `generate` or `sample`, as tokens."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -41,6 +41,8 @@ class Prompts(NamedTuple):
 
 def check_prompts(prompts: Sequence[Content], images: Images | None = None) -> None:
     """Refuses a lone prompt, and `images` that do not match the prompts in number."""
+    if isinstance(prompts, Iterator):
+        raise UserError("prompts is an iterator. Put its prompts in a list.")
     if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
         raise UserError("prompts is a list of prompts. Put a single one in a list.")
     if images is not None and len(images) != len(prompts):

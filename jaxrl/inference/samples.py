@@ -50,6 +50,8 @@ def sample(
 ) -> Samples:
     """Draws completions from a decoder, as arrays to train on. Every host calls it with the same arguments.
 
+    It tokenises on the host, so it cannot be called under `jit`.
+
     Args:
         model: What `load_model` returned.
         prompts: Each is a list of messages, or text, which becomes a user's turn if the model has a chat template.
@@ -74,6 +76,8 @@ def sample(
           and min-p, and where the targets are.
         - `completion_ids`, for the tokenizer: the completion alone, followed by the pad token.
     """
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((key, params))):
+        raise UserError("sample cannot be traced by jit, grad or vmap. Call it outside, and pass its result in.")
     check_prompts(prompts)
     if not prompts:
         raise UserError("prompts is empty. Give at least one.")

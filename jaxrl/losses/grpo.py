@@ -71,9 +71,10 @@ def grpo_loss(
     if example_mask is not None:
         shapes.add((*jnp.shape(example_mask), shape[-1]))
     if len(shapes) > 1:
-        raise ValueError(
-            f"grpo_loss takes [N, T] arrays, and [N] or [N, T] advantages, but these shapes are implied: {shapes}."
-        )
+        given = {"logps": logps, "old_logps": old_logps, "advantages": advantages, "mask": mask}
+        optional = {"ref_logps": ref_logps, "example_mask": example_mask}
+        found = ", ".join(f"{name} {jnp.shape(x)}" for name, x in (given | optional).items() if x is not None)
+        raise ValueError(f"grpo_loss takes [N, T] arrays, and [N] or [N, T] advantages, but got {found}.")
 
     real = jnp.ones(shape[:-1], bool) if example_mask is None else jnp.asarray(example_mask, bool)
     mask = jnp.asarray(mask, bool) & real[..., None]

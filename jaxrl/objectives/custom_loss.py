@@ -1,6 +1,6 @@
 """A loss that the user wrote, named in a config as `file.py:function`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -46,19 +46,31 @@ class CustomLoss:
             )
         return widen(losses)
 
-    def try_out(self, shape: tuple[int, ...], arrays: Arrays, others: Arrays) -> None:
-        """Refuses a function that fails on `arrays`, or whose first row depends on the others.
+    def try_out(self, arrays: Arrays, others: Arrays, trained: Sequence[str]) -> None:
+        """Refuses a function that could not train on `arrays`, or whose first row depends on the others.
 
-        `others` are further arrays of the same shapes.
+        `others` are further arrays of the same shapes, and `trained` names those that carry the gradient.
         """
-        compiled = jax.jit(lambda arrays: self(shape, arrays))
-        same_first_row = jax.tree.map(lambda own, other: np.concatenate([own[:1], other[1:]]), arrays, others)
-        first, second = np.asarray(compiled(arrays)), np.asarray(compiled(same_first_row))
+
+        def losses(arrays: Arrays) -> Float[Array, "rows ..."]:
+            return self(np.shape(arrays[trained[0]]), arrays)  # type: ignore[arg-type]
+
+        fewer_rows = jax.tree.map(lambda own, other: np.concatenate([own[:1], other[2:]]), arrays, others)
+        first, second = (np.asarray(jax.jit(losses)(each)) for each in (arrays, fewer_rows))
+        if not any(map(self.takes, trained)):
+            raise self._error(f"does not take {' or '.join(trained)}, so it has no gradient. Compute it from them.")
+        if not np.isfinite(first).any():
+            raise self._error("gives only NaN or infinity on ordinary inputs. Log-probabilities are negative.")
         if not np.allclose(first[0], second[0], rtol=1e-4, equal_nan=True):
             raise self._error(
-                "gives a row a loss that depends on the other rows, so the result would change with the microbatches "
-                "and the mesh. Reduce nothing over the first axis: the trainer takes the mean."
+                "gives a row a loss that depends on the other rows or on their number, so the result would change "
+                "with the microbatches and the mesh. Reduce nothing over the first axis: the trainer takes the mean."
             )
+        try:
+            gradient = jax.grad(lambda inputs, rest: losses({**rest, **inputs}).sum())
+            jax.eval_shape(gradient, {name: arrays[name] for name in trained}, arrays)
+        except (ValueError, NotImplementedError) as error:
+            raise self._error(f"cannot be differentiated. {error}") from error
 
     def _error(self, problem: str) -> UserError:
         return UserError(f"{self._code.key}: {self._code.name} in {self._code.path} {problem}")

@@ -18,6 +18,7 @@ from jaxrl.devices.hosts import from_leader, is_leader, leader_logger, run_on_al
 from jaxrl.devices.runtime import compiling_into
 from jaxrl.devices.slices import chip_of
 from jaxrl.errors import Stopped
+from jaxrl.harmless import harmless
 from jaxrl.hub.export import write_adapter, write_model
 from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.inference.generation import generate
@@ -161,9 +162,8 @@ class Loop:
 
     def _train(self) -> None:
         self.callbacks.call("on_start")
-        # The run may have stopped, or failed, in the evaluation of the step that it resumes from.
-        if self._evaluation_is_due and from_leader(lambda: self.log and "eval/loss" not in self.log.last):
-            self._evaluate()
+        if self.step:
+            self._catch_up()
         self._saved_at = time.monotonic()
         self.meter.restart_clock()
         with closing(self._batches()) as batches:
@@ -171,6 +171,28 @@ class Loop:
                 self.callbacks.call_built_in("before_step")
                 self._take_step(*next(batches))
                 self._after_step()
+
+    def _catch_up(self) -> None:
+        """Does what a signal or a failure cut short after the step from which the run resumes."""
+        returned = from_leader(lambda: self.folder.manifest().get("hooks_returned", {}))
+        owed = {hook for hook in self.callbacks.user_hooks if returned.get(hook) != self.step}
+        if "on_save" in owed:
+            self._call_and_note("on_save")
+        is_evaluated = from_leader(lambda: self.log and "eval/loss" in self.log.last)
+        if self._evaluation_is_due and ("on_evaluate" in owed or not is_evaluated):
+            self._evaluate()
+
+    def _call_and_note(self, hook: str, *metrics: Metrics) -> None:
+        """Calls a hook, and notes that it has returned. Without that note, a resumed run calls it again."""
+
+        def note() -> None:
+            with harmless(f"Noting that {hook} has returned"):
+                returned = self.folder.manifest().get("hooks_returned", {})
+                self.folder.update_manifest(hooks_returned=returned | {hook: self.step})
+
+        self.callbacks.call(hook, *metrics)
+        if hook in self.callbacks.user_hooks:
+            from_leader(note)
 
     def _batches(self) -> Generator[tuple[Batch[object], SerialiseRollout], None, None]:
         """The batch of each remaining step. A rollout uses the weights as they are when it is asked for."""
@@ -229,7 +251,7 @@ class Loop:
     def _save(self) -> None:
         self.saver.save(self._checkpoint(), wait="on_save" in self.callbacks.user_hooks)
         self._saved_at = time.monotonic()
-        self.callbacks.call("on_save")
+        self._call_and_note("on_save")
         if self.log:
             self.log.upload()
 
@@ -242,7 +264,7 @@ class Loop:
             if self.feed.predicts:
                 self.log.write_predictions(lines)
             self.log.write(self.step, metrics)
-        self.callbacks.call("on_evaluate", metrics)
+        self._call_and_note("on_evaluate", metrics)
 
     def _finish(self, error: BaseException | None) -> None:
         """The one rule: however the steps end, the last finished one is saved."""

@@ -45,7 +45,7 @@ def begin(folder: RunFolder, job: Job, datasets: Mapping[str, Dataset]) -> Manif
         # Without a checkpoint nothing can be lost, so a run that failed early may restart with other settings.
         if old["finished"] or saved_steps(folder.checkpoints):
             _check_changes(folder, old, manifest, datasets["train"])
-            manifest["stopped_at"] = old.get("stopped_at")
+            manifest |= {key: old[key] for key in ("stopped_at", "hooks_returned") if key in old}
         if old["finished"]:
             return old
     folder.write_manifest(manifest)

@@ -39,6 +39,17 @@ def test_apply_gives_the_recorded_score_with_padding_on_either_side(model):
     assert model.params["layers"]["mlp"]["up_proj"]["weight"].addressable_shards[0].data.shape == (2, 24, 16)
 
 
+@pytest.mark.parametrize("invalid", [-100, 264])
+def test_an_id_outside_the_vocabulary_gives_nan_unless_it_is_masked(model, invalid):
+    logits = model.apply(model.params, np.array([[5, invalid, 6]] * 2), np.array([[1, 1, 1], [1, 0, 1]]))
+    assert np.isnan(logits).any(-1).tolist() == [[False, True, True], [False] * 3]
+
+
+def test_sampling_under_jit_is_refused(model):
+    with pytest.raises(UserError, match="Call it outside"):
+        jax.jit(lambda key: jaxrl.sample(model, ["Hi"], key))(jax.random.key(0))
+
+
 def test_a_users_own_gradient_keeps_every_float32_product_exact(model):
     gradient = jax.grad(lambda params: model.apply(params, np.ones((8, 8), np.int32)).sum())
     products = [line for line in jax.jit(gradient).lower(model.params).as_text().splitlines() if "dot_general" in line]

@@ -30,6 +30,11 @@ def misnamed(policy_logps): return policy_logps
 def branching(chosen_logps): return chosen_logps if chosen_logps[0] else -chosen_logps
 def several(chosen_logps): return chosen_logps, chosen_logps
 def counts(chosen_logps, rejected_logps): return chosen_logps < rejected_logps
+def scaled(chosen_logps): return -chosen_logps / len(chosen_logps)
+def fixed(ref_chosen_logps): return -ref_chosen_logps
+def logarithm(chosen_logps): return jnp.log(chosen_logps)
+def looping(chosen_logps): return jax.lax.while_loop(lambda x: False, lambda x: x / 2, chosen_logps)
+def plain(chosen_logps): return -chosen_logps
 """
 GRPO = "objective={name: grpo, rewards: length, num_generations: 4, max_completion_length: 5}"
 
@@ -66,7 +71,7 @@ def test_a_policy_loss_sees_groups_without_advantage_and_an_edit_is_warned_of(co
     config = configure(GRPO, f"objective.loss_type={file}:likelihood", "train.steps=2")
     interrupted(config, after=1, reward_funcs=lambda prompts: [0] * len(prompts))
     assert tiny.read_metrics(tmp_path / "run")[0]["grad_norm"] > 0
-    file.write_text(LOSSES.replace("return -logps", "return -2 * logps"))
+    file.write_text(LOSSES + "A_CONSTANT = 2")
     jaxrl.train(config, reward_funcs=lambda prompts: [0] * len(prompts))
     assert "The losses were ['likelihood (source" in caplog.text
 
@@ -80,6 +85,11 @@ def test_a_policy_loss_sees_groups_without_advantage_and_an_edit_is_warned_of(co
         ("counts", [], "returned bool"),
         ("centred", [], "depends on the other rows"),
         ("divided", [GRPO], "depends on the other rows"),
+        ("scaled", [], "on their number"),
+        ("fixed", [], "has no gradient"),
+        ("logarithm", [], "only NaN"),
+        ("looping", [], "cannot be differentiated"),
+        ("plain", ["objective.beta=0.2"], "beta has no effect"),
         ("misnamed", [], "policy_logps.* may take these keywords: chosen_lengths, chosen_logps, ref_chosen_logps"),
         ("branching", [], r"(?s)losses.py line 20\). It is compiled by jax.jit"),
         ("ppo", [GRPO], r"ref_logps \(None here\)"),
@@ -93,3 +103,8 @@ def test_a_wrong_loss_is_refused_before_the_run_starts(configure, file, tmp_path
     with pytest.raises(UserError, match=message):
         jaxrl.train(configure(*overrides, f"objective.loss_type={file}:{name}"))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_function_in_a_config_is_refused_with_the_way_to_name_it():
+    with pytest.raises(UserError, match=r"objective\.loss_type.*file\.py:function"):
+        jaxrl.train({"model": {"name": "any"}, "objective": {"name": "dpo", "loss_type": lambda: 0}})

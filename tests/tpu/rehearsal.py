@@ -165,14 +165,23 @@ def read_metrics(text):
     return {line["step"]: line for line in map(json.loads, text.splitlines())}
 
 
-def print_losses(rehearsed, plain):
-    require(list(rehearsed) == list(plain) == list(range(1, STEPS + 1)), "a step is missing from the metrics.")
-    print("\n| step | TPU's path, two hosts, preempted | CPU's path, one host |\n| --- | --- | --- |")
+def print_losses(rehearsed, bfloat16, float32):
+    runs = rehearsed, bfloat16, float32
+    require(all(list(run) == list(range(1, STEPS + 1)) for run in runs), "a step is missing from the metrics.")
+    print("\n| step | TPU's path, two hosts, preempted | CPU's path in bfloat16 | CPU's path in float32 |")
+    print("| --- | --- | --- | --- |")
     for key, label in (("loss", "{}"), ("eval/loss", "evaluation at {}")):
-        for step in plain:
-            if key in plain[step]:
-                require(key in rehearsed[step], f"step {step} has no {key}.")
-                print(f"| {label.format(step)} | {rehearsed[step][key]:.4f} | {plain[step][key]:.4f} |")
+        for step in (step for step, line in float32.items() if key in line):
+            require(key in rehearsed[step], f"step {step} has no {key}.")
+            print(f"| {label.format(step)} |", *(f"{run[step][key]:.4f} |" for run in runs))
+            require(abs(rehearsed[step][key] - bfloat16[step][key]) < 0.1, "that is more than bfloat16's noise.")
+
+
+def train_plainly(project, dtype):
+    """The metrics of the same run on one host, along the CPU's path."""
+    command = [sys.executable, "-m", "jaxrl", "train", "dpo.yaml", f"output_dir={dtype}", f"model.dtype={dtype}"]
+    subprocess.run(command, cwd=project, env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True)
+    return read_metrics((project / dtype / "metrics.jsonl").read_text())
 
 
 def compare_exports(start, rehearsed, plain):
@@ -212,10 +221,8 @@ def main():
         rehearsed = read_metrics(bucket.files("run/")["metrics.jsonl"].decode())
         bucket.reset()
 
-        plain = [sys.executable, "-m", "jaxrl", "train", "dpo.yaml", "output_dir=plain"]
-        subprocess.run(plain, cwd=project, env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True)
-        print_losses(rehearsed, read_metrics((project / "plain/metrics.jsonl").read_text()))
-        compare_exports(options.model, export, project / "plain/model")
+        print_losses(rehearsed, train_plainly(project, "bfloat16"), train_plainly(project, "float32"))
+        compare_exports(options.model, export, project / "float32/model")
 
 
 if __name__ == "__main__":

@@ -102,6 +102,19 @@ def test_a_stop_outlasts_a_failure_that_follows_it(configure):
     assert jaxrl.train(configure()).metrics["step"] == 2
 
 
+@pytest.mark.parametrize(
+    ("hook", "made_up"), [("on_save", ["on_save", "on_evaluate"]), ("on_evaluate", ["on_evaluate"]), ("on_end", [])]
+)
+def test_a_resumed_run_calls_the_hooks_that_did_not_return_and_no_others(configure, with_eval, hook, made_up):
+    config, calls = configure(with_eval, "train.steps=1"), []
+    recorder = callback(on_save=lambda _: calls.append("on_save"), on_evaluate=lambda *_: calls.append("on_evaluate"))
+    with pytest.raises(ZeroDivisionError):
+        jaxrl.train(config, callbacks=[recorder, callback(**{hook: lambda *_: 1 / 0})])
+    calls.clear()
+    jaxrl.train(config, callbacks=[recorder])
+    assert calls == made_up
+
+
 def test_a_stop_at_the_start_writes_the_starting_model(configure, model_dir, tmp_path):
     jaxrl.train(configure(), callbacks=[callback(on_start=lambda run: run.stop())])
     start, written = tiny.read_weights(model_dir), tiny.read_weights(tmp_path / "run/model")
@@ -154,6 +167,8 @@ async def later(run):
     [
         (print, "print is not a jaxrl.Callback"),
         (callback(on_eval=print), "has on_eval, which nothing would call. Did you mean 'on_evaluate'"),
+        (callback(on_step_end=print), "Use on_log"),
+        ("mine.py:Mine", "name it in train.callbacks"),
         (callback(on_log=lambda run: None), r"Mine.on_log must take \(self, run, metrics\)"),
         (callback(on_end=later), "would never run"),
         (type("Mine", (jaxrl.Callback,), {"__init__": lambda self, size: None}), "It must need no arguments"),

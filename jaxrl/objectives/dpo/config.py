@@ -113,7 +113,8 @@ class DPOConfig(ObjectiveConfig):
             "orpo_completion_only": "orpo" in self.loss_type,
             "precompute_ref_log_probs": not self.is_reference_free,
         }
-        self.refuse_unread(is_read, "this loss_type and f_divergence_type")
+        own = "a loss of your own, which gets no option but beta"
+        self.refuse_unread(is_read, own if self.custom_losses else "this loss_type and f_divergence_type")
         return self
 
     def resolve_defaults(self, data: DataConfig) -> DataConfig:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxrl.errors import UserError
 from jaxrl.losses.dpo import dpo_loss
 from jaxrl.losses.reference_free import cpo_loss, log_odds_ratio, per_token, simpo_loss
 from jaxrl.losses.weighted import WeightedSum, masked_sum
@@ -29,7 +30,10 @@ def load_custom_losses(config: DPOConfig) -> dict[str, CustomLoss]:
         return _keywords(logps, ref_logps, rng.integers(2, 20, (pairs, 2)).astype(np.float32))
 
     for loss in losses.values():
-        loss.try_out((pairs,), random_arrays(), random_arrays())
+        loss.try_out(random_arrays(), random_arrays(), trained=["chosen_logps", "rejected_logps"])
+    reads_beta = any(name not in losses or losses[name].takes("beta") for name in config.pair_losses)
+    if losses and config.changed("beta") and not reads_beta:
+        raise UserError("objective.beta has no effect, since your loss does not take beta. Add it, or leave it out.")
     return losses
 
 

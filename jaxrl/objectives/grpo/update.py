@@ -38,7 +38,7 @@ def load_custom_loss(config: GRPOConfig) -> CustomLoss | None:
         arrays = {"logps": logps, "old_logps": old_logps, "advantages": advantages, "mask": mask}
         return arrays | {"ref_logps": ref_logps if config.beta else None}
 
-    loss.try_out(shape, random_arrays(), random_arrays())
+    loss.try_out(random_arrays(), random_arrays(), trained=["logps"])
     return loss
 
 

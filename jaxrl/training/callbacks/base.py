@@ -58,7 +58,7 @@ class Callback:
         """Called with the metrics of each evaluation, whose names start with `eval/`."""
 
     def on_save(self, run: Run) -> None:
-        """Called when the checkpoint of `run.step` is whole, unless an error or a signal is ending the run."""
+        """Called when the checkpoint of `run.step` is whole. If the run ends first, it is called on resuming."""
 
     def on_end(self, run: Run) -> None:
         """Called when the last step is done and the model is written."""

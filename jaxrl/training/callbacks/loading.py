@@ -12,6 +12,7 @@ from jaxrl.user_code import Unavailable, describe, is_mistake
 CallbackLike = Callback | type[Callback]
 
 HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
+_TRL_PERIODIC = ("on_step", "on_substep", "on_epoch", "on_optimizer_step", "on_pre_optimizer_step")
 
 
 class UserCallback(NamedTuple):
@@ -55,6 +56,8 @@ def load_callbacks(config: TrainConfig, given: Sequence[CallbackLike]) -> list[U
 def _instance(given: object, key: str) -> Callback:
     if isinstance(given, Callback):
         return given
+    if isinstance(given, str):
+        raise UserError(f"{key}: {given!r} is text. Pass the callback itself, or name it in train.callbacks.")
     if not (isinstance(given, type) and issubclass(given, Callback)):
         name = getattr(given, "__name__", type(given).__name__)
         raise UserError(f"{key}: {name} is not a jaxrl.Callback. Write a subclass of that, with some of {HOOKS}.")
@@ -67,7 +70,8 @@ def _instance(given: object, key: str) -> Callback:
 def _check_hooks(user: UserCallback) -> None:
     for name in dir(user.callback):
         if name.startswith("on_") and name not in HOOKS and inspect.isroutine(getattr(user.callback, name)):
-            raise UserError(f"The callback {user.name} has {name}, which nothing would call. {suggest(name, HOOKS)}")
+            hint = "Use on_log, with train.log_every." if name.startswith(_TRL_PERIODIC) else suggest(name, HOOKS)
+            raise UserError(f"The callback {user.name} has {name}, which nothing would call. {hint}")
     for hook in HOOKS:
         method, expected = getattr(user.callback, hook), list(inspect.signature(getattr(Callback, hook)).parameters)
         try:

@@ -9,6 +9,7 @@ from jaxrl.data.records.record import Content
 from jaxrl.devices import stopping
 from jaxrl.devices.hosts import from_every_host, is_leader, share_failure
 from jaxrl.errors import UserError
+from jaxrl.inference.prompts import check_prompts
 from jaxrl.runs.history import Metrics
 from jaxrl.training.callbacks.base import BuiltIn
 from jaxrl.training.callbacks.loading import HOOKS, UserCallback
@@ -67,6 +68,7 @@ class Callbacks:
 
     def generate(self, prompts: Sequence[Content], **options: Any) -> list[str]:
         self._require_a_hook("generate")
+        check_prompts(prompts)
         # Not JSON, since a prompt may come with images. Only this run's own hosts read it.
         request = base64.b64encode(pickle.dumps((prompts, options))).decode()
         return self._serve(request)[request]
