@@ -61,4 +61,6 @@ def test_a_pair_is_the_prompt_that_is_sampled_from_and_the_rest_of_each_conversa
     for ids, answer in zip(pair.answers, answers.values(), strict=True):
         assert [*pair.prompt, *ids] == tokenizer.apply_chat_template(CHAT[:3] + answer)["input_ids"]
     # The tiny tokenizer reads these families' end tokens as text.
-    assert all("no end token" in note for note in record.notes)
+    notes = [note for note in record.notes if "no end token" not in note]
+    drops_old_reasoning = "R1" not in tokenizer.decode(pair.prompt)
+    assert ["reasoning" in note for note in notes] == [True] * drops_old_reasoning, notes
