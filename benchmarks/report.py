@@ -38,7 +38,7 @@ class Report:
         return "\n\n".join([table, *self._notes])
 
     def _measure(self, side: Side, warm_up: int, scratch: str) -> Timing | None:
-        start = f"  {label(side):44}"
+        start = f"  {label(side):43} "
         if side.skip:
             say(f"{start}skipped: {side.skip}")
             return None
