@@ -117,7 +117,8 @@ def test_setup_installs_the_checkout_and_copies_files_to_every_worker(pod):
     for home in map(pod.home, (0, 1)):
         assert (home / "jaxrl-tpu/work/my data/train.jsonl").read_text() == (pod.cwd / "dpo.yaml").read_text()
         environment, *installs = (home / "uv-calls").read_text().splitlines()
-        assert re.search(r"--python 3\.\d+\.\d+ ", environment)
+        # A pinned uv's own build of a Python is always the same.
+        assert re.search(r"--python 3\.\d+ .*\(managed\)", environment)
         assert len(installs) == 2
         for install in installs:
             assert "./source[tpu]" in install

@@ -36,6 +36,15 @@ def test_it_is_written_at_each_save_at_a_stop_and_at_the_end(configure, tmp_path
     assert any(pair["rejected"] + "</s>" in text for pair in tiny.text_pairs(10))
 
 
+def test_its_curves_are_drawn_without_reading_the_metrics_again(configure, tmp_path):
+    class Eraser(jaxrl.Callback):
+        def on_log(self, run, metrics):
+            (tmp_path / "run" / "metrics.jsonl").write_text("")
+
+    jaxrl.train(configure(), callbacks=[Eraser()])
+    assert len(read_report(tmp_path).all("polyline")[0]["points"].split()) == 5
+
+
 @pytest.mark.slow
 def test_a_report_that_cannot_be_written_costs_only_a_warning(configure, tmp_path, caplog):
     interrupted(configure(), after=1)
