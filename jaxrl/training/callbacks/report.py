@@ -1,9 +1,10 @@
 """`report.html`: a run's curves, samples, data and config."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from etils import epath
 
@@ -37,6 +38,8 @@ class Report(BuiltIn):
     log: Log
     shows_rows: bool
     """False where the rows are sampled, and so unknown before a step."""
+    manifest: Callable[[], dict[str, Any]]
+    """Reads `run.json`, which changes as the run finds a better step."""
 
     def on_save(self, run: Run) -> None:
         with harmless(f"Writing {REPORT}"):
