@@ -1,9 +1,10 @@
 """A run's weights as a folder that transformers loads."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import jax
 from etils import epath
@@ -18,7 +19,7 @@ from jaxrl.hub.folder import CONFIG
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.hub.weights.saving import needs_starting_weights
-from jaxrl.models.base import Model, Spec
+from jaxrl.models.base import Model, Params, Spec
 from jaxrl.models.lora import Lora
 from jaxrl.runs.checkpoints import Restored, restore, restore_newest
 from jaxrl.runs.folder import RunFolder
@@ -54,8 +55,32 @@ def restore_weights(run: RunFolder, model: Model[Spec], mesh: Mesh, step: int | 
     return restored
 
 
+def write_results(
+    folder: RunFolder, pretrained: Pretrained, model: Model[Spec], params: Params, metrics: Mapping[str, Any]
+) -> None:
+    """Exports the trained weights to the run's `model/`, and under LoRA to its `adapter/`."""
+    if model.lora:
+        write_adapter(folder.adapter, pretrained, model, params, pretrained.address, pretrained.files.revision)
+    write_model(folder.model, pretrained, model, params, start=pretrained)
+
+
+def write_best(
+    folder: RunFolder, pretrained: Pretrained, model: Model[Spec], params: Params, metrics: Mapping[str, Any]
+) -> None:
+    """Exports the best checkpoint's weights to the run's `best/`, with any adapter merged in."""
+    write_model(folder.best, pretrained, model, params, start=pretrained)
+
+
 def export(
-    run_dir: str, output: str | None, step: int | None, dtype: str, *, adapter: bool = False, base: str | None = None
+    run_dir: str,
+    output: str | None,
+    step: int | None,
+    dtype: str,
+    *,
+    adapter: bool = False,
+    base: str | None = None,
+    push: str | None = None,
+    public: bool = False,
 ) -> str:
     """Writes a checkpoint as a Hugging Face folder, by default `model-STEP` in the run folder, and returns its path.
 
