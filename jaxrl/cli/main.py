@@ -84,16 +84,36 @@ def evaluate(
     config: ConfigPath,
     overrides: Overrides = None,
     run: Annotated[str | None, Option(metavar="DIR", help="Score this run's newest checkpoint.")] = None,
-    predictions: Annotated[str | None, Option(metavar="FILE", help="Write what seq2seq generates here.")] = None,
+    step: Annotated[int | None, Option(help="Score that run's checkpoint of this step instead.")] = None,
+    predictions: Annotated[
+        str | None, Option(metavar="FILE", help="Write what seq2seq generates or GRPO samples here.")
+    ] = None,
 ) -> None:
     """Score data.eval with model.name or a run's weights, and print the metrics as JSON."""
     from jaxrl.devices import hosts
     from jaxrl.runs import log
     from jaxrl.training import config_file, evaluation
 
-    metrics = evaluation.evaluate(config_file.load_config(config, overrides or ()), run, predictions=predictions)
+    settings = config_file.load_config(config, overrides or ())
+    metrics = evaluation.evaluate(settings, run=run, step=step, predictions=predictions)
     if hosts.is_leader():
         print(log.as_json_line(metrics))
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Run folders.")],
+    html: Annotated[str | None, Option(metavar="FILE", help="Also draw the curves together on a page.")] = None,
+) -> None:
+    """Print the settings in which runs differ, and their final and best metrics."""
+    from jaxrl.cli.comparison import print_comparison
+    from jaxrl.pages.rendering import write_comparison
+    from jaxrl.tools.comparison import compare as compare_runs
+
+    comparison = compare_runs(runs)
+    print_comparison(comparison)
+    if html is not None:
+        write_comparison(comparison, html)
 
 
 @app.command()
@@ -154,11 +174,13 @@ def export(
     dtype: Annotated[Literal["float32", "bfloat16"], Option(help="bfloat16 rounds small updates away.")] = "float32",
     adapter_only: Annotated[bool, Option("--adapter-only", help="Write the LoRA adapter as a PEFT folder.")] = False,
     base: Annotated[str | None, Option(metavar="MODEL", help="The starting model, if it has moved.")] = None,
+    push: Annotated[str | None, Option(metavar="REPO", help="Upload it to this repository on the hub.")] = None,
+    public: Annotated[bool, Option("--public", help="Let everyone see that repository.")] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder, and print its path."""
     from jaxrl.runs.export import export as export_run
 
-    print(export_run(run, output_dir, step, dtype, adapter=adapter_only, base=base))
+    print(export_run(run, output_dir, step, dtype, adapter=adapter_only, base=base, push=push, public=public))
 
 
 @app.command()

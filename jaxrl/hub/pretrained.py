@@ -51,17 +51,22 @@ class Pretrained:
         config: ModelConfig,
         processor_changes: Mapping[str, Any] | None = None,
         languages: Mapping[str, str | None] | None = None,
+        key: str = "model.name",
     ) -> None:
-        """An export keeps the changes to the image processor's settings, and the `src_lang` and `tgt_lang` given."""
-        self.config = config
+        """An export keeps the changes to the image processor's settings, and the `src_lang` and `tgt_lang` given.
+
+        `key` is the setting that gave the name, for messages.
+        """
+        self.config, self._key = config, key
         self.processor_changes = dict(processor_changes or {})
         self._languages = {key: code for key, code in (languages or {}).items() if code}
-        self.files = Files(config.name, "model.name", config.revision)
+        self.files = Files(config.name, key, config.revision)
         self.adapter = Adapter(Files(config.adapter, "model.adapter")) if config.adapter else None
         if not self.adapter and CONFIG not in self.files.names and ADAPTER_CONFIG in self.files.names:
             self.adapter = Adapter(self.files)
             if not (base := self.adapter.settings.get("base_model_name_or_path")):
-                raise UserError(f"model.name: {config.name} is an adapter. Set model.adapter to it, and name its base.")
+                remedy = "Set model.adapter to it, and name its base" if key == "model.name" else "Name a merged model"
+                raise UserError(f"{key}: {config.name} is an adapter. {remedy}.")
             self.files = Files(base, f"The base model of {config.name}", self.adapter.settings.get("revision"))
         self.name = self.files.name
 
@@ -70,13 +75,19 @@ class Pretrained:
         """The name, in a form that holds in any working directory."""
         return os.path.abspath(self.files.folder) if self.files.is_local else self.name
 
+    @property
+    def given_address(self) -> str:
+        """The same for the name in the config, which may be an adapter's."""
+        path = os.path.expanduser(self.config.name)
+        return os.path.abspath(path) if os.path.isdir(path) else self.config.name
+
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The contents of `config.json`."""
         if (settings := self.files.read_json(CONFIG)) is None:
             is_a_run = "model" in self.files.names
             remedy = f"Name {self.name.rstrip('/')}/model." if is_a_run else "Name a model in the Hugging Face format."
-            raise UserError(f"model.name: {self.name} has no config.json. {remedy}")
+            raise UserError(f"{self._key}: {self.name} has no config.json. {remedy}")
         return settings
 
     @cached_property
@@ -212,12 +223,12 @@ class Pretrained:
         index = self.files.read_json(WEIGHTS_INDEX)
         if not index or not index.get("weight_map"):
             raise UserError(
-                f"model.name: {self.name} has no {WEIGHTS}. Pickled weights are never read: "
+                f"{self._key}: {self.name} has no {WEIGHTS}. Pickled weights are never read: "
                 "load the model in transformers and write it again with save_pretrained."
             )
         names = sorted(set(index["weight_map"].values()))
         if missing := [name for name in names if not self.files.has(name)]:
-            raise UserError(f"model.name: {self.name} lacks {', '.join(missing)}. Copy or download the model again.")
+            raise UserError(f"{self._key}: {self.name} lacks {', '.join(missing)}. Copy or download the model again.")
         return self.files.open(names)
 
     def open_weights(self, model: Model[Spec], *, may_cache: bool = True) -> Stored:

@@ -12,12 +12,13 @@ from jaxrl.data.config import DataConfig
 from jaxrl.data.records.record import Content
 from jaxrl.data.seq2seq.encoding import Seq2SeqEncoder
 from jaxrl.errors import UserError
+from jaxrl.hub.pretrained import Pretrained
 from jaxrl.inference import sampler
 from jaxrl.inference.loaded import Engine, LoadedModel, unpack
 from jaxrl.inference.meshes import outside_explicit_mesh
 from jaxrl.inference.prompts import Images, Prompts, check_prompts, check_sources, encode_prompts, encode_sources
 from jaxrl.inference.sampler import Completions, Sampling
-from jaxrl.inference.search.config import GenerationConfig, read_search
+from jaxrl.inference.search.config import GenerationConfig, Search, read_search
 from jaxrl.inference.search.inputs import (
     compiled_search,
     decode,
@@ -103,6 +104,33 @@ def generate(
     return [str(model.tokenizer.decode(answer, skip_special_tokens=True)) for answer in answers]
 
 
+def check_answerable(
+    engine: Engine,
+    prompts: Sequence[Content],
+    max_new_tokens: int | None,
+    *,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> None:
+    """Raises what `generate` would for these prompts, with no weights."""
+    if isinstance(engine.model, EncoderDecoder):
+        check_sources(prompts, None, chat_template_kwargs)
+        options = read_options(max_new_tokens, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
+        encoder, _ = _encoder_and_search(engine.pretrained, engine.model, options, src_lang, tgt_lang)
+        encode_sources(encoder, engine.model.spec, prompts)
+        return
+    encode_prompts(
+        engine.pretrained,
+        require_decoder(engine),
+        prompts,
+        images=None,
+        raw=False,
+        chat_template_kwargs=chat_template_kwargs,
+        new_tokens=max_new_tokens or DEFAULT_NEW_TOKENS,
+    )
+
+
 def check_sampling(temperature: float, top_k: int, top_p: float, min_p: float) -> None:
     """Refuses a filter that greedy decoding would ignore."""
     if temperature == 0 and (top_k or top_p < 1 or min_p):
@@ -177,14 +205,20 @@ def _search(
     tgt_lang: str | None,
 ) -> list[str]:
     """An encoder-decoder's answers, by the search that its generation config and `options` describe."""
-    pretrained, spec = engine.pretrained, model.spec
-    data = DataConfig.of(max_source_length=spec.max_positions, src_lang=src_lang, tgt_lang=tgt_lang)
-    encoder = Seq2SeqEncoder(pretrained.tokenizer, data)
-    search = in_language(read_search(pretrained.generation_settings, options, spec, data.max_target_length), encoder)
-    examples = encode_sources(encoder, spec, sources)
+    encoder, search = _encoder_and_search(engine.pretrained, model, options, src_lang, tgt_lang)
+    examples = encode_sources(encoder, model.spec, sources)
 
     rows = range(len(examples))
-    width = source_width([len(example) for example in examples], spec.max_positions)
+    width = source_width([len(example) for example in examples], model.spec.max_positions)
     program = engine.program("search", lambda: compiled_search(model, engine.mesh))
     found = program(search, params, search_inputs(examples, rows, rows, width, seed))
     return [decode(ids, search, encoder) for ids in found_tokens(found)]
+
+
+def _encoder_and_search(
+    pretrained: Pretrained, model: EncoderDecoder, options: GenerationConfig, src_lang: str | None, tgt_lang: str | None
+) -> tuple[Seq2SeqEncoder, Search]:
+    data = DataConfig.of(max_source_length=model.spec.max_positions, src_lang=src_lang, tgt_lang=tgt_lang)
+    encoder = Seq2SeqEncoder(pretrained.tokenizer, data)
+    search = read_search(pretrained.generation_settings, options, model.spec, data.max_target_length)
+    return encoder, in_language(search, encoder)

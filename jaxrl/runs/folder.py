@@ -10,12 +10,13 @@ from datetime import datetime
 from typing import Any
 
 import jax
+from etils import epath
 
 from jaxrl.devices.hosts import from_every_host, from_leader
 from jaxrl.errors import RunError, TransientError, UserError
 from jaxrl.runs.checkpoints import refuse_a_newer_format
 from jaxrl.runs.lock import locked
-from jaxrl.runs.log import COMPLETIONS, METRICS, PREDICTIONS, REPORT
+from jaxrl.runs.log import LOG_FILES
 from jaxrl.storage import Outage, is_remote, locate, publish_text, reading
 
 _MANIFEST, _PROBE = "run.json", ".probe"
@@ -30,10 +31,20 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"
+        self.best = self.path / "best"
         self.cache = self.path / "cache"
         self.base = self.path / "base"
         """The starting model's config and tokenizer, so that a run can be exported without that model."""
         self._lock_lost = threading.Event()
+
+    def shared_cache(self, cache_dir: str | None) -> epath.Path | None:
+        """Only process 0 writes compiled programs, and a preempted VM loses its disk, so such runs keep their own."""
+        is_shared = is_remote(self.path) or jax.process_count() > 1
+        return self.cache if is_shared and not cache_dir else None
+
+    def is_same_as(self, other: "RunFolder") -> bool:
+        """Whether the two are one folder, perhaps through a link."""
+        return os.path.realpath(self.path) == os.path.realpath(other.path)
 
     def has_manifest(self) -> bool:
         return (self.path / _MANIFEST).exists()
@@ -100,8 +111,8 @@ class RunFolder:
     def _refuse_foreign_files(self) -> None:
         if self.has_manifest():
             return
-        files = self.config.name, METRICS, COMPLETIONS, PREDICTIONS, REPORT, self.data_report.name
-        ours = *files, *(folder.name for folder in (self.checkpoints, self.model, self.adapter, self.base))
+        folders = self.checkpoints, self.model, self.adapter, self.best, self.base
+        ours = self.config.name, *LOG_FILES, self.data_report.name, *(folder.name for folder in folders)
         if clashes := [name for name in ours if (self.path / name).exists()]:
             raise UserError(
                 f"output_dir: {self.path} is not a run folder, and a run would overwrite its {clashes[0]}. "

@@ -1,11 +1,12 @@
-"""`metrics.jsonl`, `completions.jsonl` and TensorBoard."""
+"""`metrics.jsonl`, the files of what the model wrote, and TensorBoard."""
 
 import json
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,11 @@ from jaxrl.runs.history import History, Metrics
 from jaxrl.storage import is_remote, publish_text, reading
 
 METRICS, COMPLETIONS, PREDICTIONS = "metrics.jsonl", "completions.jsonl", "predictions.jsonl"
-REPORT = "report.html"
+EVAL_COMPLETIONS, ANSWERS, REPORT = "eval_completions.jsonl", "answers.jsonl", "report.html"
+LOG_FILES = METRICS, COMPLETIONS, PREDICTIONS, EVAL_COMPLETIONS, ANSWERS, REPORT
 _SECONDS_BETWEEN_UPLOADS = 60
+
+Lines = Sequence[dict[str, Any]]
 
 
 def read_lines(path: epath.Path) -> Iterator[dict[str, Any]]:
@@ -33,17 +37,24 @@ def parse_lines(contents: bytes) -> Iterator[dict[str, Any]]:
                 yield values
 
 
-def write_lines(path: epath.Path, lines: Sequence[dict[str, Any]]) -> None:
-    publish_text(path, "".join(as_json_line(line) + "\n" for line in lines))
+def write_lines(path: epath.Path, lines: Lines) -> None:
+    publish_text(path, _encoded(lines).decode())
 
 
 def last_line(folder: epath.Path) -> dict[str, Any]:
-    return [{}, *filter(_step_of, read_lines(folder / METRICS))][-1]
+    return [{}, *filter(_has_a_step, read_lines(folder / METRICS))][-1]
 
 
-def _step_of(line: dict[str, Any]) -> int:
-    """0 for a line that someone else has added."""
-    return step if isinstance(step := line.get("step"), int) else 0
+def line_of(folder: epath.Path, step: int) -> dict[str, Any]:
+    """That step's metrics. If they were lost or cannot be read, the step alone."""
+    with harmless(f"Reading {METRICS}"):
+        return next((line for line in read_lines(folder / METRICS) if line.get("step") == step), {"step": step})
+    return {"step": step}
+
+
+def _has_a_step(line: dict[str, Any]) -> bool:
+    """False for a line that someone else has added."""
+    return isinstance(line.get("step"), int)
 
 
 def as_json_line(values: dict[str, Any]) -> str:
@@ -62,36 +73,55 @@ class Log:
         self._uploader = Uploader(folder) if is_remote(folder) else None
         self.local = self._uploader.local if self._uploader else Path(folder)
         """Where the run writes its other reports too."""
-        metrics, completions = (
-            [line for line in read_lines(folder / name) if _step_of(line) <= resumed_step]
-            for name in (METRICS, COMPLETIONS)
-        )
-        self._metrics = _Lines(self.local / METRICS, metrics)
-        self._completions = _Lines(self.local / COMPLETIONS, completions)
+        # A run that starts afresh also forgets the evaluation of step 0.
+        first_new = resumed_step + 1 if resumed_step else 0
+        kept = {
+            name: [line for line in read_lines(folder / name) if not _has_a_step(line) or line["step"] < first_new]
+            for name in (METRICS, COMPLETIONS, EVAL_COMPLETIONS, ANSWERS)
+        }
+        self._files = {name: _LineFile(self.local / name, lines) for name, lines in kept.items()}
         if self._uploader and (predictions := list(read_lines(folder / PREDICTIONS))):
-            self.write_predictions(predictions)
-        metrics = list(filter(_step_of, metrics))
+            self._write_predictions(predictions)
+        metrics = list(filter(_has_a_step, kept[METRICS]))
         self.last: dict[str, Any] = metrics[-1] if metrics else {}
         """The newest line of metrics."""
         self.history = History(metrics)
-        self._board = _Board(self.local / "tensorboard", resumed_step)
+        self._board = _Board(self.local / "tensorboard", first_new)
         self._uploaded = time.monotonic()
 
-    def write(self, step: int, metrics: Metrics, samples: Sequence[dict[str, Any]] = ()) -> None:
+    def write(self, step: int, metrics: Metrics) -> None:
         """Logs a step, or adds to the newest one."""
         is_newest = step == self.last.get("step")
         self.last = json.loads(as_json_line((self.last if is_newest else {"step": step}) | metrics))
         self.history.add({"step": step} | metrics)
-        with harmless(f"Writing {COMPLETIONS}"):
-            self._completions.append([{"step": step} | sample for sample in samples])
-        with harmless(f"Writing {METRICS}"):
-            self._metrics.append([self.last], replacing_last=is_newest)
+        self.write_step(METRICS, step, [self.last])
         with harmless("Writing for TensorBoard"):
             self._board.plot(step, metrics)
         if time.monotonic() - self._uploaded > _SECONDS_BETWEEN_UPLOADS:
             self.upload()
 
-    def write_predictions(self, lines: Sequence[dict[str, Any]]) -> None:
+    def write_step(self, name: str, step: int, lines: Lines) -> None:
+        """Adds a step's lines to that file, in place of any that it has of the same step."""
+        if lines:
+            with harmless(f"Writing {name}"):
+                self._files[name].append(step, [{"step": step} | line for line in lines])
+
+    def write_evaluation(
+        self, step: int, metrics: Metrics, predictions: Lines, completions: Lines, answers: Lines
+    ) -> None:
+        """Predictions cover whole sets, so only the latest are kept."""
+        if predictions:
+            self._write_predictions(predictions)
+        self.write_step(EVAL_COMPLETIONS, step, completions)
+        if metrics:
+            self.write(step, metrics)
+        self.write_step(ANSWERS, step, answers)
+
+    def has_an_evaluation(self, step: int) -> bool:
+        is_scored = self.last.get("step") == step and any(name.startswith("eval/") for name in self.last)
+        return is_scored or self._files[ANSWERS].step == step
+
+    def _write_predictions(self, lines: Lines) -> None:
         with harmless(f"Writing {PREDICTIONS}"):
             write_lines(epath.Path(self.local / PREDICTIONS), lines)
 
@@ -103,8 +133,9 @@ class Log:
 
     def close(self, patience: float = 10.0) -> None:
         """Waits that many seconds at most for the last upload."""
-        with harmless(f"Writing {METRICS}"):
-            self._metrics.append([])
+        for name, file in self._files.items():
+            with harmless(f"Writing {name}"):
+                file.flush()
         with harmless("Writing for TensorBoard"):
             self._board.close()
         if self._uploader:
@@ -115,23 +146,29 @@ class Log:
         self._uploader = None
 
 
-class _Lines:
+class _LineFile:
     """A file of JSON lines. Lines that a full disk refuses wait in memory, and no half of one stays in the file."""
 
-    def __init__(self, path: Path, lines: Sequence[dict[str, Any]]) -> None:
-        encoded = [_encoded(line) for line in lines]
+    def __init__(self, path: Path, lines: Lines) -> None:
         if lines or path.exists():
             with harmless(f"Writing {path.name}"):
                 write_lines(epath.Path(path), lines)
-        self._path, self._size, self._last_size = path, sum(map(len, encoded)), len(encoded[-1]) if encoded else 0
+        self.step = lines[-1].get("step") if lines else None
+        """That of the last lines."""
+        last = takewhile(lambda line: line.get("step") == self.step, reversed(lines))
+        self._path, self._size, self._last_size = path, len(_encoded(lines)), len(_encoded(last))
         self._waiting: list[bytes] = []
 
-    def append(self, lines: Sequence[dict[str, Any]], *, replacing_last: bool = False) -> None:
-        if replacing_last and self._waiting:
+    def append(self, step: int, lines: Lines) -> None:
+        if step == self.step and self._waiting:
             self._waiting.pop()
-        elif replacing_last:
+        elif step == self.step:
             self._size -= self._last_size
-        self._waiting += map(_encoded, lines)
+        self.step = step
+        self._waiting.append(_encoded(lines))
+        self.flush()
+
+    def flush(self) -> None:
         if not self._waiting:
             return
         with self._path.open("ab") as file:
@@ -141,15 +178,15 @@ class _Lines:
         self._last_size, self._waiting = len(self._waiting[-1]), []
 
 
-def _encoded(line: dict[str, Any]) -> bytes:
-    return (as_json_line(line) + "\n").encode()
+def _encoded(lines: Iterable[dict[str, Any]]) -> bytes:
+    return "".join(as_json_line(line) + "\n" for line in lines).encode()
 
 
 class _Board:
     """TensorBoard's file, opened at the first plot: tensorboardX takes seconds to load where torch is installed."""
 
-    def __init__(self, folder: Path, resumed_step: int) -> None:
-        self._folder, self._resumed_step = folder, resumed_step
+    def __init__(self, folder: Path, first_new_step: int) -> None:
+        self._folder, self._first_new_step = folder, first_new_step
         self._events: Any = None
 
     def plot(self, step: int, metrics: Metrics) -> None:
@@ -162,7 +199,7 @@ class _Board:
             self._events = EventsWriter(os.fspath(self._folder / "events"), f".{os.getpid()}")
             # This tells TensorBoard to forget the steps that are taken again.
             start = SessionLog(status=SessionLog.START)
-            self._events.write_event(Event(wall_time=time.time(), step=self._resumed_step + 1, session_log=start))
+            self._events.write_event(Event(wall_time=time.time(), step=self._first_new_step, session_log=start))
         for name, value in metrics.items():
             summary = scalar(name if name.startswith("eval/") else f"train/{name}", value)
             self._events.write_event(Event(wall_time=time.time(), step=step, summary=summary))

@@ -12,6 +12,7 @@ from orbax.checkpoint._src.metadata.array_metadata_store import Store
 
 from jaxrl.devices.hosts import leader_logger, run_on_all_hosts
 from jaxrl.errors import RunError, TransientError
+from jaxrl.runs.best import Best
 from jaxrl.runs.checkpoints import Checkpoint, cause_of, is_denial
 from jaxrl.storage import is_remote
 
@@ -19,16 +20,22 @@ logger = leader_logger(__name__)
 
 
 @dataclass
-class _Keep(ocp.checkpoint_managers.PreservationPolicy):
-    """The newest checkpoint, and then those that `save_every` asked for, so that the clock's do not push them out."""
+class Keep(ocp.checkpoint_managers.PreservationPolicy):
+    """The newest checkpoint, and then those that `save_every` asked for, so that the clock's do not push them out.
+
+    The best of all that exist is kept besides, so the one before it goes only when that is whole.
+    """
 
     count: int
     save_every: int
+    best: Best | None = None
+    also: Sequence[int] = ()
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
         ranked = sorted(steps, key=lambda step: (step == max(steps), step % self.save_every == 0, step), reverse=True)
-        return [step in ranked[: self.count] for step in steps]
+        best = self.best.among(steps) if self.best else None
+        return [step in (*ranked[: self.count], best, *self.also) for step in steps]
 
 
 class _Manager(ocp.CheckpointManager):
@@ -43,8 +50,8 @@ class Saver:
     Every host must make the same calls.
     """
 
-    def __init__(self, folder: epath.Path, resumed_step: int, keep: int, save_every: int) -> None:
-        self._folder, self._policy = folder, _Keep(keep, save_every)
+    def __init__(self, folder: epath.Path, resumed_step: int, keep: Keep) -> None:
+        self._folder, self._policy = folder, keep
         self.step = resumed_step
         """The newest step that is saved, or on its way."""
         self.whole_step = resumed_step

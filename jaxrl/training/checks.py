@@ -14,14 +14,38 @@ from jaxrl.training.job import Job
 logger = leader_logger(__name__)
 
 
-def check_schedule(config: Config, steps: int, has_eval: bool) -> None:
-    """Refuses an evaluation or a profile that would never happen in a run of that many steps."""
-    if config.train.eval_every and not has_eval:
-        raise UserError("train.eval_every is set, but there is nothing to evaluate. Set data.eval.")
+def check_schedule(config: Config, first_step: int, steps: int) -> None:
+    """Refuses what has no room between those steps. A fork's first is not 0."""
+    if steps <= first_step:
+        raise UserError(
+            f"The checkpoint is at step {first_step}, and these settings end the run at step {steps}. Raise "
+            "train.steps or train.epochs, which count from the start of the run that it came from."
+        )
     if (window := config.train.profile_steps) and window[0] > steps:
         raise UserError(f"train.profile_steps starts after the last step. Start it at {steps} or before.")
-    if config.optimizer.warmup_steps >= steps:
-        logger.warning(f"optimizer.warmup_steps covers all {steps} steps, so the rate never reaches its peak.")
+    warmup, decay = config.optimizer.warmup_in(steps), config.optimizer.decay_steps
+    if decay and warmup + decay > steps:
+        raise UserError(
+            f"optimizer.decay_steps is {decay}, but {steps} steps with a warm-up of {warmup} leave no room for that. "
+            "Lower it, or make the run longer."
+        )
+    if warmup >= steps:
+        key = "warmup_steps" if config.optimizer.warmup_steps else "warmup_ratio"
+        logger.warning(f"optimizer.{key} covers all {steps} steps, so the rate never reaches its peak.")
+
+
+def check_evaluation(config: Config, has_data: bool) -> None:
+    """Refuses settings for an evaluation that would never happen."""
+    train, objective = config.train, config.objective
+    if not has_data:
+        # Sample prompts alone make an evaluation too.
+        times = () if train.sample_prompts else ("eval_every", "eval_on_start")
+        unread = [f"train.{key}" for key in train.changed(*times, "metric_for_best_model")]
+        unread += [f"objective.{key}" for key in objective.changed(*objective.evaluation_keys)]
+        if unread:
+            raise UserError(f"{unread[0]} is set, but there is nothing to evaluate. Set data.eval.")
+    if train.metric_for_best_model and not train.eval_every:
+        raise UserError("train.metric_for_best_model needs several evaluations to choose from. Set train.eval_every.")
 
 
 def require_hosts_to_agree(job: Job, datasets: Mapping[str, Dataset], shape: MicrobatchShape) -> None:
@@ -30,6 +54,7 @@ def require_hosts_to_agree(job: Job, datasets: Mapping[str, Dataset], shape: Mic
         del shared["train.cache_dir"]
         digests = {f"the {split} data": dataset.digest for split, dataset in datasets.items()}
         model = {"the model": [job.pretrained.digest, *job.pretrained.stop_ids], "the row length": shape.length}
+        model["the reference"] = job.reference_digest
         return resume_settings(job.config) | shared | digests | model
 
     require_agreement(facts)

@@ -11,20 +11,22 @@ from jaxrl.data.batching.order import Order
 from jaxrl.data.batching.packing import MicrobatchShape, best_row_length, round_up
 from jaxrl.data.images.reader import ImageReader
 from jaxrl.data.store.dataset import Dataset
-from jaxrl.data.store.reading import Records, read_datasets
+from jaxrl.data.store.reading import EvalRecords, Records, read_datasets
 from jaxrl.devices.hosts import leader_logger, run_on_all_hosts
 from jaxrl.devices.mesh import make_mesh
 from jaxrl.devices.placement import local_rows
 from jaxrl.devices.sharding import shard_count
 from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
+from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.hub.weights.loading import load_weights
 from jaxrl.models.base import Params
 from jaxrl.objectives import make_objective
+from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.setup import RewardFunction, Setup
 from jaxrl.settings import listed
 from jaxrl.training.config import Config
-from jaxrl.training.optimizer import make_optimizer, make_schedule
+from jaxrl.training.optimizer import make_optimizer
 from jaxrl.training.step import Programs
 
 RewardFunctions = RewardFunction | Sequence[RewardFunction]
@@ -68,15 +70,26 @@ class Job:
 
     def programs(self, steps: int) -> Programs:
         """The programs of a run of that many steps."""
-        config = self.config.optimizer
-        peak = self.config.objective.default_learning_rate if config.learning_rate is None else config.learning_rate
-        return Programs(self.objective, make_optimizer(config), make_schedule(config, peak, steps), self.mesh)
+        return Programs(self.objective, make_optimizer(self.config.optimizer), self.config.schedule(steps), self.mesh)
+
+    def identify_weights(self, cache_dir: str | None) -> None:
+        """Every host calls this before it asks for the digest of the model or of an auxiliary one."""
+        auxiliary = [each.pretrained for each in self.objective.auxiliary_models().values()]
+        for pretrained in dict.fromkeys([self.pretrained, *auxiliary]):
+            identify_weights(pretrained, cache_dir)
+
+    @property
+    def reference_digest(self) -> str | None:
+        """Identifies the reference, if there is one and it is not the starting model."""
+        reference = self.objective.auxiliary_models().get(REFERENCE)
+        digest = reference.pretrained.digest if reference else None
+        return None if digest == self.pretrained.digest else digest
 
     def load_starting_weights(self, abstract: Params) -> Params:
         return load_weights(self.pretrained, self.model, abstract, self.config.train.seed)
 
     def read(
-        self, *splits: str, train_data: Records | None = None, eval_data: Records | None = None
+        self, *splits: str, train_data: Records | None = None, eval_data: EvalRecords | None = None
     ) -> dict[str, Dataset]:
         """Encodes and checks those of the splits `train` and `eval` that have data, and logs their findings."""
 
@@ -100,9 +113,7 @@ class Job:
         return Order(len(dataset.examples), self.config.train.batch_size, self.config.train.seed if shuffles else None)
 
     def steps(self, order: Order) -> int:
-        train = self.config.train
-        batches = math.ceil(round((train.epochs or 1) * order.steps_per_epoch, 6))
-        return train.steps or batches * self.config.objective.updates_per_batch
+        return self.config.steps(order.steps_per_epoch)
 
     @cached_property
     def microbatch_rows(self) -> int:

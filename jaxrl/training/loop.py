@@ -5,11 +5,10 @@ import os
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, nullcontext
-from functools import cached_property, partial
+from typing import Any
 
 import jax
 import numpy as np
-from etils import epath
 
 from jaxrl.data.batching.order import prefetched
 from jaxrl.data.store.dataset import Dataset
@@ -17,32 +16,33 @@ from jaxrl.devices import stopping
 from jaxrl.devices.hosts import from_leader, is_leader, leader_logger, run_on_all_hosts
 from jaxrl.devices.runtime import compiling_into
 from jaxrl.devices.slices import chip_of
-from jaxrl.errors import Stopped
+from jaxrl.errors import Stopped, UserError, suggest
 from jaxrl.harmless import harmless
-from jaxrl.hub.export import write_adapter, write_model
-from jaxrl.hub.weights.digests import identify_weights
-from jaxrl.inference.generation import generate
-from jaxrl.inference.loaded import Engine, LoadedModel
 from jaxrl.models.base import Params, merge
 from jaxrl.objectives.batches import Batch
-from jaxrl.objectives.feed import Pending, TrainerState
+from jaxrl.objectives.feed import Pending
 from jaxrl.runs.checkpoints import Checkpoint, Trees, restore_newest
 from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.history import Metrics
-from jaxrl.runs.log import Log
-from jaxrl.runs.saver import Saver
-from jaxrl.storage import is_remote
+from jaxrl.runs.log import COMPLETIONS, Log
+from jaxrl.runs.saver import Keep, Saver
 from jaxrl.training import checks
+from jaxrl.training.answering import Answerer
 from jaxrl.training.auxiliary import load_frozen
+from jaxrl.training.best import choose_best_metric
 from jaxrl.training.callbacks.base import BuiltIn
 from jaxrl.training.callbacks.loading import UserCallback
 from jaxrl.training.callbacks.profiler import Profiler
 from jaxrl.training.callbacks.progress import Progress
 from jaxrl.training.callbacks.report import Report
 from jaxrl.training.callbacks.runner import Callbacks
+from jaxrl.training.course import Course
 from jaxrl.training.evaluation import score_dataset
 from jaxrl.training.job import Job
+from jaxrl.training.loggers import Loggers
 from jaxrl.training.metrics import Meter
+from jaxrl.training.results import export_best, export_last
+from jaxrl.training.resuming import BY_CALLBACK, BY_PATIENCE
 from jaxrl.training.step import Accumulator, State
 
 logger = leader_logger(__name__)
@@ -54,23 +54,29 @@ _SECONDS_FOR_THE_LOG, _SECONDS_FOR_THE_LOG_AFTER_A_SIGNAL = 120.0, 10.0
 
 class Loop:
     def __init__(
-        self, job: Job, folder: RunFolder, datasets: dict[str, Dataset], callbacks: Sequence[UserCallback] = ()
+        self,
+        job: Job,
+        folder: RunFolder,
+        datasets: dict[str, Dataset],
+        course: Course,
+        callbacks: Sequence[UserCallback] = (),
     ) -> None:
         """Makes every check that needs no weights."""
         self.job, self.folder, self.datasets, self.settings = job, folder, datasets, job.config.train
-        self.order = job.order(datasets["train"])
-        self.steps = job.steps(self.order)
+        self.course, self.steps = course, course.steps
         self.last_step = self.steps
-        """Earlier than `steps` if a callback has stopped the run."""
+        """Earlier than `steps` if the run has been stopped, by a callback or for lack of improvement."""
+        checks.check_schedule(job.config, course.first_step, self.steps)
+        checks.check_evaluation(job.config, has_data=bool(self._held_out))
         self.programs = job.programs(self.steps)
         self.shape = job.microbatch_shape(*datasets.values())
         self.feed = job.objective.make_feed(job.mesh, self.shape, list(datasets.values()))
-        checks.check_schedule(job.config, self.steps, has_eval="eval" in datasets)
-        identify_weights(job.pretrained, os.fspath(self._cache) if self._cache else self.settings.cache_dir)
         checks.require_hosts_to_agree(job, datasets, self.shape)
+        self.best = choose_best_metric(self.settings, self._held_out, self.programs, self.feed, self.shape)
         self.log: Log | None = None
+        self._answerer = Answerer(job)
         self._user_callbacks = callbacks
-        self._updates = job.config.objective.updates_per_batch
+        self._updates = course.updates_per_batch
         self._latest: Checkpoint | None = None
         self._rollout: SerialiseRollout = None
         """Gives the rollout that the next step still trains on, if there is one."""
@@ -78,77 +84,81 @@ class Loop:
 
     def complete(self) -> None:
         """Loads or restores the weights, takes the remaining steps, and exports the model."""
-        with compiling_into(self._cache) if self._cache else nullcontext():
+        cache = self.folder.shared_cache(self.settings.cache_dir)
+        with compiling_into(cache) if cache else nullcontext():
             stopping.anywhere(self._start)
-            with closing(self.callbacks), stopping.finishing_with(self._finish):
-                self._train()
-            stopping.anywhere(lambda: write_results(self.job, self.folder, self.state.params))
-            self.callbacks.call("on_end")
+            with closing(self.callbacks):
+                with stopping.finishing_with(self._finish):
+                    self._train()
+                stopping.anywhere(self._export)
+                self.callbacks.call("on_end")
         from_leader(lambda: self.folder.update_manifest(finished=True))
 
-    def stop(self) -> None:
+    def stop(self, by: str = BY_CALLBACK) -> None:
         """Makes the current step the last, also for a resumed run."""
         if self.step < self.last_step:
-            from_leader(lambda: self.folder.update_manifest(stopped_at=self.step))
+            from_leader(lambda: self.folder.update_manifest(stopped_at=self.step, stopped_by=by))
             self.last_step = self.step
-            logger.info(f"A callback has made step {self.step} the last.")
+            cause = "A callback" if by == BY_CALLBACK else "train.early_stopping_patience"
+            logger.info(f"{cause} has made step {self.step} the last.")
 
     def generator(self) -> Callable[..., list[str]]:
         """`generate` with the current weights, and the run's own options for prompts."""
         self._checkpoint()
-        data = self.job.config.data
-        options = {key: getattr(data, key) for key in data.changed("chat_template_kwargs", "src_lang", "tgt_lang")}
-        return partial(generate, LoadedModel(self._engine, self._policy), **options)
+        return self._answerer.generator(self._policy)
 
-    @cached_property
-    def _engine(self) -> Engine:
-        return Engine(self.job.pretrained, self.job.model, self.job.mesh)
+    @property
+    def _held_out(self) -> dict[str, Dataset]:
+        return {split: dataset for split, dataset in self.datasets.items() if split != "train"}
 
     @property
     def _policy(self) -> Params:
         return merge(self.state.params, self.frozen.policy)
 
-    @property
-    def _cache(self) -> epath.Path | None:
-        """Only process 0 writes compiled programs, and a preempted VM loses its disk, so such runs keep their own."""
-        is_shared = is_remote(self.folder.path) or jax.process_count() > 1
-        return self.folder.cache if is_shared and not self.settings.cache_dir else None
-
     def _start(self) -> None:
         job, settings = self.job, self.settings
         checks.log_findings(job, self.datasets)
         # First, so that a model that is only needed for scoring is gone before the optimiser arrives.
-        self.frozen, scored = load_frozen(job, self.programs, self.shape, list(self.datasets.values()), self._cache)
+        cache = self.folder.shared_cache(settings.cache_dir)
+        self.frozen, scored = load_frozen(job, self.programs, self.shape, list(self.datasets.values()), cache)
         self.datasets = dict(zip(self.datasets, scored, strict=True))
         tokens = self._restore_or_load()
 
         chip = chip_of(job.mesh.devices.flat[0].device_kind)
         peak_flops = chip.peak_flops * job.mesh.size if chip else None
         self.meter = Meter(job.objective, tokens, peak_flops, min(settings.max_nonfinite_steps, self.steps))
-        self.log = run_on_all_hosts(lambda: Log(self.folder.path, self.step) if is_leader() else None)
-        self.saver = Saver(self.folder.checkpoints, self.step, settings.keep_checkpoints, settings.save_every)
+        saved = 0 if self.course.fork else self.step
+        manifest = from_leader(self.folder.manifest)
+        self.best = self.best and self.best.resumed(manifest.get("best"), saved)
+        self.log = run_on_all_hosts(lambda: Log(self.folder.path, saved) if is_leader() else None)
+        keep = Keep(settings.keep_checkpoints, settings.save_every, self.best, manifest.get("kept_steps", ()))
+        self.saver = Saver(self.folder.checkpoints, saved, keep)
         output_dir = os.fspath(self.folder.path)
         self.callbacks = Callbacks(self, job.config, output_dir, self._built_in_callbacks(), self._user_callbacks)
         logger.info(
-            f"{job.config.objective.name.upper()} on {self.order.examples} examples for {self.steps} steps. "
+            f"{job.config.objective.name.upper()} on {self.course.order.examples} examples for {self.steps} steps. "
             f"A microbatch is {self.shape.rows} x {self.shape.length} tokens, on the mesh {dict(job.mesh.shape)}."
         )
 
     def _restore_or_load(self) -> int:
         """Sets the step and the state, from the newest checkpoint if there is one. Returns the tokens so far."""
-        programs = self.programs
+        programs, fork = self.programs, self.course.fork
         abstract = _checkpointed(programs.abstract_state, programs.abstract_accumulator)
-        if restored := restore_newest(self.folder.checkpoints, abstract, set_aside=True):
+        restored = fork.restore(abstract) if fork else restore_newest(self.folder.checkpoints, abstract, set_aside=True)
+        if restored is None:
+            params = self.job.load_starting_weights(programs.abstract_state.params)
+            self.step = 0
+            self.state = State(params, programs.start_optimizer(params))
+            self.accumulator = programs.start_accumulator()
+            return 0
+        if not fork:
             logger.info(f"Resuming from step {restored.step}.")
-            self.step, self._resumed_rollout = restored.step, restored.rollout
-            self.state = State(restored.trees["params"], restored.trees["optimizer"])
-            self.accumulator = programs.start_accumulator()._replace(carry=restored.trees.get("carry"))
-            return restored.tokens
-        params = self.job.load_starting_weights(programs.abstract_state.params)
-        self.step = 0
-        self.state = State(params, programs.start_optimizer(params))
-        self.accumulator = programs.start_accumulator()
-        return 0
+        self.step, rollout = restored.step, restored.rollout
+        self._resumed_rollout, self._rollout = rollout, (lambda: rollout) if rollout else None
+        self.state = State(restored.trees["params"], restored.trees["optimizer"])
+        accumulator = programs.start_accumulator()
+        self.accumulator = accumulator._replace(carry=restored.trees.get("carry", accumulator.carry))
+        return restored.tokens
 
     def _built_in_callbacks(self) -> list[BuiltIn]:
         callbacks: list[BuiltIn] = [Progress(self.steps)]
@@ -156,14 +166,20 @@ class Loop:
             callbacks.append(
                 Profiler(self.folder.path / "tensorboard", window, lambda: jax.block_until_ready(self.state))
             )
-        if self.log:
-            callbacks.append(Report(self.job, self.shape, self.datasets, self.steps, self.log, not self.feed.samples))
+        if log := self.log:
+            shows_rows = not self.feed.samples
+            report = Report(self.job, self.shape, self.datasets, self.steps, log, shows_rows, self.folder.manifest)
+            callbacks.append(report)
+            if self.settings.report_to:
+                callbacks.append(Loggers(self.job.config, self.folder))
         return callbacks
 
     def _train(self) -> None:
+        if self.course.fork:
+            # From here on a fork resumes from its own folder, whatever becomes of its source.
+            self.saver.save(self._checkpoint())
         self.callbacks.call("on_start")
-        if self.step:
-            self._catch_up()
+        self._catch_up()
         self._saved_at = time.monotonic()
         self.meter.restart_clock()
         with closing(self._batches()) as batches:
@@ -173,14 +189,16 @@ class Loop:
                 self._after_step()
 
     def _catch_up(self) -> None:
-        """Does what a signal or a failure cut short after the step from which the run resumes."""
+        """Does what is due before the next step: at the start, or because a signal or a failure cut it short."""
         returned = from_leader(lambda: self.folder.manifest().get("hooks_returned", {}))
         owed = {hook for hook in self.callbacks.user_hooks if returned.get(hook) != self.step}
-        if "on_save" in owed:
+        if "on_save" in owed and self.step > self.course.first_step:
             self._call_and_note("on_save")
-        is_evaluated = from_leader(lambda: self.log and "eval/loss" in self.log.last)
-        if self._evaluation_is_due and ("on_evaluate" in owed or not is_evaluated):
+        is_logged = from_leader(lambda: self.log and self.log.has_an_evaluation(self.step))
+        is_ranked = not self._competes or (self.best and self.step in self.best.values)
+        if self._evaluation_is_due and ("on_evaluate" in owed or not (is_logged and is_ranked)):
             self._evaluate()
+        self._stop_if_out_of_patience()
 
     def _call_and_note(self, hook: str, *metrics: Metrics) -> None:
         """Calls a hook, and notes that it has returned. Without that note, a resumed run calls it again."""
@@ -199,7 +217,7 @@ class Loop:
         first = self.step // self._updates
 
         def prepare(number: int) -> Pending:
-            examples = [self.datasets["train"].examples[index] for index in self.order[number]]
+            examples = [self.datasets["train"].examples[index] for index in self.course.examples_of(number)]
             rollout = self._resumed_rollout if number == first else None
             return self.feed.prepare(examples, number, training=True, rollout=rollout)
 
@@ -207,7 +225,7 @@ class Loop:
             while pending := stopping.anywhere(lambda: next(prepared, None)):
                 if self.feed.samples:
                     self._checkpoint()
-                batches, serialise = pending(self._policy, self._progress)
+                batches, serialise = pending(self._policy, self.course.progress(self.step))
                 for batch in batches[self.step % self._updates :]:
                     yield batch, serialise
 
@@ -236,17 +254,23 @@ class Loop:
             self._save()
         if self._evaluation_is_due:
             self._evaluate()
-        # A callback may have stopped the run in that evaluation.
-        if self.step == self.last_step and self.saver.step < self.step:
+        # That evaluation may have been the best, or have stopped the run.
+        if self.step in (self.last_step, self.best and self.best.step) and self.saver.step < self.step:
             self._save()
         self.meter.restart_clock()
 
     def _log_steps(self) -> Metrics:
         """Waits for the steps since the last line of metrics, and writes theirs."""
-        metrics = self.meter.read() | {"epoch": self._progress.epoch}
+        metrics = self.meter.read() | {"epoch": self.course.progress(self.step).epoch}
+        self._log_completions("train", self._samples)
         if self.log:
-            self.log.write(self.step, metrics, self._samples)
+            self.log.write_step(COMPLETIONS, self.step, self._samples)
+            self.log.write(self.step, metrics)
         return metrics
+
+    def _log_completions(self, split: str, completions: Sequence[dict[str, Any]]) -> None:
+        if completions:
+            self.callbacks.call_built_in("with_completions", split, completions)
 
     def _save(self) -> None:
         self.saver.save(self._checkpoint(), wait="on_save" in self.callbacks.user_hooks)
@@ -257,14 +281,47 @@ class Loop:
 
     def _evaluate(self) -> None:
         self._checkpoint()
-        dataset, params = self.datasets["eval"], self.state.params
-        scores, lines = score_dataset(self.programs, self.feed, dataset, params, self.frozen, self._progress)
-        metrics = {f"eval/{name}": value for name, value in scores.items()}
+        metrics: Metrics = {}
+        predictions, completions = [], []
+        params, progress = self.state.params, self.course.progress(self.step)
+        for split, dataset in self._held_out.items():
+            scored = score_dataset(self.programs, self.feed, dataset, params, self.frozen, progress)
+            metrics |= {f"{split}/{name}": value for name, value in scored.metrics.items()}
+            label = {} if split == "eval" else {"eval_set": split.removeprefix("eval/")}
+            shown = scored.completions[: self.job.config.objective.logged_completions]
+            predictions += [label | line for line in scored.predictions]
+            completions += [label | line for line in shown]
+            self._log_completions(split, shown)
+        answers = []
+        if self.settings.sample_prompts:
+            stopping.check()
+            answers = stopping.anywhere(lambda: self._answerer.answer_samples(self._policy))
         if self.log:
-            if self.feed.predicts:
-                self.log.write_predictions(lines)
-            self.log.write(self.step, metrics)
+            self.log.write_evaluation(self.step, metrics, predictions, completions, answers)
+        self._rank(metrics)
         self._call_and_note("on_evaluate", metrics)
+
+    def _rank(self, metrics: Metrics) -> None:
+        """Notes how this evaluation did, and stops the run if that has used up its patience."""
+        if not (self._competes and (best := self.best)):
+            return
+        if best.metric not in metrics:
+            hint = suggest(best.metric, metrics)
+            raise UserError(f"train.metric_for_best_model: the evaluation gave no {best.metric}. {hint}")
+        best.add(self.step, metrics[best.metric])
+        from_leader(lambda: self.folder.update_manifest(best=best.to_json()))
+        self._stop_if_out_of_patience()
+
+    def _stop_if_out_of_patience(self) -> None:
+        if self.best and self.best.is_out_of(self.settings.early_stopping_patience):
+            self.stop(BY_PATIENCE)
+
+    def _export(self) -> None:
+        export_last(self.job, self.folder, self.step, self.state.params)
+        if self.best:
+            # The best checkpoint's weights take the gradient's room.
+            self.accumulator = self.accumulator._replace(grads={})
+            export_best(self.job, self.folder, self.best)
 
     def _finish(self, error: BaseException | None) -> None:
         """The one rule: however the steps end, the last finished one is saved."""
@@ -309,27 +366,22 @@ class Loop:
         return self._latest
 
     @property
-    def _progress(self) -> TrainerState:
-        return TrainerState(self.step, self.steps, self.step / self._updates / self.order.steps_per_epoch)
+    def _competes(self) -> bool:
+        """Whether this step can be the best. The run's starting point is no result of it."""
+        return self.best is not None and self.step > self.course.first_step
 
     def _is_due(self, every: int | None) -> bool:
         return self.step >= self.last_step or (every is not None and self.step % every == 0)
 
     @property
     def _evaluation_is_due(self) -> bool:
-        return "eval" in self.datasets and self.step > 0 and self._is_due(self.settings.eval_every)
+        if self.step == self.course.first_step:
+            return self.settings.eval_on_start
+        return bool(self._held_out or self.settings.sample_prompts) and self._is_due(self.settings.eval_every)
 
     def _is_time_to_save(self) -> bool:
         minutes = self.settings.save_every_minutes
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
-
-
-def write_results(job: Job, folder: RunFolder, params: Params) -> None:
-    """Exports the trained weights to the run's `model/`, and under LoRA to its `adapter/`."""
-    if job.model.lora:
-        base = job.pretrained.address, job.pretrained.files.revision
-        write_adapter(folder.adapter, job.pretrained, job.model, params, *base)
-    write_model(folder.model, job.pretrained, job.model, params, start=job.pretrained)
 
 
 def _checkpointed(state: State, accumulator: Accumulator) -> Trees:

@@ -1,12 +1,13 @@
 """The optimiser and its learning-rate schedule, with the conventions of transformers' `Trainer`."""
 
+import math
 from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from jaxrl.errors import UserError
 from jaxrl.models.base import Params
@@ -21,10 +22,16 @@ class OptimizerConfig(Section):
     """`adafactor` keeps almost no state, where `adamw` keeps two copies of the model."""
     learning_rate: float | None = Field(None, ge=0)
     """The peak rate. The default is 1e-6 for DPO and GRPO, 2e-5 for SFT, 5e-5 for seq2seq and 1e-4 for plm."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """What follows the warm-up. `linear` and `cosine` fall to 0 at the end of the run."""
+    schedule: Literal["constant", "linear", "cosine", "warmup_stable_decay"] = "constant"
+    """What follows the warm-up. `warmup_stable_decay` holds the peak, and falls as a cosine at the end of the run."""
     warmup_steps: int = Field(0, ge=0)
     """Steps over which the rate rises from 0."""
+    warmup_ratio: float = Field(0.0, ge=0, lt=1)
+    """The same as a share of the run's steps, rounded up."""
+    min_lr_ratio: float = Field(0.0, ge=0, le=1)
+    """The share of the peak to which the rate falls. `warmup_stable_decay` also starts from there."""
+    decay_steps: PositiveInt | None = None
+    """Steps over which `warmup_stable_decay` falls; by default a tenth of the run, rounded up."""
     weight_decay: float = Field(0.0, ge=0)
     """Decoupled decay. It spares biases and norms."""
     max_grad_norm: float | None = Field(1.0, ge=0)
@@ -36,8 +43,23 @@ class OptimizerConfig(Section):
     adam_epsilon: float = Field(1e-8, ge=1e-37)
     """Added to AdamW's denominator."""
 
+    def warmup_in(self, steps: int) -> int:
+        """The steps of the warm-up in a run of that many."""
+        return self.warmup_steps or math.ceil(steps * self.warmup_ratio)
+
+    def decay_in(self, steps: int) -> int:
+        """The steps over which the rate falls, at the end of a run of that many."""
+        remaining = max(steps - self.warmup_in(steps), 1)
+        if self.schedule != "warmup_stable_decay":
+            return 0 if self.schedule == "constant" else remaining
+        return self.decay_steps or min(math.ceil(steps / 10), remaining)
+
     @model_validator(mode="after")
-    def _adam_keys_need_adam(self) -> Self:
+    def _check(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("warmup_steps and warmup_ratio are both set. Set one of them to 0.")
+        is_read = {"min_lr_ratio": self.schedule != "constant", "decay_steps": self.schedule == "warmup_stable_decay"}
+        self.refuse_unread(is_read, f"the schedule {self.schedule}")
         self.refuse_unread(dict.fromkeys(["adam_beta1", "adam_beta2", "adam_epsilon"], self.name == "adamw"), self.name)
         return self
 
@@ -46,15 +68,18 @@ def make_schedule(config: OptimizerConfig, peak: float, steps: int) -> optax.Sch
     """The rate as a function of the number of finished steps."""
     if steps > MOST_STEPS:
         raise UserError(f"train.epochs makes {steps:,} steps, but a run can have {MOST_STEPS:,} at most. Lower it.")
-    remaining = max(steps - config.warmup_steps, 1)
-    after = {
-        "constant": optax.constant_schedule(peak),
-        "linear": optax.linear_schedule(peak, 0.0, remaining),
-        "cosine": optax.cosine_decay_schedule(peak, remaining),
-    }[config.schedule]
-    if not config.warmup_steps:
-        return after
-    return optax.join_schedules([optax.linear_schedule(0.0, peak, config.warmup_steps), after], [config.warmup_steps])
+    warmup, decay, lowest = config.warmup_in(steps), config.decay_in(steps), peak * config.min_lr_ratio
+    first = 0.0
+    if config.schedule == "constant":
+        after = optax.constant_schedule(peak)
+    elif config.schedule == "linear":
+        after = optax.linear_schedule(peak, lowest, decay)
+    else:
+        after = optax.cosine_decay_schedule(peak, decay, config.min_lr_ratio)
+    if config.schedule == "warmup_stable_decay":
+        first = lowest
+        after = optax.join_schedules([optax.constant_schedule(peak), after], [max(steps - warmup - decay, 0)])
+    return optax.join_schedules([optax.linear_schedule(first, peak, warmup), after], [warmup]) if warmup else after
 
 
 def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:

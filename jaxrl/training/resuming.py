@@ -1,34 +1,46 @@
-"""What identifies a run, and which changes to it a resumed run may make."""
+"""Which changes a resumed run may make, and where it then ends."""
 
 import dataclasses
-import hashlib
 import json
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.devices.hosts import leader_logger
 from jaxrl.errors import UserError
-from jaxrl.runs.checkpoints import FORMAT_VERSION, saved_steps
+from jaxrl.runs.best import Best
+from jaxrl.runs.checkpoints import saved_steps
 from jaxrl.runs.folder import RunFolder
-from jaxrl.storage import publish_text, reading
-from jaxrl.training.config import resume_settings
+from jaxrl.storage import publish_text
+from jaxrl.training.config import Config
 from jaxrl.training.config_file import dump_config, load_config
+from jaxrl.training.course import Course
 from jaxrl.training.job import Job
+from jaxrl.training.manifest import (
+    Manifest,
+    changed_digests,
+    changed_facts,
+    changed_settings,
+    manifest_to_resume,
+    records_read,
+)
 
 logger = leader_logger(__name__)
 
-Manifest = dict[str, Any]
-"""The contents of `run.json`."""
+BY_CALLBACK, BY_PATIENCE = "callback", "early_stopping_patience"
+"""The values of `stopped_by`."""
 
 _REFUSED = {
     "model": "the starting model's weights or architecture differ",
+    "reference": "the reference's weights or architecture differ: see objective.ref_model",
     "sources": "the training data differs: a source, its weight or its columns changed",
     "tokenizer": "the tokenizer or its chat template differs",
 }
 _OTHER_TOKENS = "the training tokens differ: the data, the tokenizer, its chat template or a length limit changed"
 _CORRECTED = "this version of jaxrl or of its libraries reads it differently"
+_COMPARED_RATES = 4096
 
 
 class _Changes(NamedTuple):
@@ -37,17 +49,16 @@ class _Changes(NamedTuple):
     """These are warned of."""
 
 
-def begin(folder: RunFolder, job: Job, datasets: Mapping[str, Dataset]) -> Manifest:
+def begin(folder: RunFolder, job: Job, datasets: Mapping[str, Dataset], course: Course, best: Best | None) -> Manifest:
     """Records a new run, or checks that this one continues the old. A finished run's folder is left as it is."""
-    manifest = _manifest_of(job, datasets["train"])
-    if folder.has_manifest():
-        old = folder.manifest()
-        # Without a checkpoint nothing can be lost, so a run that failed early may restart with other settings.
-        if old["finished"] or saved_steps(folder.checkpoints):
-            _check_changes(folder, old, manifest, datasets["train"])
-            manifest |= {key: old[key] for key in ("stopped_at", "hooks_returned") if key in old}
-        if old["finished"]:
-            return old
+    manifest = course.manifest
+    if old := manifest_to_resume(folder):
+        old.setdefault("steps", load_config(old["config"]).steps(course.order.steps_per_epoch))
+        manifest = _continued(folder, old, manifest, job.config, datasets["train"], best)
+        if manifest["finished"]:
+            return manifest
+    elif course.fork:
+        course.fork.describe(job.config, course.steps)
     folder.write_manifest(manifest)
     publish_text(folder.config, dump_config(job.config))
     report = {split: dataclasses.asdict(dataset.report) for split, dataset in datasets.items()}
@@ -56,67 +67,104 @@ def begin(folder: RunFolder, job: Job, datasets: Mapping[str, Dataset]) -> Manif
     return manifest
 
 
-def _manifest_of(job: Job, train: Dataset) -> Manifest:
-    return {
-        "format_version": FORMAT_VERSION,
-        "started": job.objective.setup.now.isoformat(),
-        "finished": False,
-        "stopped_at": None,
-        "digests": _digests_of(job, train),
-        "objective": job.objective.resume_facts(),
-        "base_model": job.pretrained.address,
-        "base_revision": job.pretrained.files.revision,
-        "lora": job.model.lora and dataclasses.asdict(job.model.lora),
-        "config": job.config.model_dump(mode="json", exclude={"distributed"}),
-    }
+def last_step(manifest: Manifest) -> int:
+    return manifest["steps"] if manifest.get("stopped_at") is None else min(manifest["stopped_at"], manifest["steps"])
 
 
-def _digests_of(job: Job, train: Dataset) -> dict[str, str]:
-    """Hashes of what a run starts from. `data` is of the tokens, which a correction to jaxrl can change."""
-    tokenizer = job.pretrained.tokenizer
-    return {
-        "model": job.pretrained.digest,
-        "base_model": job.pretrained.base_digest,
-        "data": train.digest,
-        "sources": train.source_digest,
-        "tokenizer": _hashed(
-            [tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.bos_token, tokenizer.eos_token]
-        ),
-    }
-
-
-def _check_changes(folder: RunFolder, old: Manifest, new: Manifest, train: Dataset) -> None:
-    changes = _compare(old, new, has_as_many_records=_records_read(folder, old) == train.records_read)
-    if changes.refused:
-        if old["finished"]:
-            state, remedy = "a finished run", f"To train its model further, also set model.name={folder.model}."
-        else:
-            state, remedy = "an unfinished run", "To resume it, undo these changes."
-        lines = [f"{folder.path} holds {state} with other settings:", *(f"  {change}" for change in changes.refused)]
-        raise UserError("\n".join([*lines, f"Choose another output_dir. {remedy}"]))
-    outcome = "The run has finished, and is not trained again" if old["finished"] else "The run goes on"
+def _continued(
+    folder: RunFolder, old: Manifest, new: Manifest, config: Config, train: Dataset, best: Best | None
+) -> Manifest:
+    """The manifest with which the old run goes on, or its own if it has nothing left to do."""
+    changes = _compare(old, new, has_as_many_records=records_read(folder, old) == train.records_read)
+    _refuse(folder, changes.refused, old["finished"])
+    new = new | {key: old[key] for key in ("hooks_returned", "best", "kept_steps") if key in old}
+    if _stays_stopped(old, new["steps"], config, best):
+        new |= {key: old.get(key) for key in ("stopped_at", "stopped_by")}
+    step = _step_reached(folder, old, new)
+    is_over = old["finished"] and last_step(new) == last_step(old)
+    outcome = "The run has finished, and is not trained again" if is_over else "The run goes on"
     for change in changes.allowed:
         logger.warning(f"{change} {outcome}; to start afresh, choose another output_dir.")
+    if is_over:
+        if old.get("stopped_by") == BY_PATIENCE:
+            logger.info(f"It stopped early, at step {step}. To go on, raise train.early_stopping_patience.")
+        return old
+    if old["steps"] != new["steps"]:
+        _describe_the_new_length(config, step, old["steps"], new["steps"])
+    if (stored := old.get("best")) and not (best and best.measures_as(stored)):
+        new["best"] = None
+        if stored["step"]:
+            new["kept_steps"] = [*old.get("kept_steps", ()), stored["step"]]
+            logger.warning(
+                f"The run no longer follows {stored['metric']} on the same data. The checkpoint of step "
+                f"{stored['step']}, which was its best, stays until you delete it."
+            )
+    return new
 
 
-def _records_read(folder: RunFolder, manifest: Manifest) -> int | None:
-    """How many records the run found in its training sources, held-out ones included."""
-    splits = ("train", "eval") if manifest["config"]["data"]["eval_fraction"] else ("train",)
-    with suppress(FileNotFoundError, ValueError, KeyError), reading(folder.data_report):
-        reports = json.loads(folder.data_report.read_bytes())
-        return sum(reports[split]["read"] for split in splits)
-    return None
+def _stays_stopped(old: Manifest, steps: int, config: Config, best: Best | None) -> bool:
+    """More steps lift a callback's stop, and more patience an early one."""
+    if old.get("stopped_at") is None:
+        return False
+    if old.get("stopped_by") != BY_PATIENCE:
+        return steps <= old["steps"]
+    return bool(best and best.resumed(old["best"], old["stopped_at"]).is_out_of(config.train.early_stopping_patience))
+
+
+def _step_reached(folder: RunFolder, old: Manifest, new: Manifest) -> int:
+    """The step from which the run would go on, if it can reach its new length from there."""
+    saved = max(saved_steps(folder.checkpoints), default=0)
+    reached = last_step(old) if old["finished"] else saved
+    if new["steps"] < reached:
+        raise UserError(
+            f"{folder.path} has taken {reached} steps, but these settings make {new['steps']}. Raise train.steps or "
+            f"train.epochs. To go back, export a checkpoint with --step, or name it in train.resume_from_checkpoint "
+            "with another output_dir."
+        )
+    if last_step(new) > reached and not saved:
+        raise UserError(
+            f"{folder.path} cannot be made longer, because its checkpoints are gone. Restore the last from a copy, "
+            f"or choose another output_dir and set model.name={folder.model}."
+        )
+    return saved if last_step(new) > reached else reached
+
+
+def _describe_the_new_length(config: Config, step: int, old_steps: int, steps: int) -> None:
+    old, new = config.schedule(old_steps), config.schedule(steps)
+    taken = np.unique(np.linspace(0, step - 1, _COMPARED_RATES).astype(np.int32))
+    logger.info(f"The run had {old_steps} steps, and now has {steps}.")
+    if step < steps and not np.array_equal(old(taken), new(taken)):
+        logger.warning(
+            f"The learning rate depends on the run's length. It was {float(old(step - 1)):.3g} at step {step}, and now "
+            f"follows the schedule of {steps} steps: {float(new(step)):.3g} at step {step + 1}, and "
+            f"{float(new(steps - 1)):.3g} at the last. So the result is not that of a run that was as long from the "
+            "start."
+        )
+    elif step < steps and config.optimizer.schedule != "constant":
+        logger.info(f"The steps so far had the rates of that length. The rate ends at {float(new(steps - 1)):.3g}.")
+
+
+def _refuse(folder: RunFolder, changes: list[str], is_finished: bool) -> None:
+    if not changes:
+        return
+    state, verb = ("a finished run", "make it longer") if is_finished else ("an unfinished run", "resume it")
+    raise UserError(
+        "\n".join(
+            [
+                f"{folder.path} holds {state} with other settings:",
+                *(f"  {change}" for change in changes),
+                f"To {verb}, undo these changes. Otherwise choose another output_dir; there, "
+                f"train.resume_from_checkpoint={folder.path} goes on from this run with the new settings.",
+            ]
+        )
+    )
 
 
 def _compare(old: Manifest, new: Manifest, has_as_many_records: bool) -> _Changes:
-    # Not from config.yaml, which the user may have edited and passed back to us.
-    before, after = resume_settings(load_config(old["config"])), resume_settings(load_config(new["config"]))
-    keys = [key for key in before | after if before.get(key) != after.get(key)]
-    refused = [f"{key} was {before.get(key)}, and is now {after.get(key)}" for key in keys]
-    differing = {key for key, digest in old["digests"].items() if digest != new["digests"][key]}
+    refused, differing = list(changed_settings(old, new).values()), changed_digests(old, new)
     # The same tokens are the same run, also from a file that was saved again in another format.
     if "data" not in differing:
-        differing &= {"model"}
+        differing &= {"model", "reference"}
     refused += [change for key, change in _REFUSED.items() if key in differing]
 
     allowed = []
@@ -130,11 +178,4 @@ def _compare(old: Manifest, new: Manifest, has_as_many_records: bool) -> _Change
     elif "data" in differing:
         refused.append(_OTHER_TOKENS)
     # Not refused, since a reward that has failed must be mended.
-    for key, was in old.get("objective", {}).items():
-        if (now := new["objective"].get(key, was)) != was:
-            allowed.append(f"The {key.replace('_', ' ')} were {was}, and are now {now}.")
-    return _Changes(refused, allowed)
-
-
-def _hashed(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    return _Changes(refused, allowed + [f"{fact[0].upper()}{fact[1:]}." for fact in changed_facts(old, new)])

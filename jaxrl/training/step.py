@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxrl.devices import stopping
-from jaxrl.devices.placement import on_devices, replicated, row_sharding, shardings_of
+from jaxrl.devices.placement import abstract_like, on_devices, replicated, row_sharding, shardings_of
 from jaxrl.devices.platform import platform_of
 from jaxrl.models.base import Params, merge
 from jaxrl.objectives.base import AnyObjective
@@ -125,6 +125,18 @@ class Programs:
             parts.append(losses)
         return accumulator, parts
 
+    def abstract_microbatch(self, rows: object, shared: Mapping[str, Any]) -> Microbatch[object]:
+        """The shapes of all hosts' microbatch as a step gets it, with the scores of the models that are not held."""
+        unscored = Microbatch(abstract_like(rows, self.by_rows), abstract_like(shared, self.everywhere))
+        scores = {
+            name: program.eval_shape(self.abstract_scorer(name), unscored) for name, program in self.precompute.items()
+        }
+        return unscored._replace(shared=abstract_like({**shared, **scores}, self.everywhere))
+
+    def abstract_scorer(self, name: str) -> Params:
+        """The shapes of all the weights of that auxiliary model."""
+        return self.whole_auxiliary(name, self.abstract_auxiliary(name), self.abstract_frozen.policy)
+
     def place(self, microbatch: Microbatch[object]) -> Microbatch[object]:
         """Puts this host's part of a microbatch on its devices."""
         return Microbatch(on_devices(microbatch.rows, self.by_rows), on_devices(microbatch.shared, self.everywhere))
@@ -172,7 +184,10 @@ class Programs:
         self, frozen: FrozenParams, microbatch: Microbatch[object], context: Context
     ) -> Callable[[Params], Losses]:
         """The objective's loss as a function of the trained weights alone."""
-        microbatch = microbatch._replace(rows=self.objective.setup.model.precompute(frozen.policy, microbatch.rows))
+        # A model with frozen weights of its own cannot use what the policy's have computed.
+        if all(map(self._shares_frozen_weights, frozen.auxiliary)):
+            rows = self.objective.setup.model.precompute(frozen.policy, microbatch.rows)
+            microbatch = microbatch._replace(rows=rows)
         auxiliary = {name: self.whole_auxiliary(name, own, frozen.policy) for name, own in frozen.auxiliary.items()}
         context = context._replace(auxiliary=auxiliary)
         return lambda params: self.objective.loss(merge(params, frozen.policy), microbatch, context)

@@ -8,24 +8,27 @@ from datetime import datetime
 
 import jax
 
-from jaxrl.data.store.reading import Records
+from jaxrl.data.store.reading import EvalRecords, Records
 from jaxrl.devices.hosts import from_leader, leader_logger, run_on_all_hosts
 from jaxrl.devices.runtime import start_runtime
 from jaxrl.devices.stopping import Stop
 from jaxrl.errors import RunError, UserError
-from jaxrl.hub.folder import is_whole
-from jaxrl.runs.checkpoints import saved_steps
-from jaxrl.runs.export import restore_weights
 from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.history import Metrics
 from jaxrl.runs.log import last_line
 from jaxrl.settings import listed
 from jaxrl.storage import reading
 from jaxrl.training.callbacks.loading import CallbackLike, load_callbacks
+from jaxrl.training.config import Config
 from jaxrl.training.config_file import ConfigLike, load_config
+from jaxrl.training.course import plan_course
+from jaxrl.training.forking import find_source, origin_of, with_the_reference_of
 from jaxrl.training.job import Job, RewardFunctions
-from jaxrl.training.loop import Loop, write_results
-from jaxrl.training.resuming import begin
+from jaxrl.training.loggers import check_loggers
+from jaxrl.training.loop import Loop
+from jaxrl.training.manifest import manifest_to_resume
+from jaxrl.training.results import restore_exports
+from jaxrl.training.resuming import begin, last_step
 
 logger = leader_logger(__name__)
 
@@ -46,18 +49,18 @@ def train(
     config: ConfigLike,
     *,
     train_data: Records | None = None,
-    eval_data: Records | None = None,
+    eval_data: EvalRecords | None = None,
     reward_funcs: RewardFunctions | None = None,
     callbacks: Sequence[CallbackLike] | None = None,
 ) -> TrainResult:
-    """Trains a model, or resumes the run in `output_dir`. A run that has finished is left as it is.
+    """Trains a model, or resumes the run in `output_dir`. A finished run goes on only if it is made longer.
 
     However the run ends, its last finished step is saved first.
 
     Args:
         config: A YAML file's path, a dict or a `Config`.
         train_data: A sequence of dicts, such as a `datasets.Dataset`, in place of `data.train`.
-        eval_data: The same in place of `data.eval`.
+        eval_data: The same in place of `data.eval`, or a dict of such sets by their names.
         reward_funcs: A function with TRL's signature, or a list of them, in place of `objective.rewards`.
         callbacks: Instances or subclasses of `Callback`. They are called after those of `train.callbacks`.
 
@@ -70,29 +73,18 @@ def train(
         SystemExit: After a signal. Ctrl-C raises `KeyboardInterrupt`.
     """
 
-    def prepare() -> Loop:
-        folder = run_on_all_hosts(lambda: RunFolder(settings.output_dir or f"runs/{settings.objective.name}"))
-        user_callbacks = run_on_all_hosts(lambda: load_callbacks(settings.train, listed(callbacks) or ()))
-        # A chat template may write the date, which must not change when the run resumes.
-        started = datetime.fromisoformat(from_leader(folder.start_time))
-        job = run_on_all_hosts(lambda: Job(settings, jax.devices(), reward_funcs, started))
-        datasets = job.read("train", "eval", train_data=train_data, eval_data=eval_data)
-        if "train" not in datasets:
-            raise UserError("data.train is required. Set it to a data file.")
-        return Loop(job, folder, datasets, user_callbacks)
-
     settings = load_config(config)
     with Stop() as stop, ExitStack() as stack, _explained_if_out_of_memory():
         stop.anywhere(lambda: start_runtime(settings.distributed, settings.train.cache_dir))
         stop.anywhere(stop.include_other_hosts)
-        loop = stop.anywhere(prepare)
-        folder = loop.folder
+        loop = stop.anywhere(lambda: _prepare(settings, train_data, eval_data, reward_funcs, listed(callbacks) or ()))
+        folder, job, best = loop.folder, loop.job, loop.best
         stop.anywhere(lambda: stack.enter_context(folder.held()))
-        manifest = stop.anywhere(lambda: from_leader(lambda: begin(folder, loop.job, loop.datasets)))
-        if manifest.get("stopped_at") is not None:
-            loop.last_step = manifest["stopped_at"]
+        manifest = stop.anywhere(lambda: from_leader(lambda: begin(folder, job, loop.datasets, loop.course, best)))
+        loop.last_step = last_step(manifest)
         if manifest["finished"]:
-            stop.anywhere(lambda: _restore_results(loop))
+            best = best and best.resumed(manifest.get("best"), loop.last_step)
+            stop.anywhere(lambda: restore_exports(job, folder, loop.last_step, best))
             logger.info(f"This run has already finished, and its model is in {folder.model}.")
         else:
             loop.complete()
@@ -101,19 +93,30 @@ def train(
     return TrainResult(os.fspath(folder.path), os.fspath(folder.model), metrics)
 
 
-def _restore_results(loop: Loop) -> None:
-    """Writes a finished run's exports again from its last checkpoint, if any part of them is gone."""
-    job, folder = loop.job, loop.folder
-    exports = [folder.model, folder.adapter] if job.model.lora else [folder.model]
-    if from_leader(lambda: all(map(is_whole, exports))):
-        return
-    if (step := from_leader(lambda: max(saved_steps(folder.checkpoints), default=0))) < loop.last_step:
-        raise UserError(
-            f"{folder.path} holds a finished run, but its model and its last checkpoint are gone. "
-            "Restore either from a copy, or choose another output_dir to train again."
-        )
-    logger.warning(f"The exported model is missing or not whole. Writing it again from step {step}.")
-    write_results(job, folder, restore_weights(folder, job.model, job.mesh, step).trees["params"])
+def _prepare(
+    config: Config,
+    train_data: Records | None,
+    eval_data: EvalRecords | None,
+    reward_funcs: RewardFunctions | None,
+    callbacks: Sequence[CallbackLike],
+) -> Loop:
+    """Reads and checks all but the weights, and writes nothing in the run folder."""
+    folder = run_on_all_hosts(lambda: RunFolder(config.output_dir or f"runs/{config.objective.name}"))
+    from_leader(lambda: check_loggers(config))
+    user_callbacks = run_on_all_hosts(lambda: load_callbacks(config.train, callbacks))
+    resumed = from_leader(lambda: manifest_to_resume(folder))
+    source = find_source(config.train.resume_from_checkpoint, folder, resumed)
+    if source or origin_of(resumed):
+        config = with_the_reference_of(source.manifest if source else resumed, config)
+    # A chat template may write the date, which must not change when the run resumes or is forked.
+    started = datetime.fromisoformat(source.manifest["started"] if source else from_leader(folder.start_time))
+    job = run_on_all_hosts(lambda: Job(config, jax.devices(), reward_funcs, started))
+    datasets = job.read("train", "eval", train_data=train_data, eval_data=eval_data)
+    if "train" not in datasets:
+        raise UserError("data.train is required. Set it to a data file.")
+    cache = folder.shared_cache(config.train.cache_dir)
+    job.identify_weights(os.fspath(cache) if cache else config.train.cache_dir)
+    return Loop(job, folder, datasets, plan_course(job, datasets["train"], source, resumed), user_callbacks)
 
 
 @contextmanager

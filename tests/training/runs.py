@@ -27,12 +27,13 @@ def interrupted(config, after, by=signal.SIGTERM, **arguments):
             jaxrl.train(config, **arguments)
 
 
-def assert_same_run(run, expected, tolerance=0.0):
-    """The same weights and the same log, with each step once. With no tolerance, bit for bit."""
+def assert_same_run(run, expected, tolerance=0.0, after=0):
+    """The same weights and the same log `after` that step, with each step once. With no tolerance, bit for bit."""
 
     def contents(folder):
-        varying = ("step_time", "tokens_per_second", "model_flops_per_second", "padding_fraction")
-        log = [{key: value for key, value in line.items() if key not in varying} for line in tiny.read_metrics(folder)]
+        varying = ("_time", "_per_second", "padding_fraction")
+        lines = [line for line in tiny.read_metrics(folder) if line["step"] > after]
+        log = [{key: value for key, value in line.items() if not key.endswith(varying)} for line in lines]
         return tiny.read_weights(folder / "model"), log
 
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, tolerance, tolerance), contents(run), contents(expected))

@@ -52,7 +52,7 @@ def test_dpo_learns_the_preference_and_fills_the_run_folder(configure, with_eval
     assert result.metrics["num_tokens"] == 4 * per_epoch
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["12", "9"]
     assert json.loads((run / "data_report.json").read_text())["eval"]["kept"] == 6
-    assert evaluate(config, run)["loss"] == pytest.approx(result.metrics["eval/loss"], rel=1e-5)
+    assert evaluate(config, run=run)["loss"] == pytest.approx(result.metrics["eval/loss"], rel=1e-5)
 
     # A TensorBoard record is a length, a checksum, an event and another checksum.
     (events,) = (run / "tensorboard").iterdir()

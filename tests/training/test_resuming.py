@@ -86,7 +86,7 @@ def test_a_finished_run_writes_a_deleted_model_again(configure, tmp_path, lora):
 def test_eval_of_a_run_scores_the_rows_that_the_run_held_out(configure, tmp_path):
     expected = jaxrl.train(configure("data.eval_fraction=0.3")).metrics["eval/loss"]
     other_split = configure("data.eval_fraction=0.5", "train.seed=7")
-    assert evaluate(other_split, tmp_path / "run")["loss"] == pytest.approx(expected, rel=1e-5)
+    assert evaluate(other_split, run=tmp_path / "run")["loss"] == pytest.approx(expected, rel=1e-5)
     jaxrl.train(configure(f"output_dir={tmp_path / 'whole'}"))
     with pytest.raises(UserError, match="held no rows out"):
-        evaluate(other_split, tmp_path / "whole")
+        evaluate(other_split, run=tmp_path / "whole")

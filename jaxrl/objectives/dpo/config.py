@@ -8,6 +8,7 @@ from jaxrl.data.config import DataConfig
 from jaxrl.errors import suggest
 from jaxrl.losses.dpo import VARIANTS, check_dpo_options
 from jaxrl.objectives.config import ObjectiveConfig
+from jaxrl.objectives.reference import ReferenceKeys
 from jaxrl.settings import listed
 from jaxrl.user_code import UserCode, names_user_code
 
@@ -15,7 +16,7 @@ SFT_TERM = "sft"
 REFERENCE_FREE = ("simpo", "orpo", "cpo")
 
 
-class DPOConfig(ObjectiveConfig):
+class DPOConfig(ReferenceKeys, ObjectiveConfig):
     name: Literal["dpo"]
     beta: float = Field(0.1, gt=0)
     """How tightly the policy is held to the reference; the rewards' scale in `simpo` and `cpo`; lambda in `orpo`."""
@@ -44,7 +45,7 @@ class DPOConfig(ObjectiveConfig):
     """Scores the data with the reference once, and caches that, so that no second model is held."""
 
     default_learning_rate = 1e-6
-    free_on_resume = ("layout", "precompute_ref_log_probs")
+    free_on_resume = ("layout", "precompute_ref_log_probs", "ref_model")
 
     @property
     def needs_whole_batch(self) -> bool:
@@ -112,6 +113,7 @@ class DPOConfig(ObjectiveConfig):
             "cpo_alpha": "cpo" in self.loss_type,
             "orpo_completion_only": "orpo" in self.loss_type,
             "precompute_ref_log_probs": not self.is_reference_free,
+            "ref_model": not self.is_reference_free,
         }
         own = "a loss of your own, which gets no option but beta"
         self.refuse_unread(is_read, own if self.custom_losses else "this loss_type and f_divergence_type")

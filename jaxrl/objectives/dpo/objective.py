@@ -28,6 +28,7 @@ from jaxrl.objectives.dpo.terms import load_custom_losses, preference_losses
 from jaxrl.objectives.formats.decoder import DecoderFormat
 from jaxrl.objectives.formats.encoder_decoder import EncoderDecoderFormat
 from jaxrl.objectives.formats.pairs import PAIR, ConcatenatedFormat, SharedPromptFormat
+from jaxrl.objectives.reference import open_reference
 from jaxrl.objectives.setup import Setup
 from jaxrl.ops.masking import IGNORE
 from jaxrl.ops.output_head import TokenScores
@@ -43,16 +44,17 @@ class DPO(Objective[DPOConfig, F]):
     def __init__(self, config: DPOConfig, setup: Setup[Any]) -> None:
         super().__init__(config, setup)
         self._custom_losses = load_custom_losses(config)
+        self._reference_files, self._reference = open_reference(config.ref_model, setup)
 
     @abstractmethod
-    def score(self, params: Params, rows: Any) -> tuple[TokenScores, Float[Array, "pairs parts"]]:
+    def score(self, model: Any, params: Params, rows: Any) -> tuple[TokenScores, Float[Array, "pairs parts"]]:
         """Each score summed over an answer, and the answers' lengths. All are 0 for pairs that `rows` lack.
 
         Where the prompt is scored too, it follows the two answers.
         """
 
-    def answer_logps(self, params: Params, microbatch: Microbatch[Any]) -> Float[Array, "pairs 2"]:
-        return self.score(params, microbatch.rows)[0].logps[:, :2]
+    def reference_logps(self, params: Params, microbatch: Microbatch[Any]) -> Float[Array, "pairs 2"]:
+        return self.score(self._reference, params, microbatch.rows)[0].logps[:, :2]
 
     def term_weights(self, examples: Sequence[Example]) -> dict[str, float]:
         chosen_tokens = sum(int(example.trained[: len(example.answers[0])].sum()) for example in examples)
@@ -64,8 +66,8 @@ class DPO(Objective[DPOConfig, F]):
         elif self.config.precompute_ref_log_probs:
             ref_logps = jnp.asarray(microbatch.shared[REFERENCE])
         else:
-            ref_logps = self.answer_logps(context.auxiliary[REFERENCE], microbatch)
-        scores, lengths = self.score(params, microbatch.rows)
+            ref_logps = self.reference_logps(context.auxiliary[REFERENCE], microbatch)
+        scores, lengths = self.score(self.setup.model, params, microbatch.rows)
         prompt_nll = None
         if lengths.shape[1] > _PROMPT_PART:
             prompt_nll = WeightedSum(-scores.logps[:, _PROMPT_PART].sum(), lengths[:, _PROMPT_PART].sum())
@@ -75,9 +77,9 @@ class DPO(Objective[DPOConfig, F]):
     def auxiliary_models(self) -> dict[str, AuxiliaryModel]:
         if self.config.is_reference_free:
             return {}
-        precompute = self.answer_logps if self.config.precompute_ref_log_probs else None
+        precompute = self.reference_logps if self.config.precompute_ref_log_probs else None
         freed_by = "objective.precompute_ref_log_probs=true"
-        return {REFERENCE: AuxiliaryModel(self.setup.pretrained, self.setup.model, precompute, freed_by)}
+        return {REFERENCE: AuxiliaryModel(self._reference_files, self._reference, precompute, freed_by)}
 
     def resume_facts(self) -> dict[str, list[str] | list[int]]:
         return {"losses": [loss.version for loss in self._custom_losses.values()]} if self._custom_losses else {}
@@ -102,14 +104,14 @@ class DecoderDPO(DPO[DecoderFormat[Any]]):
             weights["prompt_and_chosen_tokens"] = prompts + weights["chosen_tokens"]
         return weights
 
-    def score(self, params: Params, rows: Any) -> tuple[TokenScores, Float[Array, "pairs parts"]]:
+    def score(self, model: LanguageModel, params: Params, rows: Any) -> tuple[TokenScores, Float[Array, "pairs parts"]]:
         packed = self.format.packed(rows)
         inputs = decoder_rows(packed)
         part = jnp.where(packed.answer == PROMPT, _PROMPT_PART, packed.answer)
         parts = packed._replace(answer=part, trained=inputs.targets != IGNORE)
         *sums, lengths = (
             sum_by_answer(values, parts, self.setup.batch_size, 3 if self._scores_prompt else 2)
-            for values in (*self.format.model.score(params, inputs), jnp.ones(packed.tokens.shape))
+            for values in (*model.score(params, inputs), jnp.ones(packed.tokens.shape))
         )
         return TokenScores(*sums), lengths
 
@@ -143,10 +145,12 @@ class EncoderDecoderDPO(DPO[EncoderDecoderFormat]):
 
         return encoder.texts(record, *(plain_text(parts, name) for name in parts.fields)).then(note_equal_answers)
 
-    def score(self, params: Params, rows: Seq2SeqRows) -> tuple[TokenScores, Float[Array, "pairs 2"]]:
+    def score(
+        self, model: EncoderDecoder, params: Params, rows: Seq2SeqRows
+    ) -> tuple[TokenScores, Float[Array, "pairs 2"]]:
         assert rows.targets is not None
         batch_size = self.setup.batch_size
-        scores = self.format.model.score(params, *self.format.forward(params, rows))
+        scores = model.score(params, *self.format.forward(params, rows, model=model))
         pairs = jnp.where(rows.ids == PADDING, batch_size, rows.ids)
         *sums, lengths = (
             jnp.zeros((batch_size, 2)).at[pairs].add(values.sum(-1, dtype=jnp.float32), mode="drop")

@@ -87,11 +87,16 @@ class EncoderDecoderFormat(RowFormat[EncoderDecoder, Seq2SeqRows]):
         return microbatches, BatchStats(tokens, sum(map(len, examples)), slots, flops)
 
     def forward(
-        self, params: Params, rows: Seq2SeqRows, dropout_key: Key[Array, ""] | None = None
+        self,
+        params: Params,
+        rows: Seq2SeqRows,
+        dropout_key: Key[Array, ""] | None = None,
+        model: EncoderDecoder | None = None,
     ) -> tuple[Hidden, Int[Array, "rows answers length"]]:
-        """The decoder's final hidden states, and the labels that they are to predict."""
-        batch = seq2seq_inputs(rows, self.model.spec.pad_id, self.model.spec.start_id)
-        return self.model.forward(params, batch, dropout_key), batch["labels"]
+        """The decoder's final hidden states, and the labels that they are to predict. By default, the policy's."""
+        model = model or self.model
+        batch = seq2seq_inputs(rows, model.spec.pad_id, model.spec.start_id)
+        return model.forward(params, batch, dropout_key), batch["labels"]
 
     def histograms(self, lengths: Lengths) -> list[Histogram]:
         positions, name = self.model.spec.max_positions, "longer answer" if len(self.answer_names) > 1 else "target"

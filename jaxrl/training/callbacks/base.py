@@ -70,6 +70,9 @@ class BuiltIn(Callback):
     def before_step(self, run: Run) -> None:
         """Called before each step is queued."""
 
+    def with_completions(self, run: Run, split: str, completions: Sequence[dict[str, Any]]) -> None:
+        """Called before `on_log` or `on_evaluate`, with what was sampled for `train`, `eval` or `eval/NAME`."""
+
     def after_steps(self, run: Run) -> None:
         """Called however the steps end, once the last is saved and while the log is still open."""
 

@@ -17,5 +17,8 @@ class Progress(BuiltIn):
     def on_log(self, run: Run, metrics: Metrics) -> None:
         self._show(run.step, " ".join(f"{name} {metrics[name]:.4f}" for name in ("loss", "reward") if name in metrics))
 
+    def after_steps(self, run: Run) -> None:
+        self.close()
+
     def close(self) -> None:
         self._stack.close()

@@ -91,9 +91,9 @@ class Callbacks:
             share_failure(error)
             raise
 
-    def call_built_in(self, hook: str, *metrics: Metrics) -> None:
+    def call_built_in(self, hook: str, *arguments: object) -> None:
         for callback in self._built_in:
-            getattr(callback, hook)(self, *metrics)
+            getattr(callback, hook)(self, *arguments)
 
     def close(self) -> None:
         for callback in self._built_in:

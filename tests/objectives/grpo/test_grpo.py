@@ -194,7 +194,7 @@ def test_resume_is_bit_identical_and_each_program_compiles_once(configure, grpo,
     assert {"step", "source", "prompt", "completion", "reward", "rewards/uneven"} < set(
         json.loads(samples.split("\n")[0])
     )
-    assert evaluate(configure(*settings), tmp_path / "run")["reward"] == final["eval/reward"]
+    assert evaluate(configure(*settings), run=tmp_path / "run")["reward"] == final["eval/reward"]
 
 
 @pytest.mark.slow

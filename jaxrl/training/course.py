@@ -1,0 +1,41 @@
+"""Which steps a run takes, and on which examples."""
+
+from dataclasses import dataclass
+
+from jaxrl.data.batching.order import Order
+from jaxrl.data.store.dataset import Dataset
+from jaxrl.objectives.feed import TrainerState
+from jaxrl.training.forking import Fork, Source, origin_of, plan_fork
+from jaxrl.training.job import Job
+from jaxrl.training.manifest import Manifest, manifest_of
+
+
+@dataclass(frozen=True)
+class Course:
+    order: Order
+    updates_per_batch: int
+    first_step: int
+    """0, or the step from which the run was forked."""
+    batch_offset: int
+    steps: int
+    fork: Fork | None
+    manifest: Manifest
+    """What the run records when it starts."""
+
+    def examples_of(self, batch: int) -> list[int]:
+        return self.order[batch + self.batch_offset]
+
+    def progress(self, step: int) -> TrainerState:
+        batches = step / self.updates_per_batch + self.batch_offset
+        return TrainerState(step, self.steps, batches / self.order.steps_per_epoch)
+
+
+def plan_course(job: Job, train: Dataset, source: Source | None, resumed: Manifest | None) -> Course:
+    """The course of a run that starts from nothing, starts from `source`, or is `resumed`. Every host calls this."""
+    order, manifest = job.order(train), manifest_of(job, train)
+    fork = plan_fork(source, job, train, manifest) if source else None
+    origin = fork.origin if fork else origin_of(resumed)
+    first_step, offset = (origin.step, origin.batch_offset) if origin else (0, 0)
+    steps = job.config.steps(order.steps_per_epoch, offset)
+    manifest |= {"steps": steps, "forked_from": origin and origin._asdict()}
+    return Course(order, job.config.objective.updates_per_batch, first_step, offset, steps, fork, manifest)
