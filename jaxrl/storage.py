@@ -180,6 +180,17 @@ def move_folder(source: epath.Path, target: epath.Path) -> None:
             _cloud().mv(os.fspath(source), os.fspath(target), recursive=True)
 
 
+def move_file(source: epath.Path, target: epath.Path) -> None:
+    """Moves a file within one disk or bucket, in place of any that is there. An object keeps its metadata."""
+    with writing(target):
+        if is_remote(source):
+            with _as_os_errors():
+                _cloud().mv_file(os.fspath(source), os.fspath(target))
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(source, target)
+
+
 @contextmanager
 def writing(path: os.PathLike[str]) -> Iterator[None]:
     """Turns a failure to write under `path` into a message."""

@@ -112,7 +112,9 @@ def _target_modules(naming: Naming, names: Collection[str]) -> list[str]:
     return sorted(ends if is_exact else adapted)
 
 
-def adapter_settings(model: Model[Spec], names: Collection[str], base: str, revision: str | None) -> dict[str, Any]:
+def adapter_settings(
+    model: Model[Spec], names: Collection[str], base: str | None, revision: str | None
+) -> dict[str, Any]:
     """The contents of `adapter_config.json`. `names` are those of all the model's tensors, with LoRA's."""
     lora = model.lora
     assert lora

@@ -12,7 +12,10 @@ from jaxrl.storage import PARTIAL, list_folder, publish_bytes, reading, remove_f
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-TEMPLATES = "additional_chat_templates"
+CONFIGS = CONFIG, ADAPTER_CONFIG
+TEMPLATES, CARD = "additional_chat_templates", "README.md"
+STAGING = ".next-export"
+"""The folder inside an export in which its replacement is written."""
 
 _UNFINISHED = ".unfinished-export"
 
@@ -41,6 +44,15 @@ def is_description(name: str) -> bool:
     return is_tokenizer_file(name) or any(re.fullmatch(pattern, name) for pattern in _SETTINGS)
 
 
+def is_weights(name: str) -> bool:
+    return re.fullmatch(_WEIGHTS, name) is not None
+
+
+def is_exported(name: str) -> bool:
+    """Whether an export writes files of this name, and so replaces them. The card is apart: it may be a person's."""
+    return is_description(name) or is_weights(name) or re.fullmatch(f"({TEMPLATES}/)?{PARTIAL}", name) is not None
+
+
 def as_json(settings: Mapping[str, Any]) -> bytes:
     """The bytes of a JSON file that holds `settings`."""
     return (json.dumps(settings, indent=2) + "\n").encode()
@@ -56,7 +68,7 @@ def names_in(folder: epath.Path) -> list[str]:
 
 def remove_files(folder: epath.Path, wanted: Callable[[str], bool]) -> None:
     """Removes the `wanted` files. The configs go first, so that what is left never loads."""
-    for name in sorted(filter(wanted, names_in(folder)), key=lambda name: name not in (CONFIG, ADAPTER_CONFIG)):
+    for name in sorted(filter(wanted, names_in(folder)), key=lambda name: name not in CONFIGS):
         remove_file(folder / name)
 
 
@@ -78,7 +90,7 @@ def is_free(folder: epath.Path) -> bool:
 def begin_export(folder: epath.Path) -> None:
     """Marks the folder as unfinished, and removes what an earlier export left. Any other file stays."""
     publish_bytes(folder / _UNFINISHED, b"jaxrl has not finished this export. Run the same command again.\n")
-    remove_files(folder, lambda name: is_description(name) or bool(re.fullmatch(f"{_WEIGHTS}|{PARTIAL}", name)))
+    remove_files(folder, is_exported)
 
 
 def finish_export(folder: epath.Path) -> None:
@@ -86,7 +98,18 @@ def finish_export(folder: epath.Path) -> None:
     remove_file(folder / _UNFINISHED)
 
 
+def is_finished(folder: epath.Path) -> bool:
+    """Whether an export was written to its end, whatever has become of its weights since."""
+    names = list_folder(folder)
+    return _UNFINISHED not in names and any(name in names for name in CONFIGS)
+
+
 def is_whole(folder: epath.Path) -> bool:
+    """Whether an export needs no writing: it has all of its files, and no replacement of it was cut short."""
+    return STAGING not in list_folder(folder) and has_config_and_weights(folder)
+
+
+def has_config_and_weights(folder: epath.Path) -> bool:
     """Whether an exported model or adapter was finished, and still has its config and every weight file."""
     names = set(list_folder(folder))
     if _UNFINISHED in names:

@@ -233,7 +233,7 @@ def load_for_answers(name: str, adapter: str | None = None) -> LoadedModel:
 def save_model(
     model: LoadedModel, folder: str | os.PathLike[str], *, params: Params | None = None, dtype: str = "float32"
 ) -> None:
-    """Writes a folder that transformers loads, with any adapter merged in. Every host calls it.
+    """Writes a folder that transformers loads, with a model card and with any adapter merged in. Every host calls it.
 
     Args:
         model: What `load_model` returned.

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -10,20 +11,27 @@ import jax
 from etils import epath
 from jax.sharding import Mesh
 
+from jaxrl.devices.hosts import from_leader, leader_logger
 from jaxrl.devices.mesh import MeshConfig, make_mesh
 from jaxrl.devices.runtime import start_runtime
 from jaxrl.errors import UserError
 from jaxrl.hub.config import ModelConfig
-from jaxrl.hub.export import require_empty, write_adapter, write_model
+from jaxrl.hub.export import Target, require_empty, write_adapter, write_model
 from jaxrl.hub.folder import CONFIG
+from jaxrl.hub.names import may_be_hub_id
 from jaxrl.hub.pretrained import Pretrained
+from jaxrl.hub.upload import Upload, check_destination, require_model
 from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.hub.weights.saving import needs_starting_weights
 from jaxrl.models.base import Model, Params, Spec
 from jaxrl.models.lora import Lora
-from jaxrl.runs.checkpoints import Restored, restore, restore_newest
+from jaxrl.runs.card import base_on_the_hub, card_of
+from jaxrl.runs.checkpoints import Restored, restore, restore_newest, saved_steps
 from jaxrl.runs.folder import RunFolder
+from jaxrl.runs.log import METRICS, read_lines
 from jaxrl.storage import copy_files, list_folder, locate
+
+logger = leader_logger(__name__)
 
 
 @contextmanager
@@ -51,7 +59,7 @@ def restore_weights(run: RunFolder, model: Model[Spec], mesh: Mesh, step: int | 
     abstract = {"params": model.split(model.abstract_params(mesh))[0]}
     restored = restore_newest(run.checkpoints, abstract) if step is None else restore(run.checkpoints, step, abstract)
     if restored is None:
-        raise UserError(f"{run.path} has no checkpoint yet. Let the run reach train.save_every steps.")
+        raise _no_checkpoint(run)
     return restored
 
 
@@ -59,16 +67,19 @@ def write_results(
     folder: RunFolder, pretrained: Pretrained, model: Model[Spec], params: Params, metrics: Mapping[str, Any]
 ) -> None:
     """Exports the trained weights to the run's `model/`, and under LoRA to its `adapter/`."""
+    card = card_of(from_leader(folder.manifest), metrics)
     if model.lora:
-        write_adapter(folder.adapter, pretrained, model, params, pretrained.address, pretrained.files.revision)
-    write_model(folder.model, pretrained, model, params, start=pretrained)
+        base = pretrained.address, pretrained.files.revision
+        write_adapter(folder.adapter, pretrained, model, params, *base, card=card)
+    write_model(folder.model, pretrained, model, params, start=pretrained, card=card)
 
 
 def write_best(
     folder: RunFolder, pretrained: Pretrained, model: Model[Spec], params: Params, metrics: Mapping[str, Any]
 ) -> None:
     """Exports the best checkpoint's weights to the run's `best/`, with any adapter merged in."""
-    write_model(folder.best, pretrained, model, params, start=pretrained)
+    card = card_of(from_leader(folder.manifest), metrics)
+    write_model(folder.best, pretrained, model, params, start=pretrained, card=card)
 
 
 def export(
@@ -84,8 +95,13 @@ def export(
 ) -> str:
     """Writes a checkpoint as a Hugging Face folder, by default `model-STEP` in the run folder, and returns its path.
 
-    With `adapter`, it is a PEFT folder. `base` says where the starting model is, if it has moved.
+    With `adapter`, it is a PEFT folder. `base` says where the starting model is, if it has moved. With `push`, the
+    files go to that repository on the hub instead, which is private unless `public`, and its URL is returned.
     """
+    if public and push is None:
+        raise UserError("--public has no effect without --push. Name a repository with --push, or leave it out.")
+    if output and push is not None:
+        raise UserError("--push keeps no folder, so --output-dir has no effect. For both, export twice.")
     run = RunFolder(run_dir)
     start_runtime()
     model = model_of(run)
@@ -93,18 +109,63 @@ def export(
         raise UserError(f"{run_dir} did not use LoRA, so it has no adapter. Leave --adapter-only out.")
     if base and not needs_starting_weights(model):
         raise UserError(f"{run_dir} holds all of its weights, so --base has no effect. Leave it out.")
+    upload = None if push is None else _open_upload(run, push, public, adapter, base)
+    start = _starting_model(run, base) if needs_starting_weights(model) and not adapter else None
+    if upload:
+        _require_checkpoint(run, step)
+        from_leader(upload.create)
     restored = restore_weights(run, model, make_mesh(MeshConfig(), jax.devices()), step)
-    step, trees = restored.step, restored.trees
-    name = f"{'adapter' if adapter else 'model'}-{step}" + ("" if dtype == "float32" else f"-{dtype}")
-    folder = locate(output) if output else run.path / name
-    require_empty(folder, "another folder with --output-dir")
+    card = card_of(run.manifest(), from_leader(lambda: _metrics_at(run, restored.step)), base)
+    target: Target
+    if upload:
+        target, card, named_base = upload, replace(card, repo=upload.repo), (card.base, card.revision)
+    else:
+        name = f"{'adapter' if adapter else 'model'}-{restored.step}" + ("" if dtype == "float32" else f"-{dtype}")
+        target, named_base = locate(output) if output else run.path / name, _place_of_base(run, base)
+        require_empty(target, "another folder with --output-dir")
     with description_of(run) as description:
         if adapter:
-            write_adapter(folder, description, model, trees["params"], *_place_of_base(run, base), dtype)
+            write_adapter(target, description, model, restored.trees["params"], *named_base, dtype, card=card)
         else:
-            start = _starting_model(run, base) if needs_starting_weights(model) else None
-            write_model(folder, description, model, trees["params"], dtype, start=start)
-    return os.fspath(folder)
+            write_model(target, description, model, restored.trees["params"], dtype, start=start, card=card)
+    return target.url if isinstance(target, Upload) else os.fspath(target)
+
+
+def _open_upload(run: RunFolder, name: str, public: bool, adapter: bool, base: str | None) -> Upload:
+    """Checks a push, and what base a pushed adapter will name. Nothing on the hub changes yet."""
+    if adapter and base and not may_be_hub_id(base):
+        raise UserError(f"--base: an adapter on the hub cannot name the folder {base}. Give a hub id, or leave it out.")
+    repo = from_leader(lambda: check_destination(name, public))
+    if adapter:
+        named, _ = base_on_the_hub(run.manifest(), base)
+        if base:
+            from_leader(lambda: require_model(base, "--base"))
+        if named is None:
+            logger.warning(
+                "The base model is a folder, and its path is not uploaded: the adapter names no base, so whoever loads "
+                "it must give one. If that model is on the hub, name it with --base."
+            )
+        elif named.lower() == repo.lower():
+            raise UserError(f"--push: {repo} is the adapter's base model, which it would replace. Name another.")
+    return Upload(repo, public)
+
+
+def _require_checkpoint(run: RunFolder, step: int | None) -> None:
+    """So that a wrong step leaves no empty repository behind."""
+    steps = from_leader(lambda: saved_steps(run.checkpoints))
+    if not steps:
+        raise _no_checkpoint(run)
+    if step is not None and step not in steps:
+        raise UserError(f"{run.checkpoints} has no checkpoint of step {step}. Choose from {steps}.")
+
+
+def _no_checkpoint(run: RunFolder) -> UserError:
+    return UserError(f"{run.path} has no checkpoint yet. Let the run reach train.save_every steps.")
+
+
+def _metrics_at(run: RunFolder, step: int) -> dict[str, Any]:
+    """That step's line of `metrics.jsonl`, or just the step if the log lacks it."""
+    return next((line for line in read_lines(run.path / METRICS) if line.get("step") == step), {"step": step})
 
 
 def _place_of_base(run: RunFolder, base: str | None) -> tuple[str, str | None]:

@@ -108,7 +108,7 @@ class CloudStorage(ThreadingHTTPServer):
             case "DELETE", ["b", _, "o", name]:
                 return self._refusal("delete", name, query) or self.remove(name) or Reply(204)
             case "POST", ["b", _, "o", name, "moveTo", "o", target]:
-                return self._refusal("delete", name, query) or self._write(target, self._objects.pop(name).data, {})
+                return self._refusal("delete", name, query) or self._move(name, target)
             case "POST", ["b", _, "o"]:
                 return self._start_upload(query, headers, body)
             case "POST", ["uploads", number]:
@@ -163,6 +163,13 @@ class CloudStorage(ThreadingHTTPServer):
             return reply
         self.put(name, data, query.get("metadata"))
         return Reply(200, self._describe(name))
+
+    def _move(self, name, target):
+        data, _, metadata = self._objects[name]
+        reply = self._write(target, data, {"metadata": metadata})
+        if reply.status == 200:
+            self.remove(name)
+        return reply
 
     def _start_upload(self, query, headers, body):
         if query["uploadType"] == "media":
