@@ -29,7 +29,7 @@ C = TypeVar("C", bound=ObjectiveConfig)
 F = TypeVar("F", bound=RowFormat[Any, Any])
 
 REFERENCE = "reference"
-"""The name of the auxiliary model that is the policy as it started."""
+"""The name of the auxiliary model that the policy is held to."""
 
 
 @dataclass(frozen=True)

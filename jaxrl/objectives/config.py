@@ -15,10 +15,17 @@ class ObjectiveConfig(Section):
     default_learning_rate: ClassVar[float]
     free_on_resume: ClassVar[tuple[str, ...]] = ()
     """Keys that change speed or memory, and never the result."""
+    evaluation_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys that only an evaluation reads."""
 
     @property
     def updates_per_batch(self) -> int:
         return 1
+
+    @property
+    def logged_completions(self) -> int:
+        """How many of an evaluation's sampled completions go to the log, for each set."""
+        return 0
 
     @property
     def needs_whole_batch(self) -> bool:

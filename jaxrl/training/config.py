@@ -116,7 +116,7 @@ class TrainConfig(Section):
         return self
 
 
-# Keys that change speed, memory, reporting or the run's length. Paths are here too: what they hold is compared by its digest.
+# Keys that change speed, memory, reporting or the run's length. Paths too: what they hold is compared by its digest.
 _FREE_ON_RESUME = (
     *("output_dir", "mesh.", "distributed.", "model.name", "model.revision", "model.chat_template_path"),
     *("model.adapter", "data.train", "data.eval", "data.columns", "data.skip_bad_rows", "data.max_image_pixels"),

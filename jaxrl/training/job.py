@@ -68,8 +68,8 @@ class Job:
         )
         self.objective = make_objective(config.objective, setup)
 
-    def programs(self, steps: int) -> Programs:
-        """The programs of a run of that many steps."""
+    def programs(self, steps: int = 1) -> Programs:
+        """The programs of a run of that many steps, which only the update reads."""
         return Programs(self.objective, make_optimizer(self.config.optimizer), self.config.schedule(steps), self.mesh)
 
     def identify_weights(self, cache_dir: str | None) -> None:

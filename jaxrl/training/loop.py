@@ -90,6 +90,7 @@ class Loop:
             with closing(self.callbacks):
                 with stopping.finishing_with(self._finish):
                     self._train()
+                self.callbacks.call_built_in("before_export")
                 stopping.anywhere(self._export)
                 self.callbacks.call("on_end")
         from_leader(lambda: self.folder.update_manifest(finished=True))

@@ -86,7 +86,7 @@ def test_each_answer_scores_as_if_it_were_alone_with_its_prompt(family, configur
     dataset, programs = job.read("train")["train"], job.programs(steps=1)
     pairs, params = list(dataset.examples[:4]), load(folder)[1]
     batch = job.objective.collate(pairs, job.microbatch_shape(dataset))
-    score = job.model.jit(job.objective.answer_logps, programs.mesh)
+    score = job.model.jit(job.objective.reference_logps, programs.mesh)
     expected = [[their_logps(theirs, [*x.prompt, *y])[-len(y) :].sum() for y in x.answers] for x in pairs]
     np.testing.assert_allclose(sum(score(params, part) for part in batch.microbatches), expected, atol=1e-4, rtol=0)
 

@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from jaxrl.runs.checkpoints import FORMAT_VERSION
 from tests import tiny
+from tests.training.runs import snapshot
 
 STORED = Path(__file__).parent
 RUNS = sorted(path.parent for path in STORED.glob("format-*/*/run.json"))
@@ -39,6 +40,18 @@ def test_a_stored_run_resumes_as_if_unbroken(run, command):
         for name in ("step", "epoch", "num_tokens", "learning_rate", "loss", "grad_norm", "logps/chosen"):
             assert line[name] == pytest.approx(expected[name], rel=1e-4), (line["step"], name)
     assert tiny.read_weights(run / "model").keys() == tiny.read_weights(Path("model")).keys()
+
+
+@pytest.mark.slow
+def test_a_stored_run_can_be_forked_and_is_left_as_it_was(run, command):
+    before, unbroken = snapshot(run), tiny.read_metrics("expected" / run)
+    command("train", run / "config.yaml", "output_dir=fork", f"train.resume_from_checkpoint={run}")
+    assert snapshot(run) == before
+    lines = tiny.read_metrics(Path("fork"))
+    assert len(tiny.read_metrics(run)) + len(lines) == len(unbroken)
+    for line, expected in zip(lines, unbroken[-len(lines) :], strict=True):
+        for name in ("step", "epoch", "num_tokens", "learning_rate", "loss", "grad_norm"):
+            assert line[name] == pytest.approx(expected[name], rel=1e-4), (line["step"], name)
 
 
 def test_a_stored_run_exports_the_weights_that_it_did(run, command):

@@ -1,7 +1,9 @@
 """Stopping runs and comparing them."""
 
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -25,6 +27,29 @@ def interrupted(config, after, by=signal.SIGTERM, **arguments):
         patch.setattr(Meter, "add", signal_during)
         with pytest.raises(KeyboardInterrupt if by == signal.SIGINT else SystemExit):
             jaxrl.train(config, **arguments)
+
+
+def killed(config, at, **arguments):
+    """Leaves the folder as `kill -9` would after that step, at which no checkpoint must be due: nothing is saved."""
+    folder = Path(config.output_dir)
+
+    class Kill(jaxrl.Callback):
+        def on_save(self, run):
+            """Makes each save whole before the next step, so that the copy is of a folder at rest."""
+
+        def on_log(self, run, metrics):
+            if run.step == at:
+                shutil.copytree(folder, folder.with_name("killed"))
+                raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        jaxrl.train(config, callbacks=[Kill], **arguments)
+    shutil.rmtree(folder)
+    folder.with_name("killed").rename(folder)
+
+
+def saved(run):
+    return sorted(int(path.name) for path in (run / "checkpoints").iterdir())
 
 
 def assert_same_run(run, expected, tolerance=0.0, after=0):

@@ -21,6 +21,21 @@ def test_schedules_on_worked_examples(name, warmup, expected):
     np.testing.assert_allclose([schedule(step) for step in range(6)], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"warmup_ratio": 0.25}, [0, 4, 8, 8, 8, 8]),
+        ({"schedule": "linear", "min_lr_ratio": 0.25}, [8, 7, 6, 5, 4, 3, 2]),
+        ({"schedule": "cosine", "warmup_ratio": 0.5, "min_lr_ratio": 0.5}, [0, 8 / 3, 16 / 3, 8, 7, 5, 4]),
+        ({"schedule": "warmup_stable_decay", "warmup_steps": 2, "decay_steps": 3}, [0, 4, 8, 8, 6, 2, 0]),
+        ({"schedule": "warmup_stable_decay", "warmup_steps": 2, "min_lr_ratio": 0.5}, [4, 6, 8, 8, 8, 8, 4]),
+    ],
+)
+def test_shares_floors_and_a_stable_stage_on_worked_examples(settings, expected):
+    schedule = make_schedule(OptimizerConfig(**settings), peak=8.0, steps=6)
+    np.testing.assert_allclose([schedule(step) for step in range(len(expected))], expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["adamw", "adafactor"])
 def test_decay_spares_norms_although_stacking_makes_them_matrices(name):
     optimizer = make_optimizer(OptimizerConfig(name=name, weight_decay=0.5))

@@ -44,8 +44,9 @@ class GroupFormat(PackedFormat):
 
     @property
     def rows_hold_pixels(self) -> bool:
-        """What a frozen tower computed for the sampler serves the update too."""
-        return not (isinstance(self.model, VisionLanguageModel) and self.model.tower_is_frozen)
+        """What a frozen tower computed for the sampler serves the update too, unless the reference has its own."""
+        is_frozen = isinstance(self.model, VisionLanguageModel) and self.model.tower_is_frozen
+        return not is_frozen or self._config.ref_model is not None
 
     @property
     def widest_row(self) -> int:

@@ -21,6 +21,7 @@ from jaxrl.objectives.grpo.feed import RolloutFeed
 from jaxrl.objectives.grpo.format import GroupFormat
 from jaxrl.objectives.grpo.rewards.scoring import Rewards
 from jaxrl.objectives.grpo.update import TERM, load_custom_loss, policy_loss
+from jaxrl.objectives.reference import open_reference
 from jaxrl.objectives.setup import Setup
 from jaxrl.user_code import with_source_hash
 
@@ -34,6 +35,7 @@ class GRPO(Objective[GRPOConfig, GroupFormat]):
     def __init__(self, config: GRPOConfig, setup: Setup[LanguageModel]) -> None:
         super().__init__(config, setup)
         self._custom_loss = load_custom_loss(config)
+        self._reference_files, self._reference = open_reference(config.ref_model, setup)
 
     @cached_property
     def rewards(self) -> Rewards:
@@ -59,12 +61,13 @@ class GRPO(Objective[GRPOConfig, GroupFormat]):
         return {TERM: float(self.config.variant.weight(completions, tokens, self.config.max_completion_length))}
 
     def loss(self, params: Params, microbatch: Microbatch[Packed], context: Context) -> Losses:
-        model, reference = self.format.model, context.auxiliary.get(REFERENCE)
+        model = self.format.model
+        reference = (self._reference, context.auxiliary[REFERENCE]) if self.config.beta else None
         completions = self.setup.batch_size * self.config.num_generations
         return policy_loss(self.config, self._custom_loss, model, params, reference, microbatch, completions)
 
     def auxiliary_models(self) -> dict[str, AuxiliaryModel]:
-        return {REFERENCE: AuxiliaryModel(self.setup.pretrained, self.setup.model)} if self.config.beta else {}
+        return {REFERENCE: AuxiliaryModel(self._reference_files, self._reference)} if self.config.beta else {}
 
     def make_feed(self, mesh: Mesh, shape: MicrobatchShape, datasets: Sequence[Dataset]) -> RolloutFeed:
         return RolloutFeed(self.config, self.format, self.rewards if datasets else None, mesh, shape, datasets)

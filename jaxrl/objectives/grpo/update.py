@@ -47,7 +47,7 @@ def policy_loss(
     custom_loss: CustomLoss | None,
     model: LanguageModel,
     params: Params,
-    reference: Params | None,
+    reference: tuple[LanguageModel, Params] | None,
     microbatch: Microbatch[Packed],
     completions: int,
 ) -> Losses:
@@ -59,7 +59,10 @@ def policy_loss(
     def by_completion(values: Shaped[Array, "rows length"]) -> Shaped[Array, "completions time"]:
         return by_answer(values, packed, min(completions, values.shape[1]), config.max_completion_length)
 
-    ref_logps = None if reference is None else by_completion(model.score(reference, rows, config.temperature).logps)
+    ref_logps = None
+    if reference:
+        ref_model, ref_params = reference
+        ref_logps = by_completion(ref_model.score(ref_params, rows, config.temperature).logps)
     scores = model.score(params, rows, config.temperature)
     logps, mask = by_completion(scores.logps), by_completion(packed.trained)
     advantages = by_completion(packed.extras[ADVANTAGES])[:, 0]

@@ -76,5 +76,8 @@ class BuiltIn(Callback):
     def after_steps(self, run: Run) -> None:
         """Called however the steps end, once the last is saved and while the log is still open."""
 
+    def before_export(self, run: Run) -> None:
+        """Called when the last step is done, before the model is written."""
+
     def close(self) -> None:
         """Releases what it holds."""

@@ -32,6 +32,9 @@ class Profiler(BuiltIn):
             with harmless("Starting the profiler"):
                 jax.profiler.start_trace(self._scratch.name)
 
+    def before_export(self, run: Run) -> None:
+        self.close()
+
     def close(self) -> None:
         if scratch := self._scratch:
             self._scratch = None

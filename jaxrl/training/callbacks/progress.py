@@ -17,7 +17,7 @@ class Progress(BuiltIn):
     def on_log(self, run: Run, metrics: Metrics) -> None:
         self._show(run.step, " ".join(f"{name} {metrics[name]:.4f}" for name in ("loss", "reward") if name in metrics))
 
-    def after_steps(self, run: Run) -> None:
+    def before_export(self, run: Run) -> None:
         self.close()
 
     def close(self) -> None:
