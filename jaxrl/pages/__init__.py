@@ -1,1 +1,1 @@
-"""The two HTML pages. Each is one file, with no script, that fetches nothing."""
+"""The HTML pages. Each is one file, with no script, that fetches nothing."""

@@ -1,38 +1,42 @@
-"""The lines of `metrics.jsonl` as charts, in coordinates from 0 to 100."""
+"""Series of values as charts, in coordinates from 0 to 100."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxrl.runs.history import History
+from jaxrl.pages.metrics import figure
+from jaxrl.runs.history import Points
 
 _MOST_POINTS = 200
 _MOST_DOTS = 40
-_FIRST = (
-    *("loss", "reward", "rewards/accuracies", "rewards/margins", "rewards/chosen", "rewards/rejected", "bleu"),
-    *("rougeL", "perplexity", "mean_token_accuracy", "completions/mean_length", "reward_std", "kl", "entropy"),
-)
-_ABOUT_THE_RUN = (
-    *("learning_rate", "grad_norm", "step_time", "tokens_per_second"),
-    *("model_flops_per_second", "mfu", "padding_fraction", "skipped_steps"),
-)
+_MOST_BANDS = 4
+_COLOURS, _DASHES = 8, 3
 
-Points = Float[np.ndarray, "points 2"]
+
+class Series(NamedTuple):
+    label: str
+    number: int
+    """Chooses the colour and the dashes, so that a split or a run looks the same in every chart."""
+    points: Points
+    summary: str
+    """What stands beside the label, such as the newest value."""
+    is_dotted: bool = False
+    """Whether each value gets a dot, as long as they are few."""
+    best_step: int | None = None
 
 
 @dataclass(frozen=True)
 class Curve:
-    split: str
-    last: str
+    series: Series
     line: str
     """The points of a polyline. Over many steps, each is the mean of its neighbours."""
     band: str
     """The points of a polygon from their least to their greatest."""
     dots: list[tuple[float, float]]
+    best: tuple[float, float] | None
 
 
 @dataclass(frozen=True)
@@ -42,57 +46,66 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
-    @property
-    def is_about_the_run(self) -> bool:
-        return self.name in _ABOUT_THE_RUN
+
+def stroke(number: int) -> str:
+    """The CSS classes of a series. More colours could not be told apart, so further series are dashed."""
+    return f"series-{number} colour-{number % _COLOURS} dashes-{number // _COLOURS % _DASHES}"
 
 
-def charts(history: History, steps: int) -> list[Chart]:
-    """One for each metric, with its evaluation beside it."""
-    names = [name for name in _FIRST if name in history.series]
-    names += [name for name in history.series if name not in _FIRST]
-    return [
-        _chart(name, {split: np.array(x).reshape(-1, 2) for split, x in history.series[name].items()}, steps)
-        for name in names
-    ]
+def chart(name: str, all_series: Sequence[Series], first_step: int, last_step: int) -> Chart:
+    """Draws the series that have points, of which there must be one, on axes that hold those steps and every point."""
+    drawn = [series for series in all_series if len(series.points)]
+    least = np.min([series.points.min(0) for series in drawn], axis=0)
+    greatest = np.max([series.points.max(0) for series in drawn], axis=0)
+    left = min(first_step, float(least[0]))
+    right = max(last_step, float(greatest[0]), left + 1)
+    y_ticks = _ticks(least[1], greatest[1])
+    bottom, top = y_ticks[0], y_ticks[-1]
 
+    def placed(points: Points) -> list[tuple[float, float]]:
+        scaled = np.round((points - [left, top]) / [right - left, bottom - top] * 100, 2) + 0.0
+        return [(x, y) for x, y in scaled.tolist()]
 
-def figure(value: float) -> str:
-    """Four digits, or all of a whole number's."""
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value + 0.0:.4g}".replace("e-0", "e-")
-
-
-def _chart(name: str, series: Mapping[str, Points], steps: int) -> Chart:
-    values = np.concatenate([points[:, 1] for points in series.values()])
-    ticks = _ticks(values.min(), values.max())
-    low, high = ticks[0], ticks[-1]
-
-    def placed(points: Any) -> Points:
-        return np.round((np.array(points) - [0, high]) / [steps, low - high] * 100, 2) + 0.0
-
-    def written(points: Any) -> str:
+    def written(points: Points) -> str:
         return " ".join(f"{x:g},{y:g}" for x, y in placed(points))
 
     curves = []
-    for split, points in series.items():
-        size = math.ceil(len(points) / _MOST_POINTS)
-        groups = np.split(points, range(size, len(points), size))
-        means = [group.mean(0) for group in groups]
-        lows, highs = ([(x[:, 0].mean(), edge(x[:, 1])) for x in groups] for edge in (np.min, np.max))
-        band = written(lows + highs[::-1]) if size > 1 else ""
-        has_dots = len(points) == 1 or (split == "eval" and len(points) <= _MOST_DOTS)
-        dots = [(x, y) for x, y in placed(points).tolist()] if has_dots else []
-        curves.append(Curve(split, figure(points[-1, 1]), written(means), band, dots))
-    x_ticks = [(round(100 * x / steps, 2), figure(x)) for x in _ticks(0, steps) if x <= steps and x.is_integer()]
-    return Chart(name, curves, x_ticks, [(round(100 * (high - y) / (high - low), 2), figure(y)) for y in ticks])
+    for series in drawn:
+        points = series.points
+        means, outline = _thinned(points)
+        band = written(outline) if len(means) < len(points) and len(drawn) <= _MOST_BANDS else ""
+        has_dots = len(points) == 1 or (series.is_dotted and len(points) <= _MOST_DOTS)
+        best = placed(points[points[:, 0] == series.best_step]) if series.best_step is not None else []
+        curves.append(Curve(series, written(means), band, placed(points) if has_dots else [], next(iter(best), None)))
+    steps = [step for step in _round_numbers(left, right) if left <= step <= right and step.is_integer()]
+    return Chart(
+        name,
+        curves,
+        [(round(100 * (step - left) / (right - left), 2), f"{step:,.0f}") for step in steps],
+        [(round(100 * (top - y) / (top - bottom), 2), figure(y)) for y in y_ticks],
+    )
+
+
+def _thinned(points: Points) -> tuple[Points, Points]:
+    """The means of groups of neighbours, and an outline that goes along their least values and back along the top."""
+    starts = np.arange(0, len(points), math.ceil(len(points) / _MOST_POINTS))
+    means = np.add.reduceat(points, starts) / np.diff(starts, append=len(points))[:, None]
+    lows = np.column_stack([means[:, 0], np.minimum.reduceat(points[:, 1], starts)])
+    highs = np.column_stack([means[:, 0], np.maximum.reduceat(points[:, 1], starts)])
+    return means, np.concatenate([lows, highs[::-1]])
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """A few round numbers, from `low` or below to `high` or above, far enough apart for `figure` to tell."""
+    """Round numbers around the values, far enough apart for `figure` to tell."""
     if low == high:
         low, high = sorted([0, 2 * low or 1])
     elif high - low < (least := max(abs(low), abs(high)) / 200):
         low, high = low - least, high + least
+    return _round_numbers(low, high)
+
+
+def _round_numbers(low: float, high: float) -> list[float]:
+    """A few, at even distances, from `low` or below to `high` or above."""
     power = 10.0 ** math.floor(math.log10((high - low) / 4))
     stride = next(power * x for x in (1, 2, 5, 10) if 4 * power * x >= high - low)
     return [n * stride for n in range(math.floor(low / stride + 1e-9), math.ceil(high / stride - 1e-9) + 1)]

@@ -1,30 +1,58 @@
-"""Filling the templates."""
+"""Filling the templates. The objectives take seconds to import, and a comparison needs none, so they come late."""
 
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
+from etils import epath
 from markupsafe import Markup
 
 from jaxrl import __version__
 from jaxrl.errors import UserError
-from jaxrl.objectives.display.shown import HIDDEN, MEANINGS, Inspection, Mask
+from jaxrl.pages.comparison import Comparison
+from jaxrl.pages.curves import Chart, stroke
+from jaxrl.pages.metrics import figure
 from jaxrl.storage import locate, publish_text
 from jaxrl.wording import as_ranges, counted, plain
+
+if TYPE_CHECKING:
+    from jaxrl.objectives.display.shown import Inspection, Kind, Mask
 
 
 def render(template: str, **values: Any) -> str:
     return _ENVIRONMENT.get_template(template).render(values)
 
 
-def write_inspection(inspection: Inspection, name: str) -> None:
+def write_inspection(inspection: "Inspection", name: str) -> None:
+    publish_text(_file_named(name, "inspect.html"), render("inspection.html", it=inspection))
+
+
+def write_comparison(comparison: Comparison, name: str) -> None:
+    path = _file_named(name, "compare.html")
+    charts: dict[str, list[Chart]] = {"held_out": [], "training": [], "about_the_run": []}
+    for metric in comparison.metrics:
+        if chart := comparison.chart(metric):
+            results = "training" if metric.split == "train" else "held_out"
+            charts["about_the_run" if metric.is_about_the_run else results].append(chart)
+    publish_text(path, render("comparison.html", it=comparison, **charts))
+
+
+def _file_named(name: str, example: str) -> epath.Path:
     if (path := locate(name)).is_dir():
-        raise UserError(f"--html: {path} is a folder. Name a file, such as inspect.html.")
-    publish_text(path, render("inspection.html", it=inspection))
+        raise UserError(f"--html: {path} is a folder. Name a file, such as {example}.")
+    return path
 
 
-def _strokes(mask: Mask) -> dict[str, str]:
+def _meaning(kind: "Kind") -> str:
+    from jaxrl.objectives.display.shown import MEANINGS
+
+    return MEANINGS[kind]
+
+
+def _strokes(mask: "Mask") -> dict[str, str]:
     """For each kind of query, an SVG path with a stroke for each run of keys that a query sees."""
+    from jaxrl.objectives.display.shown import HIDDEN, MEANINGS
+
     paths = dict.fromkeys(MEANINGS, "")
     kinds = {kind[0]: kind for kind in MEANINGS if kind != "padding"}
     for y, line in enumerate(mask.lines):
@@ -51,4 +79,5 @@ _ENVIRONMENT = jinja2.Environment(
     lstrip_blocks=True,
 )
 _ENVIRONMENT.filters |= {"ranges": as_ranges, "counted": counted, "strokes": _strokes, "commas": "{:,.0f}".format}
-_ENVIRONMENT.globals |= {"version": __version__, "meanings": MEANINGS}
+_ENVIRONMENT.filters |= {"figure": figure, "stroke": stroke, "meaning": _meaning}
+_ENVIRONMENT.globals |= {"version": __version__}

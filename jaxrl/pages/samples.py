@@ -1,51 +1,135 @@
-"""A few of the texts that a run generated. The files may be huge, so only their ends are read."""
+"""A few of the texts that a run generated, however long it has run."""
 
 import itertools
-import os
-from dataclasses import dataclass
-from typing import Any
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-from etils import epath
+from jaxrl.pages.spans import Line, Span, whole_file
 
-from jaxrl.runs.log import parse_lines
-
-_BYTES_AT_EACH_END = 2**21
 _PROMPTS, _COMPLETIONS, _PREDICTIONS = 2, 4, 8
+_HELD_OUT_PROMPTS, _HELD_OUT_COMPLETIONS = 3, 2
+_ANSWERED_PROMPTS, _EVALUATIONS = 20, 5
 _LONGEST_TEXT = 2000
+_MOST_TURNS = 8
+
+
+class Text(NamedTuple):
+    label: str
+    text: str
+    kind: Literal["given", "written", "remark"] = "given"
+    """Whether the text went into the model, came out of it, or is ours."""
+    note: str = ""
 
 
 @dataclass(frozen=True)
 class Sample:
     title: str
-    texts: list[tuple[str, str, bool]]
-    """Each text's label, the text, and whether the model wrote it."""
+    texts: list[Text] = field(default_factory=list)
 
 
-def completions(path: epath.Path) -> list[Sample]:
+def completions(path: Path) -> list[Sample]:
     """Some groups of the newest logged step, and of the first."""
-    head, tail = _read_end(path), _read_end(path, last=True)
-    steps = {lines[at]["step"]: lines for lines, at in [(tail, -1), (head, 0)] if lines}
     samples = []
-    for step, lines in steps.items():
-        groups = itertools.groupby((line for line in lines if line["step"] == step), lambda line: line["source"])
-        for place, group in itertools.islice(groups, _PROMPTS):
-            members = list(group)[:_COMPLETIONS]
-            prompt = members[0]["prompt"]
-            turns = [("prompt", prompt)] if isinstance(prompt, str) else [(x["role"], x["content"]) for x in prompt]
-            texts = [(role, _shortened(text), False) for role, text in turns]
-            texts += [(_verdict(member), _shortened(member["completion"]), True) for member in members]
-            samples.append(Sample(f"Step {step}, {place}", texts))
+    with whole_file(path) as log:
+        for step, span in reversed(_steps_across(log, 2).items()):
+            for place, group in _by_prompt(span, _PROMPTS, _COMPLETIONS):
+                written = [_written(_verdict(line), line["completion"]) for line in group]
+                samples.append(Sample(f"Step {step:,}, {place}", _turns(group[0]["prompt"]) + written))
     return samples
 
 
-def predictions(path: epath.Path) -> list[Sample]:
-    return [
-        Sample(line["place"], [(x, _shortened(line[x]), x == "prediction") for x in ("source", "target", "prediction")])
-        for line in _read_end(path)[:_PREDICTIONS]
-    ]
+def held_out_completions(path: Path) -> dict[str | None, list[Sample]]:
+    """For each set of the newest evaluation, some prompts with their completions then and at the first evaluation."""
+    by_set: dict[str | None, list[Sample]] = {}
+    samples: dict[str, Sample] = {}
+    with whole_file(path) as log:
+        for step, span in _steps_across(log, 2).items():
+            by_set = {}
+            for name, lines in span.groups("eval_set"):
+                for place, group in _by_prompt(lines, _HELD_OUT_PROMPTS, _HELD_OUT_COMPLETIONS):
+                    prompt = group[0]["prompt"]
+                    sample = samples.setdefault(json.dumps([name, place, prompt]), Sample(place, _turns(prompt)))
+                    sample.texts.extend(_written(f"step {step:,}", x["completion"], _verdict(x)) for x in group)
+                    by_set.setdefault(name, []).append(sample)
+    return by_set
 
 
-def _verdict(line: dict[str, Any]) -> str:
+def answers(path: Path, best_step: int | None = None) -> list[Sample]:
+    """The prompts of the newest evaluation, each with its answers at a few evaluations and at the best one."""
+    with whole_file(path) as log:
+        spans = _steps_across(log, _EVALUATIONS)
+        if best_step is not None and ((best := log.at_step(best_step)).first or {}).get("step") == best_step:
+            spans[best_step] = best
+        by_step = {
+            step: {json.dumps(line["prompt"]): line["answer"] for line in itertools.islice(span, _ANSWERED_PROMPTS)}
+            for step, span in sorted(spans.items())
+        }
+    samples = []
+    for prompt in by_step[max(by_step)] if by_step else ():
+        texts, before = _turns(json.loads(prompt)), None
+        for step, answered in by_step.items():
+            if (answer := answered.get(prompt)) is not None:
+                text = _written(f"step {step:,}", answer, "best" if step == best_step else "")
+                texts.append(text._replace(text="as above", kind="remark") if answer == before else text)
+                before = answer
+        samples.append(Sample("", texts))
+    return samples
+
+
+def predictions(path: Path) -> dict[str | None, list[Sample]]:
+    """The first of each evaluation set."""
+
+    def sample(line: Line) -> Sample:
+        given = [Text(key, _shortened(line[key])) for key in ("source", "target")]
+        return Sample(line["place"], [*given, _written("prediction", line["prediction"])])
+
+    with whole_file(path) as log:
+        sets = dict(log.groups("eval_set"))
+        count = _PREDICTIONS if len(sets) == 1 else _PREDICTIONS // 2
+        return {name: [sample(line) for line in itertools.islice(span, count)] for name, span in sets.items()}
+
+
+def _steps_across(log: Span, count: int) -> dict[int, Span]:
+    """The lines of up to `count` steps, at even distances from the first to the newest."""
+    if not (first := log.first) or not (last := log.last):
+        return {}
+    start, end = first.get("step", 0), last.get("step", 0)
+    spans = [log.at_step(start + (end - start) * number // (count - 1)) for number in range(count)]
+    return {line["step"]: span for span in spans if (line := span.first) and "step" in line}
+
+
+def _by_prompt(lines: Iterable[Line], prompts: int, each: int) -> Iterator[tuple[str, list[Line]]]:
+    for place, group in itertools.islice(itertools.groupby(lines, lambda line: line["source"]), prompts):
+        yield place, list(itertools.islice(group, each))
+
+
+def _turns(prompt: str | list[dict[str, Any]]) -> list[Text]:
+    if isinstance(prompt, str):
+        return [Text("prompt", _shortened(prompt))]
+    turns = [Text(str(turn.get("role", "")), _shortened(_text_of(turn.get("content")))) for turn in prompt]
+    if len(turns) > _MOST_TURNS + 1:
+        half = _MOST_TURNS // 2
+        turns[half:-half] = [Text("", f"{len(turns) - _MOST_TURNS:,} more messages", "remark")]
+    return turns
+
+
+def _text_of(content: Any) -> str:
+    """A message's content is text, or a list of parts such as text and images."""
+    if isinstance(content, list):
+        return " ".join(map(_text_of, content))
+    if isinstance(content, dict):
+        return str(content.get("text") or f"[{content.get('type')}]")
+    return "" if content is None else str(content)
+
+
+def _written(label: str, text: str, note: str = "") -> Text:
+    return Text(label, _shortened(text), "written", note) if text else Text(label, "no text", "remark", note)
+
+
+def _verdict(line: Line) -> str:
     reward = "no reward" if line["reward"] is None else f"reward {line['reward']:.3g}"
     return reward if line["finished"] else f"{reward}, unfinished"
 
@@ -53,11 +137,3 @@ def _verdict(line: dict[str, Any]) -> str:
 def _shortened(text: str) -> str:
     half = _LONGEST_TEXT // 2
     return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} [{len(text) - 2 * half:,} characters] {text[-half:]}"
-
-
-def _read_end(path: epath.Path, *, last: bool = False) -> list[dict[str, Any]]:
-    if not path.exists():
-        return []
-    with path.open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - _BYTES_AT_EACH_END, 0) if last else 0)
-        return list(parse_lines(file.read(_BYTES_AT_EACH_END)))

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,14 +11,15 @@ from etils import epath
 
 from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.store.dataset import Dataset
+from jaxrl.errors import RunError, UserError
 from jaxrl.harmless import harmless
 from jaxrl.objectives.display.findings import summarise_split
 from jaxrl.objectives.display.lengths import Lengths
 from jaxrl.objectives.display.shown import Histogram, Row, kinds_in
 from jaxrl.pages import samples
-from jaxrl.pages.curves import charts
 from jaxrl.pages.rendering import render
-from jaxrl.runs.log import COMPLETIONS, PREDICTIONS, REPORT, Log
+from jaxrl.pages.run_charts import run_charts
+from jaxrl.runs.log import ANSWERS, COMPLETIONS, EVAL_COMPLETIONS, PREDICTIONS, REPORT, Log
 from jaxrl.storage import locate, publish_text
 from jaxrl.training.callbacks.base import BuiltIn, Run
 from jaxrl.training.config import flatten
@@ -40,6 +42,7 @@ class Report(BuiltIn):
     """False where the rows are sampled, and so unknown before a step."""
     manifest: Callable[[], dict[str, Any]]
     """Reads `run.json`, which changes as the run finds a better step."""
+    _known: dict[str, Any] = field(default_factory=dict, init=False)
 
     def on_save(self, run: Run) -> None:
         with harmless(f"Writing {REPORT}"):
@@ -48,7 +51,14 @@ class Report(BuiltIn):
     after_steps = on_save
 
     def _page(self, run: Run) -> str:
-        predictions = samples.predictions(epath.Path(self.log.local, PREDICTIONS))
+        # During an outage of the bucket, the page is still worth writing with what was last known.
+        with suppress(UserError, RunError):
+            self._known = self.manifest()
+        fork, best = self._known.get("forked_from"), self._known.get("best")
+        if best and best["value"] is None:
+            best = None
+        first_step = fork["step"] if fork else 0
+        predictions = samples.predictions(self.log.local / PREDICTIONS)
         rows = self._rows if self.shows_rows and not predictions else []
         return render(
             "report.html",
@@ -56,9 +66,14 @@ class Report(BuiltIn):
             folder=locate(run.output_dir).name,
             step=run.step,
             steps=self.steps,
+            stopped_at=self._known.get("stopped_at"),
+            fork=fork,
+            best=best,
             last=self.log.last,
-            charts=charts(self.log.history, max(run.step, 1)),
-            completions=samples.completions(epath.Path(self.log.local, COMPLETIONS)),
+            charts=run_charts(self.log.history, first_step, run.step, (best["metric"], best["step"]) if best else None),
+            answers=samples.answers(self.log.local / ANSWERS, best["step"] if best else None),
+            held_out=samples.held_out_completions(self.log.local / EVAL_COMPLETIONS),
+            completions=samples.completions(self.log.local / COMPLETIONS),
             predictions=predictions,
             rows=rows,
             kinds=kinds_in(rows),

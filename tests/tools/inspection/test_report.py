@@ -1,16 +1,12 @@
 """`report.html`."""
 
-import json
-import math
+import re
 from types import SimpleNamespace
 
 import pytest
-from etils import epath
 
 import jaxrl
-from jaxrl.pages import samples
-from jaxrl.pages.curves import charts
-from jaxrl.runs.history import History
+from jaxrl.errors import TransientError
 from jaxrl.training.callbacks import report
 from tests import tiny
 from tests.tools.inspection.reading import HOSTILE, SPELT, Page
@@ -64,7 +60,8 @@ def test_someone_else_s_report_is_not_overwritten(configure, tmp_path):
 
 def test_generated_text_is_shown_and_stays_text(configure, tmp_path, monkeypatch):
     def page_with(name, step, lines):
-        (tmp_path / "run" / "completions.jsonl").unlink(missing_ok=True)
+        for stale in ("completions", "eval_completions", "answers"):
+            (tmp_path / "run" / f"{stale}.jsonl").unlink(missing_ok=True)
         tiny.write_lines(tmp_path / "run" / name, lines)
         writers[0].on_save(SimpleNamespace(step=step, config=configure(), output_dir=tmp_path / "run"))
         return read_report(tmp_path)
@@ -76,36 +73,51 @@ def test_generated_text_is_shown_and_stays_text(configure, tmp_path, monkeypatch
     page = page_with("completions.jsonl", 1, [line | {"step": 1, "reward": None}, line | {"step": 2, "reward": 0.25}])
     assert page.text.count(SPELT) == 6
     assert all(x in page.text for x in ("reward 0.25, unfinished", "no reward", r"\ud800"))
-    page = page_with("predictions.jsonl", 2, [dict.fromkeys(["place", "source", "target", "prediction"], HOSTILE)])
+    page = page_with("eval_completions.jsonl", 2, [line | {"step": 2, "reward": 1, "eval_set": HOSTILE}])
     assert page.text.count(SPELT) == 4
+    page = page_with("answers.jsonl", 2, [{"step": 0, "prompt": [{"role": HOSTILE}], "answer": HOSTILE}])
+    assert page.text.count(SPELT) == 2
+    keys = ["place", "source", "target", "prediction", "eval_set"]
+    page = page_with("predictions.jsonl", 2, [dict.fromkeys(keys, HOSTILE)])
+    assert page.text.count(SPELT) == 5
     assert "not the model's output" not in page.text
 
+    def outage():
+        raise TransientError("The bucket is down.")
 
-def test_only_the_ends_of_a_long_file_of_completions_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(samples, "_BYTES_AT_EACH_END", 500)
-    line = {"source": "a", "prompt": "p", "reward": 1, "finished": True}
-    lines = [json.dumps(line | {"step": step, "completion": f"c{step}"}) for step in range(1, 100)]
-    (path := tmp_path / "completions.jsonl").write_text("\n".join([*lines, '{"step": 100, "sou']))
-    assert [sample.texts[1][1] for sample in samples.completions(epath.Path(path))] == ["c99", "c1"]
-
-
-def test_a_curve_puts_each_value_at_its_tick_and_leaves_out_what_is_not_finite():
-    lines = [{"step": n, "loss": x} for n, x in [(1, 4.0), (2, None), (3, math.inf), (4, 0.0)]]
-    (chart,) = charts(History([*lines, {"step": 2, "eval/loss": 3.0, "epoch": 1.0}]), steps=4)
-    assert chart.y_ticks == [(100, "0"), (75, "1"), (50, "2"), (25, "3"), (0, "4")]
-    assert [(x.split, x.line, x.last) for x in chart.curves] == [("train", "25,0 100,100", "0"), ("eval", "50,25", "3")]
+    best = {"metric": HOSTILE, "step": 1, "value": 0.5}
+    writers[0].manifest = lambda: {"forked_from": {"run": HOSTILE, "step": 1}, "best": best}
+    assert page_with("predictions.jsonl", 2, []).text.count(SPELT) == 2
+    writers[0].manifest = outage
+    page = page_with("predictions.jsonl", 3, [])
+    assert "3 of 5" in page.text
+    assert page.text.count(SPELT) == 2
 
 
-@pytest.mark.parametrize("values", [[0.0], [1e-6] * 3, [-300.4, -300.9], [0.69314, 0.69315], [1e-30, 1e30], [-5, -5]])
-def test_any_range_gets_distinct_ticks_that_hold_it(values):
-    (chart,) = charts(History({"step": n, "x": x} for n, x in enumerate(values, 1)), len(values))
-    labels = [float(label.replace(",", "")) for _, label in chart.y_ticks]
-    assert 2 <= len(set(labels)) == len(labels) <= 6
-    assert labels[0] <= min(values) <= max(values) <= labels[-1]
+@pytest.mark.slow
+def test_it_shows_named_sets_step_0_the_best_step_and_the_answers(configure, tmp_path):
+    held_out = tiny.write_lines(tmp_path / "eval.jsonl", tiny.text_pairs(4, seed=1))
+    sets = f"data.eval={{seen: {tmp_path / 'train.jsonl'}, unseen: {held_out}}}"
+    best = "train.metric_for_best_model=eval/unseen/loss"
+    settings = configure(sets, best, "train.eval_on_start=true", "train.eval_every=2").model_dump()
+    settings["train"] |= {"sample_prompts": [HOSTILE], "sample_max_new_tokens": 4}
+    jaxrl.train(settings)
+
+    page = read_report(tmp_path)
+    losses = {x["step"]: x["eval/unseen/loss"] for x in tiny.read_metrics(tmp_path / "run") if "eval/seen/loss" in x}
+    step = min(losses, key=losses.get)
+    assert f"best eval/unseen/loss{losses[step]:.4g} at step {step}" in page.text
+    assert f"unseen {losses[5]:.4g}" in page.text
+    steps = [[float(point.split(",")[0]) / 20 for point in x["points"].split()] for x in page.all("polyline")[:3]]
+    assert steps == [[1, 2, 3, 4, 5], [0, 2, 4, 5], [0, 2, 4, 5]]
+    assert [x["cx"] for x in page.all("circle") if x.get("class") == "best"] == [f"{20.0 * step}%"]
+    assert re.findall(r"^step (\d)", page.text.partition(f"prompt{SPELT}")[2], re.MULTILINE) == ["0", "2", "4", "5"]
 
 
-def test_a_long_run_is_thinned_without_losing_a_spike():
-    (chart,) = charts(History({"step": n, "loss": 100.0 * (n == 777)} for n in range(1, 20_001)), 20_000)
-    (curve,) = chart.curves
-    assert len(curve.line.split()) == 200
-    assert min(float(point.split(",")[1]) for point in curve.band.split()) == 0
+@pytest.mark.slow
+def test_a_fork_names_its_source_and_its_curves_start_there(configure, tmp_path):
+    jaxrl.train(configure("train.steps=3", f"output_dir={tmp_path / 'source'}"))
+    jaxrl.train(configure(f"train.resume_from_checkpoint={tmp_path / 'source'}"))
+    page = read_report(tmp_path)
+    assert f"Forked from {tmp_path / 'source'} at step 3." in page.text
+    assert [point.split(",")[0] for point in page.all("polyline")[0]["points"].split()] == ["50", "100"]
