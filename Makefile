@@ -12,6 +12,8 @@ TUNIX ?= .venv-tunix
 PYTHON312 ?= python3.12
 TOOLS = .venv-tools
 UV = $(TOOLS)/bin/uv
+# Not part of the test extra: TRL imports whichever of their clients it finds.
+LOGGERS = wandb,trackio,mlflow
 PYTEST = -m pytest -q
 # Compiling every module at installation is slow, so only those that are imported are compiled, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
@@ -61,7 +63,7 @@ lower-bounds: $(LOWEST)/.installed
 lock: $(UV)
 	echo libtpu > $(TOOLS)/excluded.txt
 	echo hatchling | $(UV) pip compile --quiet pyproject.toml - --extra tpu --extra math --extra test --extra parity \
-		--constraint constraints.txt --excludes $(TOOLS)/excluded.txt \
+		--extra $(LOGGERS) --constraint constraints.txt --excludes $(TOOLS)/excluded.txt \
 		--python-version $(LOCK_PYTHON) --python-platform x86_64-manylinux_2_31 \
 		--no-annotate --custom-compile-command "make lock" --output-file $(LOCK) $(ARGS)
 	grep -o '^libtpu==[0-9.]*' constraints.txt >> $(LOCK)
@@ -72,7 +74,7 @@ $(UV):
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(UV)
 	$(PYTHON) -m venv $(@D)
-	$(UV) pip install --quiet --python $(@D) --constraint constraints.txt --editable ".[test,lint]"
+	$(UV) pip install --quiet --python $(@D) --constraint constraints.txt --editable ".[test,lint,$(LOGGERS)]"
 	touch $@
 
 # A folder of wheels that pip is told of, such as one with torch's CPU build, serves uv too.
@@ -94,7 +96,7 @@ $(FULL)/.libtpu: $(FULL)/.installed
 $(LOWEST)/.installed: pyproject.toml | $(VENV)/.installed
 	$(UV) venv --quiet --clear --python $(LOCK_PYTHON) $(@D)
 	$(VENV)/bin/python -m tests.requirements > $(@D)/bounds.txt
-	$(UV) pip install --quiet --python $(@D) --constraint $(@D)/bounds.txt --editable ".[test]"
+	$(UV) pip install --quiet --python $(@D) --constraint $(@D)/bounds.txt --editable ".[test,$(LOGGERS)]"
 	touch $@
 
 $(TUNIX)/.installed: | $(UV)

@@ -10,7 +10,8 @@ ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 LOCK = "constraints-tpu.txt"
 LOCK_PYTHON = "3.11"
-LOCKED_EXTRAS = ("tpu", "math", "test", "parity")
+LOGGERS = ("wandb", "trackio", "mlflow")
+LOCKED_EXTRAS = ("tpu", "math", "test", "parity", *LOGGERS)
 
 
 def declared(*extras):
@@ -50,4 +51,4 @@ def lower_bounds(*extras):
 
 
 if __name__ == "__main__":
-    print("\n".join(lower_bounds("math", "test")))
+    print("\n".join(lower_bounds("math", "test", *LOGGERS)))

@@ -7,7 +7,7 @@ from importlib.metadata import packages_distributions
 
 from packaging.utils import canonicalize_name
 
-from tests.requirements import LOCK, LOCK_PYTHON, LOCKED_EXTRAS, ROOT, allows, declared, pins
+from tests.requirements import LOCK, LOCK_PYTHON, LOCKED_EXTRAS, LOGGERS, ROOT, allows, declared, pins
 
 
 def test_the_lock_satisfies_pyproject():
@@ -42,7 +42,7 @@ def imported_modules():
 
 
 def test_whatever_jaxrl_imports_is_declared():
-    names = {canonicalize_name(requirement.name) for requirement in declared("tpu", "math")}
+    names = {canonicalize_name(requirement.name) for requirement in declared("tpu", "math", *LOGGERS)}
     # pydantic pins its core exactly. `datasets` is imported only for a source that needs it, with advice if missing.
     names |= {"pydantic-core", "datasets"}
     providers = packages_distributions()
