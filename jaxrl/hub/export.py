@@ -13,7 +13,7 @@ from jaxrl.errors import UserError
 from jaxrl.hub import replacing
 from jaxrl.hub.adapter import adapter_settings
 from jaxrl.hub.card import Card
-from jaxrl.hub.folder import ADAPTER_CONFIG, STAGING, as_json, finish_export, is_free, replace_description
+from jaxrl.hub.folder import ADAPTER_CONFIG, STAGING, as_json, begin_export, finish_export, is_free, replace_description
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.processor import processor_files
 from jaxrl.hub.upload import Upload
@@ -84,6 +84,7 @@ def _export(
     """Writes the weights in `files`, the card, and the small files that `describe` puts in a folder."""
 
     def fill(folder: epath.Path) -> None:
+        from_leader(partial(begin_export, folder))
         _write_files(folder, files)
         from_leader(partial(replacing.write_card, folder, card))
         from_leader(partial(describe, folder))

@@ -17,7 +17,6 @@ from jaxrl.hub.folder import (
     CONFIGS,
     STAGING,
     TEMPLATES,
-    begin_export,
     has_config_and_weights,
     is_exported,
     is_finished,
@@ -31,15 +30,13 @@ logger = leader_logger(__name__)
 
 
 def prepare(folder: epath.Path) -> bool:
-    """Clears up after an earlier attempt and begins an export. Returns whether it goes to `STAGING` first."""
+    """Clears up after an earlier attempt. Returns whether the folder holds an export, so that `STAGING` is needed."""
     if STAGING in list_folder(folder):
         if is_finished(folder / STAGING):
             install(folder)
         else:
             _remove_staging(folder)
-    is_staged = has_config_and_weights(folder)
-    begin_export(folder / STAGING if is_staged else folder)
-    return is_staged
+    return has_config_and_weights(folder)
 
 
 def install(folder: epath.Path) -> None:

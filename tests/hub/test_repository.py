@@ -3,9 +3,7 @@
 import hashlib
 import json
 import shutil
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import huggingface_hub
 import jax
@@ -17,11 +15,11 @@ from transformers.models.auto import tokenization_auto
 
 import jaxrl
 from jaxrl.errors import TransientError, UserError
-from jaxrl.hub import repository as hub_module
 from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.weight_file import LocalFile
 from tests import tiny
+from tests.hub.client import client_of
 from tests.hub.large import QUOTA, Disk, write_sharded_model
 from tests.hub.server import MODEL, serving
 from tests.training.processes import finish, hosts
@@ -29,23 +27,8 @@ from tests.training.processes import finish, hosts
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A client that knows no other hub, has an empty cache, and tries again without waiting."""
-    with serving() as hub:
-        template = hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", hub.endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "disk" / "hub"))
-        monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "disk" / "assets"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(hub_module, "_WAITS", (0, 0))
-        monkeypatch.setattr(huggingface_hub.utils._http, "time", SimpleNamespace(**vars(time) | {"sleep": int}))
-        monkeypatch.setenv("HF_TOKEN", "hf_tests")
-        monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
-        huggingface_hub.close_session()
+    with serving() as hub, client_of(hub.endpoint, tmp_path / "disk", monkeypatch):
         yield hub
-        huggingface_hub.close_session()
 
 
 @pytest.fixture

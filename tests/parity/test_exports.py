@@ -1,12 +1,21 @@
 """What transformers and PEFT make of our exports."""
 
+import contextlib
+import re
+
 import jax
 import numpy as np
 import pytest
 
 import jaxrl
-from tests import tiny
+from jaxrl.hub.card import Card
+from jaxrl.hub.config import ModelConfig
+from jaxrl.hub.export import write_adapter, write_model
+from jaxrl.hub.pretrained import Pretrained
+from jaxrl.storage import locate
+from tests import tiny, tiny_seq2seq, tiny_vision, tiny_xlnet
 from tests.hub.test_new_tokens import IDS, write_model_that_cannot_stop, write_model_with_new_tokens
+from tests.models.families import write_family
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("error:.*adapter keys")]
 
@@ -107,3 +116,36 @@ def test_the_pad_token_s_row_is_the_only_one_whose_gradient_differs(tmp_path):
         embedding.padding_idx = padding_idx
         (expected,) = torch.autograd.grad(peer(torch.tensor(IDS)).logits.mean(), embedding.weight)
         assert (np.abs(gradient - expected.numpy()).max(1) > 1e-5).nonzero()[0].tolist() == differing
+
+
+BASES = {
+    "LlamaForCausalLM": write_model_with_new_tokens,
+    "Qwen2ForCausalLM": lambda folder: write_family(folder, "qwen2"),
+    "Idefics3ForConditionalGeneration": lambda folder: tiny_vision.write_model(folder, "idefics3"),
+    "LlavaForConditionalGeneration": lambda folder: tiny_vision.write_model(folder, "llava"),
+    "T5ForConditionalGeneration": lambda folder: tiny_seq2seq.write_model(folder, "t5"),
+    "BartForConditionalGeneration": lambda folder: tiny_seq2seq.write_model(folder, "bart"),
+    "XLNetLMHeadModel": tiny_xlnet.write_model,
+}
+
+
+@pytest.mark.parametrize("kind", ["model", "adapter"])
+@pytest.mark.parametrize("architecture", BASES)
+def test_the_code_in_a_card_loads_its_export(tmp_path, architecture, kind):
+    BASES[architecture](base := tmp_path / "base")
+    has_new_tokens = architecture == "LlamaForCausalLM"
+    start = Pretrained(ModelConfig(name=base, lora={"rank": 2}, resize_token_embeddings=has_new_tokens))
+    model, out = start.model("cpu"), locate(tmp_path / "out")
+    factors = jax.tree.map(lambda x: np.full(x.shape, 0.1, "float32"), model.split(model.shapes)[0])
+    if kind == "adapter":
+        write_adapter(out, start, model, factors, None, None, card=Card())
+    else:
+        write_model(out, start, model, factors, start=start)
+    code = re.search(r"```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)[1]
+    with contextlib.chdir(out):
+        exec(code.replace("BASE", str(base)), names := {})
+
+    loaded = names["model"].get_base_model() if kind == "adapter" else names["model"]
+    assert type(loaded).__name__ == architecture
+    tokenizer = names["processor"].tokenizer if start.has_vision else names["tokenizer"]
+    assert tokenizer("a b")["input_ids"] == start.tokenizer("a b")["input_ids"]

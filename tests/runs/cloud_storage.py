@@ -109,6 +109,8 @@ class CloudStorage(ThreadingHTTPServer):
                 return self._refusal("delete", name, query) or self.remove(name) or Reply(204)
             case "POST", ["b", _, "o", name, "moveTo", "o", target]:
                 return self._refusal("delete", name, query) or self._move(name, target)
+            case "POST", ["b", _, "o", name, "rewriteTo", "b", _, "o", target]:
+                return self._refusal("read", name, query) or self._copy(name, target)
             case "POST", ["b", _, "o"]:
                 return self._start_upload(query, headers, body)
             case "POST", ["uploads", number]:
@@ -164,12 +166,14 @@ class CloudStorage(ThreadingHTTPServer):
         self.put(name, data, query.get("metadata"))
         return Reply(200, self._describe(name))
 
-    def _move(self, name, target):
+    def _copy(self, name, target):
         data, _, metadata = self._objects[name]
         reply = self._write(target, data, {"metadata": metadata})
-        if reply.status == 200:
-            self.remove(name)
-        return reply
+        return Reply(200, {"done": True, "resource": reply.body}) if reply.status == 200 else reply
+
+    def _move(self, name, target):
+        reply = self._copy(name, target)
+        return (self.remove(name) or Reply(200, self._describe(target))) if reply.status == 200 else reply
 
     def _start_upload(self, query, headers, body):
         if query["uploadType"] == "media":
