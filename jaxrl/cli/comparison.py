@@ -1,4 +1,4 @@
-"""`jaxrl compare` in a terminal: tables with a column for each run."""
+"""`jaxrl compare` in a terminal."""
 
 import itertools
 import shutil
@@ -11,7 +11,7 @@ from jaxrl.pages.comparison import Comparison, Table
 from jaxrl.wording import plain
 
 _GAP = 2
-_WIDEST_CELL, _WIDEST_NAME = 36, 14
+_WIDEST_CELL, _NARROWEST_KEY, _NARROWEST_SETTING = 36, 28, 14
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -30,7 +30,11 @@ def print_comparison(comparison: Comparison) -> None:
     for title, table in tables.items():
         if table:
             print()
-            _print_table([[title, *(run.name for run in runs)], *_rows(table)], width)
+            rows = [[title, *(run.name for run in runs)], *_rows(table)]
+            if comparison.is_a_sweep:
+                _print_table(list(zip(*rows, strict=True)), width)
+            else:
+                _print_table(rows, width, _NARROWEST_SETTING if table is comparison.settings else _WIDEST_CELL)
 
 
 def _rows(table: Table) -> Iterator[list[str]]:
@@ -38,13 +42,10 @@ def _rows(table: Table) -> Iterator[list[str]]:
         yield [key, *(" ".join(filter(None, cell)) if cell else "-" for cell in cells)]
 
 
-def _print_table(rows: Sequence[Sequence[str]], width: int) -> None:
+def _print_table(rows: Sequence[Sequence[str]], width: int, narrowest: int = _WIDEST_CELL) -> None:
     """The first row is the heading. Columns that do not fit go on below, beside the first column again."""
     columns = [[_as_text(text) for text in column] for column in zip(*rows, strict=True)]
-    widths = [max(map(cell_len, column)) for column in columns]
-    if sum(widths) + _GAP * (len(widths) - 1) > width:
-        widest = min(_WIDEST_CELL, max((width - _GAP) // 2, 2))
-        widths = [min(max(min(cell_len(head), _WIDEST_NAME), *map(cell_len, body)), widest) for head, *body in columns]
+    widths = _narrowed([max(map(cell_len, column)) for column in columns], width, narrowest)
     for part, numbers in enumerate(_parts_that_fit(widths, width)):
         if part:
             print()
@@ -52,6 +53,16 @@ def _print_table(rows: Sequence[Sequence[str]], width: int) -> None:
         heading, *body = zip(*(columns[number] for number in numbers), strict=True)
         for row in [heading, ["-" * size for size in sizes], *body]:
             _print_row(row, sizes)
+
+
+def _narrowed(widths: list[int], width: int, narrowest: int) -> list[int]:
+    """The greatest widths, down to `narrowest`, at which all columns fit. Failing that, those at which two do."""
+    first, *rest = widths
+    for limit in range(max(*widths, narrowest), narrowest - 1, -1):
+        narrowed = [min(first, max(limit, _NARROWEST_KEY)), *(min(each, limit) for each in rest)]
+        if sum(narrowed) + _GAP * len(rest) <= width:
+            return narrowed
+    return [min(each, _WIDEST_CELL, max((width - _GAP) // 2, 2)) for each in widths]
 
 
 def _parts_that_fit(widths: Sequence[int], width: int) -> list[list[int]]:

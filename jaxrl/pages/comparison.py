@@ -9,6 +9,8 @@ from jaxrl.pages.metrics import Metric, figure, in_order
 from jaxrl.runs.best import greater_is_better
 from jaxrl.runs.history import History
 
+_MOST_RUNS_SIDE_BY_SIDE = 4
+
 
 class Cell(NamedTuple):
     text: str
@@ -60,6 +62,11 @@ class Comparison:
     runs: list[ComparedRun]
     settings: Table
     """Those that differ."""
+
+    @property
+    def is_a_sweep(self) -> bool:
+        """Whether the runs are so many that a table gives each a row, and not a column."""
+        return len(self.runs) > _MOST_RUNS_SIDE_BY_SIDE
 
     @cached_property
     def metrics(self) -> list[Metric]:

@@ -53,13 +53,13 @@ def stroke(number: int) -> str:
 
 
 def chart(name: str, all_series: Sequence[Series], first_step: int, last_step: int) -> Chart:
-    """Draws the series that have points, of which there must be one, on axes that hold those steps and every point."""
+    """Draws the series that have points, of which there must be one, on axes that hold at least those steps."""
     drawn = [series for series in all_series if len(series.points)]
-    least = np.min([series.points.min(0) for series in drawn], axis=0)
-    greatest = np.max([series.points.max(0) for series in drawn], axis=0)
-    left = min(first_step, float(least[0]))
-    right = max(last_step, float(greatest[0]), left + 1)
-    y_ticks = _ticks(least[1], greatest[1])
+    shapes = [_shape(series, has_band=len(drawn) <= _MOST_BANDS) for series in drawn]
+    visible = np.concatenate([points for shape in shapes for points in shape])
+    left = min(first_step, float(visible[:, 0].min()))
+    right = max(last_step, float(visible[:, 0].max()), left + 1)
+    y_ticks = _ticks(visible[:, 1].min(), visible[:, 1].max())
     bottom, top = y_ticks[0], y_ticks[-1]
 
     def placed(points: Points) -> list[tuple[float, float]]:
@@ -69,14 +69,10 @@ def chart(name: str, all_series: Sequence[Series], first_step: int, last_step: i
     def written(points: Points) -> str:
         return " ".join(f"{x:g},{y:g}" for x, y in placed(points))
 
-    curves = []
-    for series in drawn:
-        points = series.points
-        means, outline = _thinned(points)
-        band = written(outline) if len(means) < len(points) and len(drawn) <= _MOST_BANDS else ""
-        has_dots = len(points) == 1 or (series.is_dotted and len(points) <= _MOST_DOTS)
-        best = placed(points[points[:, 0] == series.best_step]) if series.best_step is not None else []
-        curves.append(Curve(series, written(means), band, placed(points) if has_dots else [], next(iter(best), None)))
+    curves = [
+        Curve(series, written(line), written(band), placed(dots), next(iter(placed(best)), None))
+        for series, (line, band, dots, best) in zip(drawn, shapes, strict=True)
+    ]
     steps = [step for step in _round_numbers(left, right) if left <= step <= right and step.is_integer()]
     return Chart(
         name,
@@ -84,6 +80,16 @@ def chart(name: str, all_series: Sequence[Series], first_step: int, last_step: i
         [(round(100 * (step - left) / (right - left), 2), f"{step:,.0f}") for step in steps],
         [(round(100 * (top - y) / (top - bottom), 2), figure(y)) for y in y_ticks],
     )
+
+
+def _shape(series: Series, *, has_band: bool) -> tuple[Points, Points, Points, Points]:
+    """The line, the band, the dots and the best point, each of which may be empty."""
+    points, nothing = series.points, series.points[:0]
+    means, outline = _thinned(points)
+    has_dots = len(points) == 1 or (series.is_dotted and len(points) <= _MOST_DOTS)
+    band = outline if has_band and len(means) < len(points) else nothing
+    best = nothing if series.best_step is None else points[points[:, 0] == series.best_step]
+    return means, band, points if has_dots else nothing, best
 
 
 def _thinned(points: Points) -> tuple[Points, Points]:

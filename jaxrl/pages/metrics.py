@@ -1,6 +1,7 @@
 """How metrics are named, ordered and written."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -43,7 +44,13 @@ def in_order(keys: Iterable[str], eval_sets: Sequence[str]) -> list[Metric]:
 
 
 def figure(value: float) -> str:
-    """Four digits, or all of a whole number's."""
+    """Four digits, or all of a whole number's below a million.
+
+    >>> [figure(x) for x in (3.14159, 12345.6, 5e8, 2e10, -1e-7)]
+    ['3.142', '12,346', '5e8', '2e10', '-1e-7']
+    """
     if not math.isfinite(value):
         return "not finite"
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value + 0.0:.4g}".replace("e-0", "e-")
+    if 1e3 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    return re.sub(r"e\+?(-?)0?", r"e\1", f"{value + 0.0:.4g}")

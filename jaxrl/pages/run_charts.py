@@ -47,6 +47,8 @@ def run_charts(history: History, first_step: int, last_step: int, best: tuple[st
         (charts.about_the_run if group[0].is_about_the_run else charts.results).append(drawn)
         if name == "step_time" and (parts := _parts_of_a_step(history)):
             charts.about_the_run.append(chart("parts of step_time", parts, first_step, last_step))
+    # Otherwise the ring could be folded away with the lesser metrics.
+    charts.results.sort(key=lambda drawn: not any(curve.best for curve in drawn.curves))
     results = [metric for metric in metrics if not metric.is_about_the_run]
     held_out = [metric for metric in results if metric.split != "train"]
     charts.headlines.extend((metric.key, last[metric.key]) for metric in (held_out or results)[:_HEADLINES])

@@ -66,11 +66,11 @@ def test_an_evaluation_before_any_step_is_drawn():
     assert chart.curves[0].dots == [chart.curves[0].best] == [(0, 50)]
 
 
-def test_a_fork_s_axis_starts_at_its_step_and_only_the_chosen_metric_has_a_ring():
+def test_a_fork_s_axis_starts_at_its_step_and_the_chosen_metric_comes_first_with_a_ring():
     lines = [{"step": n, "eval/loss": x, "eval/bleu": x} for n, x in [(100_000, 4.0), (100_002, 0.0), (100_004, 1.0)]]
-    loss, bleu = results(lines, 100_004, first_step=100_000, best=("eval/loss", 100_002))
+    bleu, loss = results(lines, 100_004, first_step=100_000, best=("eval/bleu", 100_002))
     assert loss.x_ticks == [(25 * n, f"100,00{n}") for n in range(5)]
-    assert (loss.curves[0].best, bleu.curves[0].best) == ((50, 100), None)
+    assert (bleu.name, bleu.curves[0].best, loss.curves[0].best) == ("bleu", (50, 100), None)
 
 
 def test_a_step_s_time_is_split_into_shares_without_the_compilation():

@@ -199,9 +199,18 @@ def test_a_dozen_runs_fit_the_terminal_and_each_has_its_own_stroke(make_run, com
     runs = [make_run(f"a-sweep-with-a-long-name-{n}", f"train.seed={7000 + n}") for n in range(12)]
     out = command("compare", *runs, "--html", tmp_path / "page.html").out
     assert max(map(len, out.splitlines())) <= width
-    assert re.findall(r"70\d\d", out) == [str(7000 + n) for n in range(12)]
+    assert re.findall(r"^a-sweep\S+ +(70\d\d)$", out, re.MULTILINE) == [str(7000 + n) for n in range(12)]
     curves = Page((tmp_path / "page.html").read_text()).all("g")
     assert len({curve["class"].partition(" ")[2] for curve in curves}) == 12
+
+
+def test_a_few_runs_long_settings_are_folded_to_stay_side_by_side(make_run, command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    out = command("compare", *(make_run(name, f"data.train={name * 60}") for name in "XYZ")).out
+    (table,) = (block.splitlines()[2:] for block in out.split("\n\n") if block.startswith("Differences"))
+    assert max(map(len, table)) <= 80
+    assert ["".join(table).count(name) for name in "XYZ"] == [60] * 3
 
 
 def test_users_text_stays_text(make_run, command, tmp_path):

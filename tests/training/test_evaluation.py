@@ -184,4 +184,5 @@ def test_seq2seq_adds_the_metrics_that_it_announces_and_labels_each_prediction(m
     announced = built.objective.make_feed(built.mesh, built.microbatch_shape(dataset), [dataset]).metric_names()
     plain = jaxrl.evaluate(load_config(settings, ["objective.predict_with_generate=false"]), eval_data=rows)
     assert set(metrics) == {f"{name}/{metric}" for name in "ab" for metric in {*plain, *announced.names}}
-    assert not (announced.names & set(plain) or announced.is_open or announced.omitted)
+    assert announced.names.isdisjoint(plain)
+    assert (announced.is_open, announced.omitted) == (False, frozenset())

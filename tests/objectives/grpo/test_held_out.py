@@ -13,7 +13,7 @@ from jaxrl import UserError
 from jaxrl.devices.slices import parse_slice
 from jaxrl.tools.plan import blueprint
 from jaxrl.training.job import Job
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.training.processes import finish, hosts
 from tests.training.runs import interrupted
 
@@ -132,6 +132,16 @@ def test_a_group_larger_than_in_training_scores_as_if_training_had_that_size(eva
     assert lines == expected_lines
     assert [line["source"] for line in lines] == [f"eval_data row {n}" for n in range(5) for _ in range(9)]
     assert set(lines[0]) == {"source", "prompt", "completion", "rewards/uneven", "reward", "advantage", "finished"}
+
+
+@pytest.mark.slow
+def test_each_slice_of_a_larger_group_is_scored_with_its_own_images(evaluated, tmp_path):
+    tiny_vision.write_model(tmp_path / "vision", "idefics3")
+    rows = [{"prompt": row["prompt"], "images": row["images"]} for row in tiny_vision.mixed_pairs()]
+    settings = f"model.name={tmp_path / 'vision'}", "model.freeze_vision=true", "data.max_length=128"
+    metrics, lines = evaluated(*settings, "objective.num_generations_eval=3", eval_data=rows)
+    assert len(lines) == 15
+    assert metrics["sampling/sampling_logp_difference/max"] < 1e-4
 
 
 @pytest.mark.slow
