@@ -116,8 +116,8 @@ class Card:
             yield "from peft import PeftModel"
         yield f"from transformers import {auto}, Auto{reader}\n"
         yield f"name = {json.dumps(self.repo)}" if self.repo else 'name = "."  # this folder, or its id on the hub'
-        yield f"{reader.lower()} = Auto{reader}.from_pretrained(name)"
         if not is_adapter:
+            yield f"{reader.lower()} = Auto{reader}.from_pretrained(name)"
             yield f"model = {auto}.from_pretrained(name)"
             return
         if self.base:
@@ -127,6 +127,9 @@ class Card:
             yield f'base = {auto}.from_pretrained("BASE")  # your copy of the base model'
         if model.lora and model.lora.token_rows:
             yield f"base.resize_token_embeddings({model.spec.vocabulary})"
+        # An adapter has no `config.json`, by which transformers chooses a tokenizer whose files name no class.
+        config = ", config=base.config" if reader == "Tokenizer" else ""
+        yield f"{reader.lower()} = Auto{reader}.from_pretrained(name{config})"
         yield "model = PeftModel.from_pretrained(base, name)"
 
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from etils import epath
@@ -22,7 +23,7 @@ from jaxrl.hub.weights.saving import CONCURRENT_UPLOADS, OutputFile, adapter_fil
 from jaxrl.models.base import Model, Params, Spec
 from jaxrl.storage import is_remote
 
-Target = epath.Path | Upload
+Target: TypeAlias = epath.Path | Upload
 """A folder, local or `gs://`, or a push to the hub."""
 
 

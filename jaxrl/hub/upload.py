@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 import huggingface_hub
 from etils import epath
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, errors
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, constants, errors
 from huggingface_hub.utils import validate_repo_id
 
 from jaxrl.devices.hosts import leader_logger
@@ -94,7 +94,7 @@ class Upload:
                 self._additions.append(CommitOperationAdd(CARD, card))
             added = {addition.path_in_repo for addition in self._additions}
             stale = [name for name in present if is_exported(name) and name not in added]
-            operations = [*self._additions, *map(CommitOperationDelete, stale)]
+            operations: list[CommitOperation] = [*self._additions, *map(CommitOperationDelete, stale)]
             self._api.create_commit(self.repo, operations, commit_message=message, parent_commit=head)
         if stale:
             logger.info(f"Removed the files of an earlier model, which stay in the history: {', '.join(stale)}.")

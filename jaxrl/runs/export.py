@@ -28,7 +28,7 @@ from jaxrl.models.lora import Lora
 from jaxrl.runs.card import base_on_the_hub, card_of
 from jaxrl.runs.checkpoints import Restored, restore, restore_newest, saved_steps
 from jaxrl.runs.folder import RunFolder
-from jaxrl.runs.log import METRICS, read_lines
+from jaxrl.runs.log import line_of
 from jaxrl.storage import copy_files, list_folder, locate
 
 logger = leader_logger(__name__)
@@ -115,7 +115,7 @@ def export(
         _require_checkpoint(run, step)
         from_leader(upload.create)
     restored = restore_weights(run, model, make_mesh(MeshConfig(), jax.devices()), step)
-    card = card_of(run.manifest(), from_leader(lambda: _metrics_at(run, restored.step)), base)
+    card = card_of(run.manifest(), from_leader(lambda: line_of(run.path, restored.step)), base)
     target: Target
     if upload:
         target, card, named_base = upload, replace(card, repo=upload.repo), (card.base, card.revision)
@@ -161,11 +161,6 @@ def _require_checkpoint(run: RunFolder, step: int | None) -> None:
 
 def _no_checkpoint(run: RunFolder) -> UserError:
     return UserError(f"{run.path} has no checkpoint yet. Let the run reach train.save_every steps.")
-
-
-def _metrics_at(run: RunFolder, step: int) -> dict[str, Any]:
-    """That step's line of `metrics.jsonl`, or just the step if the log lacks it."""
-    return next((line for line in read_lines(run.path / METRICS) if line.get("step") == step), {"step": step})
 
 
 def _place_of_base(run: RunFolder, base: str | None) -> tuple[str, str | None]:

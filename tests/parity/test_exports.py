@@ -133,6 +133,9 @@ BASES = {
 @pytest.mark.parametrize("architecture", BASES)
 def test_the_code_in_a_card_loads_its_export(tmp_path, architecture, kind):
     BASES[architecture](base := tmp_path / "base")
+    if architecture.startswith("T5"):
+        # Like t5-base, which leaves the choice of its tokenizer to `config.json`.
+        (base / "tokenizer_config.json").unlink()
     has_new_tokens = architecture == "LlamaForCausalLM"
     start = Pretrained(ModelConfig(name=base, lora={"rank": 2}, resize_token_embeddings=has_new_tokens))
     model, out = start.model("cpu"), locate(tmp_path / "out")
@@ -148,4 +151,5 @@ def test_the_code_in_a_card_loads_its_export(tmp_path, architecture, kind):
     loaded = names["model"].get_base_model() if kind == "adapter" else names["model"]
     assert type(loaded).__name__ == architecture
     tokenizer = names["processor"].tokenizer if start.has_vision else names["tokenizer"]
+    assert tokenizer.pad_token == start.tokenizer.pad_token
     assert tokenizer("a b")["input_ids"] == start.tokenizer("a b")["input_ids"]

@@ -182,3 +182,16 @@ def test_each_of_a_run_s_folders_has_a_card(configure, model_dir, tmp_path):
         assert float(metrics_in(card)["eval/loss"]) == pytest.approx(loss, rel=1e-4)
         assert tmp_path.name not in card
         assert model_dir.name not in card
+
+
+@pytest.mark.slow
+def test_a_longer_run_replaces_its_model_and_its_card_but_not_an_edited_one(configure, tmp_path):
+    run = tmp_path / "run"
+    jaxrl.train(configure("model.lora={rank: 2}", "train.steps=1"))
+    before = (run / "adapter/adapter_model.safetensors").read_bytes()
+    (run / "adapter/README.md").write_text("Mine.")
+    jaxrl.train(configure("model.lora={rank: 2}", "train.steps=2"))
+    assert "Metrics at step 2" in (run / "model/README.md").read_text()
+    assert (run / "adapter/README.md").read_text() == "Mine."
+    assert (run / "adapter/adapter_model.safetensors").read_bytes() != before
+    assert not [*run.glob("model/.*"), *run.glob("adapter/.*")]
