@@ -8,7 +8,7 @@
 source "$(dirname "$0")/lib/common.sh"
 source "$scripts/lib/inputs.sh"
 source "$scripts/lib/versions.sh"
-parse_arguments 'CONFIG ...' 'tpu|copy|hf-token|pip|requirements|secret' "$@"
+parse_arguments 'CONFIG ...' 'tpu|copy|hf-token|pip|requirements|env|secret' "$@"
 check_program "${operands[@]}"
 read_inputs
 
@@ -44,6 +44,11 @@ fi
 # The hub is asked as a worker would ask it: with nothing cached, and with a token only if one is sent.
 export HF_HUB_CACHE=$scratch/hub HF_HUB_OFFLINE=0
 if ! $hf_token && [[ " ${secrets[*]} " != *' HF_TOKEN '* ]]; then export HF_HUB_DISABLE_IMPLICIT_TOKEN=1; fi
+
+# The names of the variables that the workers get, for lib/loggers.py.
+sent=("${variables[@]%%=*}" "${secrets[@]}")
+if $hf_token; then sent+=(HF_TOKEN); fi
+export JAXRL_SENT_VARIABLES=${sent[*]}
 
 inputs=("${copies[@]/#/--copy=}" "${packages[@]/#/--pip=}" "${requirements[@]/#/--requirements=}")
 run "${python[@]}" "$scripts/lib/check.py" --zone="$zone" ${slice:+"--tpu=$slice"} "${inputs[@]}" -- "${operands[@]}"

@@ -187,7 +187,7 @@ plan=$(create --dry-run && set_up "${extras[@]}" --dry-run && launch --dry-run)
 is_driver "$program" || saves_to_bucket || refuse "a preempted TPU loses its disks. Add output_dir=gs://BUCKET/FOLDER."
 if $check; then
   status=0
-  step check 'copy|hf-token|pip|requirements' --tpu="$type" "${secrets[@]/#/--secret=}" \
+  step check 'copy|hf-token|pip|requirements|env' --tpu="$type" "${secrets[@]/#/--secret=}" \
     -- "$program" "${arguments[@]}" || status=$?
   ((status == 0 || status == status_unchecked)) || exit $status
 fi

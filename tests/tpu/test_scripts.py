@@ -60,6 +60,7 @@ def test_help_and_dry_run_call_nothing(cloud, script):
         ("setup --requirements missing.txt", "no such file"),
         ("setup --env MODE", "NAME=VALUE"),
         ("setup --secret UNSET", "has no value"),
+        ("setup --secret WANDB_API_KEY", "wandb login"),
         ("launch missing.py", "no driver"),
         ("check missing.yaml", "no config file"),
         ("launch missing.yaml", "no config file"),
@@ -121,7 +122,7 @@ def test_setup_installs_the_checkout_and_copies_files_to_every_worker(pod):
         assert re.search(r"--python 3\.\d+ .*\(managed\)", environment)
         assert len(installs) == 2
         for install in installs:
-            assert "./source[tpu]" in install
+            assert "./source[tpu,wandb,trackio,mlflow]" in install
             assert "\njaxlib==" in (home / "jaxrl-tpu" / re.search(r"--constraint (\S+)", install)[1]).read_text()
 
 
@@ -329,6 +330,21 @@ def test_variables_and_secrets_reach_the_run_in_a_private_file(pod):
     assert "two lines" not in shown + pod.run("logs") + "".join(pod.calls())
     (copy,) = [path for path in pod.home(1).rglob("*") if path.is_file() and b"two lines" in path.read_bytes()]
     assert stat.S_IMODE(copy.stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize(
+    ("options", "key"), [([], "for-the-cloud"), (["--env", "WANDB_BASE_URL=http://own.test:8080/"], "for-our-own")]
+)
+def test_the_key_that_wandb_login_saved_for_the_workers_server_is_sent(pod, options, key):
+    (pod.cwd / ".netrc").write_text(
+        "machine other.test login user password for-another\n"
+        "machine api.wandb.ai\n  login user\n  password for-the-cloud\n"
+        "machine own.test:8080\n  login user\n  password for-our-own\n"
+    )
+    shown = pod.run("setup", "--secret", "WANDB_API_KEY", *options)
+    pod.launch("0")
+    assert pod.environment(1)["WANDB_API_KEY"] == key
+    assert key not in shown + "".join(pod.calls())
 
 
 @pytest.mark.parametrize("argument", ["sk-Typed", "KEY=sk-Typed", "TYPED123"])

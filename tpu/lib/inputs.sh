@@ -59,11 +59,32 @@ read_secrets() {
         refuse "--secret $variable: what follows = is not a file. Give a file that holds the value, never the value."
       # Without the line end, which may be Windows's.
       export "$variable=$(sed $'s/\r$//' <"${secret#*=}")"
+    elif [[ $variable == WANDB_API_KEY && -z $WANDB_API_KEY ]]; then
+      read_wandb_key
     fi
     [[ ${!variable} ]] || refuse "a --secret has no value. Export its variable, or write --secret NAME=FILE."
     names+=("$variable")
   done
   secrets=("${names[@]}")
+}
+
+# Exports the key that `wandb login` saved, for the server that the workers will use.
+read_wandb_key() {
+  local variable host=${WANDB_BASE_URL:-api.wandb.ai}
+  for variable in "${variables[@]}"; do
+    [[ $variable != WANDB_BASE_URL=* ]] || host=${variable#*=}
+  done
+  host=${host#*://}
+  WANDB_API_KEY=$(awk -v host="${host%%/*}" '{
+    for (i = 1; i <= NF; i++) {
+      if (last == "machine") machine = $i
+      if (last == "password" && machine == host) { print $i; exit }
+      if ($i == "default" && last != "login") machine = ""
+      last = $i
+    }
+  }' "${NETRC:-$HOME/.netrc}" 2>/dev/null) || true
+  [[ $WANDB_API_KEY ]] || refuse "--secret WANDB_API_KEY found no key. Set WANDB_API_KEY, or run 'wandb login'."
+  export WANDB_API_KEY
 }
 
 read_hf_token() {

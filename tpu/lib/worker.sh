@@ -8,6 +8,8 @@ set -euo pipefail
 cd ~/jaxrl-tpu
 root=$PWD
 mkdir -p run work
+# With every logger, since a setup does not know which configs will be launched.
+extras=tpu,wandb,trackio,mlflow
 
 # Names the worker on each line, and spells out what a terminal would obey: controls, and marks that reorder text.
 label() {
@@ -94,14 +96,14 @@ install_stack() {
     UV_MANAGED_PYTHON=1 uv venv --clear --python "$python_version" venv || return
   fi
   uv_pip install --constraint "source/$lock_file" --build-constraint "source/$lock_file" \
-    --reinstall-package jaxrl './source[tpu]'
+    --reinstall-package jaxrl "./source[$extras]"
 }
 
 # Leaves the versions that it chose in packages.txt, which installs the same again as a requirements file.
 install_requirements() (
   cd work || return
   # With jaxrl among them, a package that needs it gets this checkout, and none moves what jaxrl needs.
-  cat ../incoming/requirements.txt - <<<'../source[tpu]' |
+  cat ../incoming/requirements.txt - <<<"../source[$extras]" |
     uv_pip compile - --constraint "../source/$lock_file" --no-emit-package jaxrl --no-header --no-annotate \
       --emit-index-url --emit-find-links --output-file .packages.txt >/dev/null || return
   uv_pip install --no-deps --requirement .packages.txt || return

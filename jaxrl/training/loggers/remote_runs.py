@@ -25,7 +25,7 @@ def choose_remote_runs(settings: TrainConfig, folder: RunFolder) -> dict[str, Re
     path = folder.path / _FILE
     with reading(path):
         recorded = _read(path) if saved_steps(folder.checkpoints) else {}
-    chosen = {}
+    chosen: dict[str, RemoteRun] = {}
     for service in settings.report_to:
         project = settings.project or os.environ.get(_PROJECT_VARIABLES.get(service, ""))
         old = recorded.get(service)

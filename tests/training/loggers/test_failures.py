@@ -5,11 +5,13 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
 
 import jaxrl
+from jaxrl.devices.stopping import Stop
 from jaxrl.errors import Stopped
 from jaxrl.training.loggers import callback, sender, supervisor
 from tests.training.loggers.driving import ALL, processes_in, started, warnings_in
@@ -93,3 +95,15 @@ def test_a_silent_server_holds_up_neither_steps_nor_a_stop(
     assert time.monotonic() - stopped_at < 30
     assert "It gets the missing metrics when the run resumes" in caplog.text
     wait_until(lambda: not processes_in(home), [])
+
+
+@pytest.mark.slow
+def test_a_signal_ends_the_wait_at_the_end_of_a_run(configure, silent_server, monkeypatch, caplog):
+    monkeypatch.setattr(callback, "_SECONDS_AFTER_A_SIGNAL", 0.2)
+    monkeypatch.setenv("WANDB_BASE_URL", silent_server.url)
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    with pytest.raises(SystemExit) as stop, Stop(), started(configure("train.report_to=wandb")) as run:  # noqa: PT012
+        run.end()
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGTERM]).start()
+    assert stop.value.code == 143
+    assert warnings_in(caplog) == ["wandb may lack some of the log. The run folder has all of it."]

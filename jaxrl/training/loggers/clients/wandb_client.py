@@ -43,9 +43,8 @@ class WandbClient(Client):
         self._run.define_metric("*", step_metric=_AXIS)
         for kind in KINDS:
             self._run.define_metric(step_key(kind), hidden=True)
-        self.where = (
-            self._run.url if self._is_online else f"{self._run.settings.mode}, in {self._run.settings.sync_dir}"
-        )
+        folder = f"{self._run.settings.mode}, in {self._run.settings.sync_dir}"
+        self.where = str(self._run.url) if self._is_online else folder
 
     def last_steps(self) -> dict[Kind, int] | None:
         if not self._is_online:
