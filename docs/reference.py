@@ -40,6 +40,7 @@ pass, and 1 for any other: see [Runs](runs.md#stopping).
 SEE_ALSO = {
     "train": "[Runs](runs.md)",
     "inspect": "[Inspecting](inspect.md)",
+    "eval": "[Evaluation](evaluation.md)",
     "export": "[Runs](runs.md#the-run-folder) and [LoRA](lora.md#in-and-out)",
     "plan": "[Planning a run](plan.md)",
     "selfcheck": "[Checking a machine](selfcheck.md)",
@@ -81,7 +82,7 @@ def table(title: str, section: type[Section], keys: list[str]) -> str:
         default = "" if field.is_required() else "`{}`".format(default_of(field).replace('"', "") or '""')
         listed = f" One of {quoted(choices)}." if (choices := choices_of(field)) else ""
         lines.append(f"| `{key}` | {default} | {' '.join(str(field.description).split())}{listed} |")
-        for kind in sections_in(field.annotation):
+        for kind in dict.fromkeys(sections_in(field.annotation)):
             inner.setdefault(kind, []).append(f"{title.partition(':')[0]}.{key}")
     nested = (table(" and ".join(names), kind, list(kind.model_fields)) for kind, names in inner.items())
     return "\n".join(lines) + "\n" + "".join(nested)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from jaxrl.ops.output_head import token_logps
     from jaxrl.training.callbacks.base import Callback
     from jaxrl.training.config import Config
+    from jaxrl.training.evaluation import evaluate
     from jaxrl.training.trainer import train
 
 __version__ = "0.1.0"
@@ -43,6 +44,7 @@ __all__ = [
     "cpo_loss",
     "cross_entropy",
     "dpo_loss",
+    "evaluate",
     "generate",
     "group_advantages",
     "grpo_loss",
@@ -74,6 +76,7 @@ _LAZY = {
     "cpo_loss": "jaxrl.losses.reference_free",
     "cross_entropy": "jaxrl.losses.likelihood",
     "dpo_loss": "jaxrl.losses.dpo",
+    "evaluate": "jaxrl.training.evaluation",
     "generate": "jaxrl.inference.generation",
     "group_advantages": "jaxrl.losses.advantages",
     "grpo_loss": "jaxrl.losses.grpo",

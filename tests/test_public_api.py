@@ -62,6 +62,7 @@ CALLS = {
 def test_every_public_function_has_a_sharded_case():
     assert {name for name in jaxrl.__all__ if name.islower()} - {
         "train",
+        "evaluate",
         "load_model",
         "generate",
         "sample",

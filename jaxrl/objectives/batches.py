@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Int, Key, PyTree
 
 from jaxrl.losses.weighted import Statistic, WeightedSum
 from jaxrl.models.base import Params
-from jaxrl.objectives.rollout import Rollout
+from jaxrl.objectives.rollout import Rollout, RolloutSeconds
 
 R = TypeVar("R", covariant=True)
 """The rows of a format: a tree of arrays whose first axis is split over the devices."""
@@ -46,7 +46,9 @@ class Batch(NamedTuple, Generic[R]):
     rollout: Rollout | None = None
     """The rewards of what was sampled to make this batch, if anything was."""
     samples: Sequence[dict[str, Any]] = ()
-    """Some of those completions, as lines of `completions.jsonl`."""
+    """Those completions as lines of `completions.jsonl`: some in training, and all in an evaluation."""
+    seconds: RolloutSeconds | None = None
+    """What sampling and judging them took."""
 
 
 class Losses(NamedTuple):

@@ -46,6 +46,17 @@ class Predictions(NamedTuple):
     """What was generated for each example, in the data's order."""
 
 
+class MetricNames(NamedTuple):
+    """How a feed changes the names that an evaluation gives, from "loss" and the names of the loss's metrics."""
+
+    names: frozenset[str] = frozenset()
+    """Those that it adds."""
+    is_open: bool = False
+    """Whether a user's function may add further ones."""
+    omitted: frozenset[str] = frozenset()
+    """Those that it leaves out."""
+
+
 class KVCache(NamedTuple):
     """The keys and values that one device holds while it generates, and how a plan can shrink them."""
 
@@ -63,6 +74,8 @@ class Feed:
 
     predicts = False
     samples = False
+    evaluates_loss = True
+    """Whether an evaluation's batches have rows for the loss."""
     kv_cache: KVCache | None = None
     held_bytes = 0
     """What one device keeps for the feed during a step."""
@@ -80,6 +93,10 @@ class Feed:
     def predict(self, dataset: Dataset, params: Params) -> Predictions:
         """Generates text for an evaluation, and scores it. Every host calls it."""
         return Predictions({}, [])
+
+    def metric_names(self) -> MetricNames:
+        """What is known of an evaluation's metrics before it runs."""
+        return MetricNames()
 
     def abstract_rows(self, rows: PyTree) -> PyTree:
         """The shapes of collated `rows` by the time a step gets them."""

@@ -1,11 +1,21 @@
 """A judged rollout, and TRL's metrics for it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+
+TIME_METRICS = ("sampling_time", "reward_time", "update_time")
+
+
+class RolloutSeconds(NamedTuple):
+    """Wall time. It is 0 for a step that trains on an earlier step's rollout."""
+
+    sampling: float = 0.0
+    rewards: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,7 @@ class Rollout:
 
 
 def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    """TRL's metrics of rewards and lengths, over all these rollouts."""
+    """TRL's metrics of rewards and lengths, over all these rollouts. A single completion has no deviation."""
     if not rollouts:
         return {}
     total, advantages, lengths, finished = (
@@ -42,15 +52,18 @@ def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
         for name in ("total", "advantages", "lengths", "finished")
     )
     rewards = {name: np.concatenate([rollout.rewards[name] for rollout in rollouts]) for name in rollouts[0].rewards}
-    metrics = {
-        "reward": _mean(total),
-        "reward_std": _std(total),
-        "frac_reward_zero_std": float(np.mean(~advantages.any(1))),
-    }
+    group = total.shape[1]
+    metrics = {"reward": _mean(total)}
+    if total.size > 1:
+        metrics["reward_std"] = _std(total)
+    if group > 1:
+        metrics["frac_reward_zero_std"] = float(np.mean(~advantages.any(1)))
     for name, values in rewards.items():
-        metrics |= {f"rewards/{name}/mean": _mean(values), f"rewards/{name}/std": _std(values)}
+        metrics[f"rewards/{name}/mean"] = _mean(values)
+        if total.size > 1:
+            metrics[f"rewards/{name}/std"] = _std(values)
 
-    first, group = next(iter(rewards.values())), total.shape[1]
+    first = next(iter(rewards.values()))
     passes = (first >= rollouts[0].pass_threshold).sum(1)[~np.isnan(first).all(1)]
     for k in sorted({*(2**n for n in range(group.bit_length())), group}):
         metrics[f"pass@{k}"] = _mean(np.array([pass_at(k, count, group) for count in passes]))
@@ -60,6 +73,22 @@ def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
         metrics |= {f"completions/{f.__name__}_{kind}length": float(f(values)) for f in (np.mean, np.min, np.max)}
     logged = [entry for rollout in rollouts for entry in rollout.logged]
     return {name: _mean(np.array([value for key, value in logged if key == name])) for name, _ in logged} | metrics
+
+
+def rollout_metric_names(rewards: Iterable[str], group: int) -> frozenset[str]:
+    """The names in `rollout_metrics` for several groups of that size, less what the reward functions log."""
+    ones = np.ones((2, group), int)
+    values = ones.astype(float)
+    blank = Rollout(dict.fromkeys(rewards, values), values, values, ones, ones.astype(bool), [], 1.0)
+    return frozenset(rollout_metrics([blank]))
+
+
+def time_metrics(step_time: float, steps: Sequence[RolloutSeconds]) -> dict[str, float]:
+    """Splits the mean time of these steps. What was neither sampling nor rewards is the update's."""
+    if not steps:
+        return {}
+    sampling, rewards = np.mean(steps, axis=0).tolist()
+    return dict(zip(TIME_METRICS, (sampling, rewards, step_time - sampling - rewards), strict=True))
 
 
 def pass_at(k: int, passed: int, sampled: int) -> float:

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from jaxrl.data.sources.base import beyond_limits
+from jaxrl.data.sources.config import SourceConfig
 from jaxrl.errors import UserError, suggest
 from jaxrl.objectives import CONFIGS
 from jaxrl.settings import Section
@@ -122,7 +123,7 @@ def _apply(override: str, settings: dict[str, Any]) -> None:
     for depth, section in enumerate(sections, 1):
         if settings.get(section) is None:
             settings[section] = {}
-        elif sections[:depth] in (["data", "train"], ["data", "eval"]) and isinstance(settings[section], str):
+        elif _holds_a_source(sections[:depth]) and isinstance(settings[section], str):
             settings[section] = {"path": settings[section]}
         settings = settings[section]
         if not isinstance(settings, dict):
@@ -133,6 +134,12 @@ def _apply(override: str, settings: dict[str, Any]) -> None:
         settings[last] = yaml.load(text, _Loader) if structured else text
     except yaml.YAMLError as error:
         raise UserError(f"{key}: cannot read {text!r}. Write a list as [a,b], and close every quote.") from error
+
+
+def _holds_a_source(key: list[str]) -> bool:
+    """Whether this is `data.train`, `data.eval` or a named set, where a bare path stands for `{path: ...}`."""
+    is_a_set = len(key) == 3 and key[:2] == ["data", "eval"] and key[2] not in SourceConfig.model_fields
+    return is_a_set or key in (["data", "train"], ["data", "eval"])
 
 
 def _explain(problem: ErrorDetails, settings: dict[str, Any]) -> str:

@@ -23,7 +23,7 @@ _LARGEST = {
     "objective.max_completion_length": 2**20,
     "objective.*_new_tokens": 2**20,
     "objective.*_len": 2**20,
-    "objective.num_generations": 2**12,
+    "objective.num_generations*": 2**12,
     "objective.num_iterations": 2**12,
     "objective.*.num_beams": 2**10,
     "objective.*.no_repeat_ngram_size": 2**10,

@@ -14,7 +14,7 @@ from jaxrl.errors import RunError
 from jaxrl.losses.weighted import Smallest, Statistic, WeightedSum
 from jaxrl.objectives.base import AnyObjective
 from jaxrl.objectives.batches import Batch, BatchStats, Losses
-from jaxrl.objectives.rollout import Rollout, rollout_metrics
+from jaxrl.objectives.rollout import Rollout, RolloutSeconds, rollout_metrics, time_metrics
 from jaxrl.runs.history import Metrics
 from jaxrl.training.step import Update
 
@@ -52,6 +52,7 @@ class _Step(NamedTuple):
     losses: list[Losses]
     stats: BatchStats
     rollout: Rollout | None
+    seconds: RolloutSeconds | None
 
 
 class Meter:
@@ -78,7 +79,7 @@ class Meter:
         return bool(self._steps)
 
     def add(self, number: int, update: Update, losses: list[Losses], batch: Batch[object]) -> None:
-        self._steps.append(_Step(number, update, losses, batch.stats, batch.rollout))
+        self._steps.append(_Step(number, update, losses, batch.stats, batch.rollout, batch.seconds))
         self.tokens += batch.stats.tokens
 
     def read(self) -> Metrics:
@@ -97,6 +98,7 @@ class Meter:
             **pool(part.metrics for step in applied for part in step.losses),
             "num_tokens": self.tokens,
             "step_time": seconds / len(steps),
+            **time_metrics(seconds / len(steps), [step.seconds for step in steps if step.seconds is not None]),
             "tokens_per_second": stats.tokens / seconds,
             "model_flops_per_second": self._objective.training_flops(stats) / seconds,
             "padding_fraction": 1 - stats.used_slots / stats.slots if stats.slots else 0.0,

@@ -84,7 +84,7 @@ def test_a_sound_config_passes_in_silence(run_check, overrides, caplog):
         (["data.eval.a={path: data, split: test}"], COPIES, "split 'test'"),
         (["objective.ref_model=pickled"], COPIES, "objective.ref_model: the workers will not have pickled/"),
         (["train.resume_from_checkpoint=gs://bucket/old"], COPIES, "there is no gs://bucket/old"),
-        (["train.report_to=wandb"], COPIES, "Add --pip wandb."),
+        (["train.report_to=wandb"], COPIES, "Add --secret WANDB_API_KEY."),
         ([GRPO, "objective.eval_temperature=0"], COPIES, "nothing to evaluate"),
         (["data.train=../my project/data"], COPIES, "Give a path inside the working directory"),
         (["data.train=dta"], COPIES, "data.train: there is no dta"),

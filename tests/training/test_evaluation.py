@@ -9,8 +9,9 @@ import yaml
 
 import jaxrl
 from jaxrl import UserError
-from jaxrl.training import auxiliary, job, scored_run
+from jaxrl.training import auxiliary, job
 from jaxrl.training.config_file import dump_config, load_config
+from jaxrl.training.evaluation import scored_run
 from jaxrl.training.job import Job
 from tests import tiny, tiny_seq2seq
 from tests.training.runs import snapshot

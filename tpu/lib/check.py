@@ -1,6 +1,7 @@
 """The Python half of check.sh. It reads no records and no weights, and runs none of the user's files."""
 
 import argparse
+import itertools
 import logging
 import re
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from jaxrl.devices.slices import Slice, parse_slice
 from jaxrl.errors import UserError
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.storage import is_remote
-from jaxrl.training.checks import check_schedule
+from jaxrl.training.checks import check_evaluation, check_schedule
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import load_config
 from jaxrl.training.optimizer import MOST_STEPS
@@ -22,6 +23,7 @@ from tpu.lib.check_buckets import ask_storage, check_bucket
 from tpu.lib.check_code import check_defined, check_imports
 from tpu.lib.check_job import check_job
 from tpu.lib.check_paths import check_copied, is_here, named_paths
+from tpu.lib.loggers import check_logger_variables
 
 logger = logging.getLogger("jaxrl.check")
 
@@ -40,9 +42,11 @@ def check_config(
         logger.warning("mesh is not checked. Name the slice, as in --tpu v5e-16.")
     if isinstance(config.objective, GRPOConfig):
         check_rewards(config.objective, packages)
+    check_logger_variables(config)
     check_bucket(str(config.output_dir), zone)
     check_files(config, copies)
-    check_schedule(config, config.train.steps or MOST_STEPS, has_eval=may_have_eval(config.data))
+    check_schedule(config, 0, config.train.steps or MOST_STEPS)
+    check_evaluation(config, has_data=may_have_eval(config.data))
     check_job(config, tpu)
 
 
@@ -60,7 +64,7 @@ def check_files(config: Config, copies: Sequence[str]) -> None:
         else:
             check_copied(key, path, copies)
     for role in ("train", "eval"):
-        for source in getattr(config.data, role) or ():
+        for source in itertools.chain(*config.data.sources_of(role).values()):
             if is_here(source.path):
                 open_sources(source, role, languages=languages_of(config.data))
     if template := config.model.chat_template_path:

@@ -15,6 +15,7 @@ from jaxrl.errors import UserError
 from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.dpo.config import DPOConfig
 from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.reference import ReferenceKeys
 from jaxrl.storage import is_remote
 from jaxrl.training.config import Config
 from jaxrl.training.job import Job
@@ -55,11 +56,12 @@ def build(config: Config, tpu: Slice | None) -> None:
         left_out["chat_template_path"] = None
     if left_out:
         left_out |= {"resize_token_embeddings": False, "lora": None}
-    changes = {
-        "model": config.model.model_copy(update=left_out),
-        "objective": with_built_in_losses(config.objective),
-        "mesh": MeshConfig(),
-    }
+    objective = with_built_in_losses(config.objective)
+    reference = objective.ref_model if isinstance(objective, ReferenceKeys) else None
+    if reference and (left_out or not (is_hub_id(reference) or is_here(reference))):
+        logger.warning(f"objective.ref_model: {reference} is not checked against the model.")
+        objective = objective.model_copy(update={"ref_model": None})
+    changes = {"model": config.model.model_copy(update=left_out), "objective": objective, "mesh": MeshConfig()}
     job = Job(config.model_copy(update=changes), jax.devices("cpu")[:1])
     _ = job.pretrained.digested_files  # Lists the files of weights, and reads none.
     job.programs(config.train.steps or 1)

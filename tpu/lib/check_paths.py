@@ -7,22 +7,29 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxrl.errors import UserError
+from jaxrl.objectives.reference import ReferenceKeys
 from jaxrl.training.config import Config
 
 logger = logging.getLogger("jaxrl.check")
 
 
 def named_paths(config: Config) -> Iterator[tuple[str, str]]:
-    """Each key that names a model or data, which may be in a bucket, with its path."""
-    for key, name in (("model.name", config.model.name), ("model.adapter", config.model.adapter)):
+    """Each key that names a model, a checkpoint or data, which may be in a bucket, with its path."""
+    models = {"model.name": config.model.name, "model.adapter": config.model.adapter}
+    if isinstance(config.objective, ReferenceKeys):
+        models["objective.ref_model"] = config.objective.ref_model
+    for key, name in models.items():
         if name and not is_hub_id(name):
             yield key, name
-    for role in ("train", "eval"):
-        for source in getattr(config.data, role) or ():
+    if source_run := config.train.resume_from_checkpoint:
+        yield "train.resume_from_checkpoint", source_run
+    for dataset, sources in (config.data.sources_of("train") | config.data.sources_of("eval")).items():
+        key = f"data.{dataset.replace('/', '.')}"
+        for source in sources:
             if not source.path.startswith(("tfds:", "hf:")):
-                yield f"data.{role}", source.path
+                yield key, source.path
             elif source.path.startswith("tfds:") and source.data_dir and is_here(source.data_dir):
-                yield f"data.{role}.data_dir", source.data_dir
+                yield f"{key}.data_dir", source.data_dir
 
 
 def is_hub_id(name: str) -> bool:

@@ -45,19 +45,21 @@ def open_sources(
         return file_sources(config.path, role, config.split, names, languages)
 
 
-def open_rows(rows: Iterable[Mapping[str, Any]], role: str = "train") -> Source:
+def open_rows(rows: Iterable[Mapping[str, Any]], key: str = "train") -> Source:
     """Wraps rows that are given from Python.
 
     Args:
         rows: Dicts, or a `datasets.Dataset`.
-        role: `train` or `eval`, for messages.
+        key: `train`, `eval` or `eval/NAME`, for messages.
 
     Returns:
         Their source, which is never cached.
     """
+    role, _, name = key.partition("/")
+    argument = f"{role}_data[{name!r}]" if name else f"{role}_data"
     if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
-        raise UserError(f"{role}_data must be a sequence of dicts. To read a file, set data.{role}.")
-    return Source(f"{role}_data", "row", lambda: dataset_rows(rows))
+        raise UserError(f"{argument} must be a sequence of dicts. To read a file, set data.{role}.")
+    return Source(argument, "row", lambda: dataset_rows(rows))
 
 
 def implied_eval(train: Iterable[SourceConfig], languages: Sides | None) -> list[SourceConfig]:

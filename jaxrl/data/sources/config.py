@@ -1,10 +1,20 @@
 """The keys of the `data` section that say where records come from."""
 
+import difflib
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    model_validator,
+)
 
 from jaxrl.settings import Section, listed
 
@@ -54,13 +64,63 @@ def _briefly(sources: tuple[SourceConfig, ...]) -> Any:
 
 
 Sources = Annotated[tuple[SourceConfig, ...], BeforeValidator(listed), PlainSerializer(_briefly)]
+NamedSources = dict[str, Sources]
+
+_SOURCES, _NAMED_SOURCES = TypeAdapter(Sources), TypeAdapter(NamedSources)
+
+
+def check_set_name(name: object) -> None:
+    """Raises `ValueError` unless this can name an evaluation set.
+
+    A slash would blur where the name ends in `eval/NAME/metric`, and a dot where it ends in `data.eval.NAME.split`.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
+        raise ValueError(f"{name!r:.60} cannot name a set. Use text made of letters, digits, _ and -.")
+
+
+def _names_sets(value: object) -> bool:
+    """Whether this value of `data.eval` is a mapping of named sets, and not the keys of one source."""
+    return isinstance(value, Mapping) and bool(value) and not any(key in SourceConfig.model_fields for key in value)
+
+
+def _read_held_out(value: Any) -> Sources | NamedSources | None:
+    """Chooses the form itself, since a union would report each mistake once for each form."""
+    if not _names_sets(value):
+        _refuse_sets_beside_a_source(value)
+        return _SOURCES.validate_python(value)
+    # A null takes a set out, as the override `data.eval.NAME=null` does.
+    sets = {name: sources for name, sources in value.items() if sources is not None}
+    for name, sources in sets.items():
+        check_set_name(name)
+        if isinstance(sources, list | tuple) and not sources:
+            raise ValueError(f"the set {name} has no source. Give it a path, or leave it out.")
+    return _NAMED_SOURCES.validate_python(sets) or None
+
+
+def _refuse_sets_beside_a_source(value: Any) -> None:
+    """Leaves a key that looks like a misspelt one of the source to be reported as that."""
+    keys = SourceConfig.model_fields
+    for name in value if isinstance(value, Mapping) else ():
+        if name not in keys and not difflib.get_close_matches(str(name), keys):
+            own = next(key for key in value if key in keys)
+            raise ValueError(
+                f"it has both {own}, which is a key of a source, and {name}, which is not. To have named sets, give "
+                f"each a name that is none of {', '.join(keys)}. On the command line, data.eval=null first clears it."
+            )
+
+
+def _held_out_briefly(value: Sources | NamedSources) -> Any:
+    return {name: _briefly(sources) for name, sources in value.items()} if isinstance(value, dict) else _briefly(value)
+
+
+HeldOut = Annotated[Sources | NamedSources, PlainValidator(_read_held_out), PlainSerializer(_held_out_briefly)]
 
 
 class SourceKeys(Section):
     train: Sources | None = None
     """A path or a dataset's name, a [source](data.md#sources) with keys of its own, or a list of these."""
-    eval: Sources | None = None
-    """Held-out data in the same form."""
+    eval: HeldOut | None = None
+    """Held-out data in the same form, or [named sets](evaluation.md#named-sets) of it, as in `{gsm: a.jsonl}`."""
     eval_fraction: float | None = Field(None, gt=0, lt=1)
     """The share of `train` that is held out in place of `eval`. Records with the same prompt stay together."""
     columns: Columns = Field({})
@@ -77,11 +137,18 @@ class SourceKeys(Section):
             raise ValueError("some sources of train have a weight and some have none. Give all of them one, or none.")
         if weighted == [True]:
             raise ValueError("weight has no effect on a single source. Leave it out, or list several in train.")
-        if any(source.weight for source in self.eval or ()):
+        if any(source.weight for sources in self.sources_of("eval").values() for source in sources):
             raise ValueError("weight has no effect in eval, where each record is scored once. Leave it out.")
         if self.eval and self.eval_fraction:
             raise ValueError("eval and eval_fraction are both set. Set one of them to null.")
         return self
+
+    def sources_of(self, role: str) -> dict[str, Sources]:
+        """What `train` or `eval` names, by the key of each dataset: the role, or `eval/NAME`."""
+        value = self.train if role == "train" else self.eval
+        if isinstance(value, dict):
+            return {f"{role}/{name}": sources for name, sources in value.items()}
+        return {role: value} if value else {}
 
     def columns_of(self, source: SourceConfig | None) -> Mapping[str, str | None]:
         own = source.columns if source else {}

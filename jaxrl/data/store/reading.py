@@ -14,7 +14,7 @@ from jaxrl.data.config import DataConfig
 from jaxrl.data.records.columns import Renaming
 from jaxrl.data.sources import implied_eval, open_rows, open_sources
 from jaxrl.data.sources.base import Source
-from jaxrl.data.sources.config import SourceConfig
+from jaxrl.data.sources.config import SourceConfig, check_set_name
 from jaxrl.data.sources.digests import hashed_into
 from jaxrl.data.sources.sides import Sides
 from jaxrl.data.store.cache import cached, uncached
@@ -26,6 +26,8 @@ from jaxrl.errors import UserError
 from jaxrl.storage import cache_folder, is_remote
 
 Records = Iterable[Mapping[str, Any]]
+EvalRecords = Records | Mapping[str, Records]
+"""One set of held-out records, or several by their names."""
 
 # These apply after encoding, or reach the key through the preparation.
 _NOT_IN_THE_KEY = {"train", "eval", "eval_fraction", "shuffle", "skip_bad_rows"}
@@ -43,27 +45,45 @@ def read_datasets(
     config: DataConfig,
     preparation: Preparation,
     splits: Sequence[str],
-    given: Mapping[str, Records | None],
+    given: Mapping[str, EvalRecords | None],
     seed: int = 0,
     cache_dir: str | None = None,
 ) -> dict[str, Dataset]:
-    """Encodes and checks those of `splits` that have data. Rows `given` from Python take the place of a file."""
+    """Encodes and checks those of `splits` that have data. Rows `given` from Python take the place of a file.
+
+    Named evaluation sets have the keys `eval/NAME` in place of `eval`.
+    """
     if config.eval_fraction and given.get("eval") is not None and "train" in splits:
         raise UserError("eval_data and data.eval_fraction are both set. Leave one of them out.")
     holds_out = config.eval_fraction and given.get("eval") is None
     reader = _Reader(config, preparation, cache_dir)
     # All are opened first, so that a wrong path is found before a long file is read.
-    opened = {split: reader.open(split, given) for split in (["train"] if holds_out else splits)}
+    opened: dict[str, list[_Entry]] = {}
+    for split in ["train"] if holds_out else splits:
+        opened |= reader.open(split, given)
 
     datasets = {}
-    for split, entries in opened.items():
+    for key, entries in opened.items():
         if entries:
             components = [reader.read(entry) for entry in entries]
-            fraction = config.eval_fraction if split == "train" else None
-            datasets[split], held_out = combine(components, fraction, seed, preparation.kind == "text")
+            fraction = config.eval_fraction if key == "train" else None
+            datasets[key], held_out = combine(components, fraction, seed, preparation.kind == "text")
             if held_out:
                 datasets["eval"] = held_out
-    return {split: datasets[split] for split in splits if split in datasets}
+    return {key: dataset for split in splits for key, dataset in datasets.items() if key.partition("/")[0] == split}
+
+
+def _rows_by_key(split: str, rows: EvalRecords) -> Mapping[str, Any]:
+    if split != "eval" or not isinstance(rows, Mapping):
+        return {split: rows}
+    if not rows:
+        raise UserError("eval_data is an empty dict. Give it a set, as in {'name': rows}, or leave it out.")
+    try:
+        for name in rows:
+            check_set_name(name)
+    except ValueError as error:
+        raise UserError(f"eval_data: {error}") from None
+    return {f"{split}/{name}": own for name, own in rows.items()}
 
 
 class _Reader:
@@ -73,17 +93,23 @@ class _Reader:
         # Memory can be mapped only from a local disk.
         self._cache_dir = None if cache_dir and is_remote(cache_dir) else cache_dir
 
-    def open(self, split: str, given: Mapping[str, Records | None]) -> list[_Entry]:
+    def open(self, split: str, given: Mapping[str, EvalRecords | None]) -> dict[str, list[_Entry]]:
+        """The entries of each of a split's datasets, by its key."""
         if (rows := given.get(split)) is not None:
-            return [_Entry(None, [open_rows(rows, split)])]
+            return {key: [_Entry(None, [open_rows(own, key)])] for key, own in _rows_by_key(split, rows).items()}
+        configs = self._source_configs(split, has_train_rows=given.get("train") is not None)
+        return {key: self._open_sources(key, own) for key, own in configs.items()}
+
+    def _open_sources(self, key: str, configs: Sequence[SourceConfig]) -> list[_Entry]:
         entries = []
         first_paths: dict[str, str] = {}
-        for config in self._source_configs(split, has_train_rows=given.get("train") is not None):
-            sources = open_sources(config, split, self._renaming(config).names, self._languages)
+        for config in configs:
+            sources = open_sources(config, key.partition("/")[0], self._renaming(config).names, self._languages)
             name = sources[0].name
             first = first_paths.setdefault(name, config.path)
             if len(sources) == 1 and first == name and config.path != name:
-                raise UserError(f"data.{split}: {first} and {config.path} give the same records. Name only one.")
+                setting = f"data.{key.replace('/', '.')}"
+                raise UserError(f"{setting}: {first} and {config.path} give the same records. Name only one.")
             entries.append(_Entry(config, sources))
         return entries
 
@@ -92,13 +118,10 @@ class _Reader:
         name = config.path if config and len(sources) > 1 else sources[0].name
         return Component(name, self._store(entry), config.weight if config else None, self._config.columns_of(config))
 
-    def _source_configs(self, split: str, has_train_rows: bool) -> Sequence[SourceConfig]:
-        train = self._config.train or ()
-        if split == "train":
-            return train
-        if self._config.eval or self._config.eval_fraction or has_train_rows:
-            return self._config.eval or ()
-        return list(implied_eval(train, self._languages))
+    def _source_configs(self, split: str, has_train_rows: bool) -> Mapping[str, Sequence[SourceConfig]]:
+        if split == "train" or self._config.eval or self._config.eval_fraction or has_train_rows:
+            return self._config.sources_of(split)
+        return {split: implied_eval(self._config.train or (), self._languages)}
 
     def _store(self, entry: _Entry) -> Store:
         config, sources = entry

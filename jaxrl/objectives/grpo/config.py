@@ -1,7 +1,7 @@
 """The `objective` section for GRPO."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
@@ -9,6 +9,7 @@ from jaxrl.data.config import DataConfig
 from jaxrl.errors import UserError, suggest
 from jaxrl.losses.grpo import VARIANTS, Variant, check_grpo_options
 from jaxrl.objectives.config import ObjectiveConfig
+from jaxrl.objectives.reference import ReferenceKeys
 from jaxrl.settings import Section, listed
 from jaxrl.user_code import UserCode, names_user_code
 
@@ -57,7 +58,14 @@ class RewardConfig(Section):
         return self
 
 
-class GRPOConfig(ObjectiveConfig):
+class Draw(NamedTuple):
+    """How a prompt's completions are sampled."""
+
+    generations: int
+    temperature: float
+
+
+class GRPOConfig(ReferenceKeys, ObjectiveConfig):
     name: Literal["grpo"]
     rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(listed)] = ()
     """The reward functions. `reward_funcs`, from Python, takes their place."""
@@ -82,7 +90,7 @@ class GRPOConfig(ObjectiveConfig):
     loss_type: str = "dapo"
     """`dapo`, `grpo`, `bnpo`, `dr_grpo`, `luspo`, `cispo`, `sapo`, `vespo`, or your own `file.py:function`."""
     beta: float = Field(0.0, ge=0)
-    """The weight of the KL to the starting model. At 0 no reference is held."""
+    """The weight of the KL to the reference, which is `ref_model` or else the starting model. At 0 none is held."""
     epsilon: float = Field(0.2, ge=0)
     """How far the ratio may fall before it is clipped."""
     epsilon_high: float | None = Field(None, ge=0)
@@ -104,10 +112,17 @@ class GRPOConfig(ObjectiveConfig):
     sampling_microbatch_size: PositiveInt | None = None
     """Prompts that a device samples at once, which sizes the KV cache; by default its whole share."""
     num_completions_to_log: int = Field(32, ge=0)
-    """How many completions of a logged step go to `completions.jsonl`."""
+    """How many completions of a logged step go to `completions.jsonl`, and of a set to `eval_completions.jsonl`."""
+    num_generations_eval: PositiveInt | None = None
+    """Completions for each held-out prompt; by default `num_generations`, or 1 if they are greedy."""
+    eval_temperature: float | None = Field(None, ge=0)
+    """The temperature of [held-out completions](evaluation.md#grpo); by default `temperature`. 0 is greedy."""
 
     default_learning_rate = 1e-6
+    evaluation_keys = ("num_generations_eval", "eval_temperature")
     free_on_resume = (
+        *evaluation_keys,
+        "ref_model",
         "reward_retries",
         "reward_timeout",
         "pass_threshold",
@@ -118,6 +133,19 @@ class GRPOConfig(ObjectiveConfig):
     @property
     def updates_per_batch(self) -> int:
         return self.num_iterations
+
+    @property
+    def logged_completions(self) -> int:
+        return self.num_completions_to_log
+
+    @property
+    def training_draw(self) -> Draw:
+        return Draw(self.num_generations, self.temperature)
+
+    @property
+    def evaluation_draw(self) -> Draw:
+        temperature = self.temperature if self.eval_temperature is None else self.eval_temperature
+        return Draw(self.num_generations_eval or (self.num_generations if temperature else 1), temperature)
 
     @property
     def custom_loss(self) -> UserCode | None:
@@ -164,6 +192,12 @@ class GRPOConfig(ObjectiveConfig):
             "leave_one_out": self.multi_objective_aggregation == "sum_then_normalize",
         }
         self.refuse_unread(is_read, "this loss_type and multi_objective_aggregation")
+        self.refuse_unread({"ref_model": self.beta > 0}, "beta=0")
+        if self.eval_temperature == 0 and self.evaluation_draw.generations > 1:
+            raise ValueError(
+                "eval_temperature=0 makes all completions of a held-out prompt equal. Leave num_generations_eval out, "
+                "or raise eval_temperature."
+            )
         if self.top_k == 1:
             raise ValueError("top_k=1 makes all completions of a prompt equal. Raise it, or leave it out.")
         return self

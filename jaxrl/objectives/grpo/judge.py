@@ -39,9 +39,11 @@ class Judge:
         """A reward function gets all of `columns`, whichever of them a batch's records have."""
         self._config, self._setup, self._rewards, self._columns = config, setup, rewards, columns
 
-    def score(self, prompts: Sequence[Example], completions: Completions, state: TrainerState) -> Verdict:
-        """Calls the reward functions on some of a batch's groups."""
-        group, tokenizer = self._config.num_generations, self._setup.pretrained.tokenizer
+    def score(
+        self, prompts: Sequence[Example], completions: Completions, shown: int | None, state: TrainerState
+    ) -> Verdict:
+        """Calls the reward functions on some of a batch's groups. It keeps the first `shown` texts, or else all."""
+        group, tokenizer = completions.lengths.shape[1], self._setup.pretrained.tokenizer
         records = [example.record for example in prompts if example.record for _ in range(group)]
         lengths, finished = completions.lengths.ravel(), completions.finished.ravel()
         ids = [row[:n].tolist() for row, n in zip(completions.tokens.reshape(len(records), -1), lengths, strict=True)]
@@ -61,7 +63,7 @@ class Judge:
         samples = [
             {name: values[n] for name, values in notes.extra.items() if n < len(values)}
             | {"source": record.place, "prompt": record.content("prompt"), "completion": texts[n]}
-            for n, record in enumerate(records[: self._config.num_completions_to_log])
+            for n, record in enumerate(records[:shown])
         ]
         return Verdict(rewards=rewards, logged=notes.metrics, samples=samples)
 
@@ -75,7 +77,9 @@ class Judge:
             return np.where(unscored, np.nan, np.tensordot(self._rewards.weights, np.nan_to_num(values), 1))
 
         total = weighted(rewards)
-        if self._config.multi_objective_aggregation == "sum_then_normalize":
+        if shape[1] == 1:
+            advantages = np.zeros(shape, np.float32)
+        elif self._config.multi_objective_aggregation == "sum_then_normalize":
             advantages = self._advantages(total, self._config.scale_rewards)
         else:
             normalised = np.stack([self._advantages(values, "group") for values in rewards])
@@ -90,14 +94,16 @@ class Judge:
             pass_threshold=self._config.pass_threshold,
         )
 
-    def samples(self, rollout: Rollout, verdicts: Sequence[Verdict]) -> list[dict[str, Any]]:
-        """The lines of `completions.jsonl`."""
+    def samples(self, rollout: Rollout, verdicts: Sequence[Verdict], shown: int | None) -> list[dict[str, Any]]:
+        """The first `shown` lines of `completions.jsonl`, or else all. A completion with no group has no advantage."""
         numbers: dict[str, np.ndarray] = {f"rewards/{name}": values for name, values in rollout.rewards.items()}
         numbers |= {"reward": rollout.total, "advantage": rollout.advantages, "finished": rollout.finished}
+        if rollout.total.shape[1] == 1:
+            del numbers["advantage"]
         texts = [sample for verdict in verdicts for sample in verdict["samples"]]
         return [
             sample | {key: values.flat[n].item() for key, values in numbers.items()}
-            for n, sample in enumerate(texts[: self._config.num_completions_to_log])
+            for n, sample in enumerate(texts[:shown])
         ]
 
     def _fields(self, prompt: Example) -> Mapping[str, Any]:

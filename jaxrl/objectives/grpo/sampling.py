@@ -18,7 +18,7 @@ from jaxrl.devices.sharding import shard_count
 from jaxrl.inference.sampler import Completions, Sampling, cache_bytes, sample
 from jaxrl.models.base import Params
 from jaxrl.objectives.feed import KVCache
-from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.grpo.config import Draw, GRPOConfig
 from jaxrl.objectives.grpo.format import GroupFormat
 
 
@@ -33,9 +33,12 @@ class SamplerInputs(NamedTuple):
 class GroupSampler:
     """It takes a batch in parts of `rows` prompts, each `width` tokens wide and with room for `tiles` image tiles."""
 
-    def __init__(self, config: GRPOConfig, row_format: GroupFormat, mesh: Mesh, datasets: Sequence[Dataset]) -> None:
+    def __init__(
+        self, config: GRPOConfig, draw: Draw, row_format: GroupFormat, mesh: Mesh, datasets: Sequence[Dataset]
+    ) -> None:
         """With no datasets, as in planning, it is sized by the config's limits."""
         self._config, self._setup, self._mesh = config, row_format.setup, mesh
+        self._draw = draw
         model, shards = row_format.model, shard_count(mesh, "batch")
         if datasets:
             longest = max(int(dataset.prompt_lengths.max()) for dataset in datasets)
@@ -52,9 +55,10 @@ class GroupSampler:
         self.width = round_up(longest, model.length_multiple)
         self.program = model.jit(self._sample, mesh, out_shardings=replicated(mesh))
 
-        group, tokens = config.num_generations, config.max_completion_length
+        group, tokens = draw.generations, config.max_completion_length
+        key = "num_generations" if group == config.num_generations else "num_generations_eval"
         advice = (
-            f"The KV cache grows with objective.num_generations ({group}) times "
+            f"The KV cache grows with objective.{key} ({group}) times "
             f"objective.max_completion_length ({tokens}). Lower either."
         )
         size = cache_bytes(model, mesh, self.rows, group, self.width, tokens)
@@ -87,15 +91,15 @@ class GroupSampler:
         return SamplerInputs(ids, lengths, seeds, image_inputs)
 
     def _sample(self, params: Params, inputs: SamplerInputs) -> Completions:
-        config = self._config
+        config, draw = self._config, self._draw
 
         def keys_of(seeds: Int[Array, "4"]) -> Key[Array, " group"]:
             key = jax.random.key(seeds[0])
             for seed in seeds[1:]:
                 key = jax.random.fold_in(key, seed)
-            return jax.random.split(key, config.num_generations)
+            return jax.random.split(key, draw.generations)
 
-        sampling = Sampling(config.max_completion_length, config.temperature, config.top_k, config.top_p, config.min_p)
+        sampling = Sampling(config.max_completion_length, draw.temperature, config.top_k, config.top_p, config.min_p)
         ids, lengths, seeds, image_inputs = jax.tree.map(jax.numpy.asarray, inputs)
         keys = jax.vmap(keys_of)(seeds)
         return sample(self._setup.model, sampling, self._stop_ids, params, ids, lengths, keys, image_inputs)

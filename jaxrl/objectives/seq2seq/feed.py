@@ -29,9 +29,9 @@ from jaxrl.inference.search.inputs import (
 )
 from jaxrl.models.base import Params
 from jaxrl.objectives.batches import Batch
-from jaxrl.objectives.feed import Feed, KVCache, Predictions
+from jaxrl.objectives.feed import Feed, KVCache, MetricNames, Predictions
 from jaxrl.objectives.formats.encoder_decoder import EncoderDecoderFormat
-from jaxrl.objectives.seq2seq.scores import text_scores
+from jaxrl.objectives.seq2seq.scores import TEXT_SCORES, text_scores
 
 # With no gradient to keep, a device has room for more rows than it trains on.
 _MICROBATCHES_AT_ONCE = 4
@@ -63,6 +63,9 @@ class PredictionFeed(Feed):
     def lowered(self, params: Params) -> Iterator[tuple[str, jax.stages.Lowered]]:
         inputs = search_inputs([], [], range(self.rows), self._format.data.max_source_length, seed=0)
         yield "generate", self._generate.lower(self.search, params, abstract_like(inputs, row_sharding(self._mesh)))
+
+    def metric_names(self) -> MetricNames:
+        return MetricNames(frozenset({*TEXT_SCORES, "gen_len"}))
 
     def predict(self, dataset: Dataset, params: Params) -> Predictions:
         examples, encoder = dataset.examples, self._format.encoder

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
+TEXT_SCORES = ("bleu", *_ROUGES)
 
 
 def text_scores(predictions: Sequence[str], references: Sequence[str], language: str | None) -> dict[str, float]:

@@ -16,7 +16,7 @@ from jaxrl.objectives.batches import Microbatch
 from jaxrl.training.config import Config
 from jaxrl.training.job import Job
 
-GENERATING = ("sample", "generate")
+GENERATING = ("sample", "sample_eval", "generate")
 """The programs that hold a KV cache."""
 
 
@@ -80,7 +80,7 @@ class Blueprint:
         yield "update", programs.update.lower(state, accumulator, np.int32(0)), bytes_on_a_device(frozen) + held
         for name, lowered in self.feed.lowered(merge(state.params, frozen.policy)):
             yield name, lowered, sum(resident.values()) - resident["weights"]
-        if self.job.config.data.eval or self.job.config.data.eval_fraction:
+        if self.feed.evaluates_loss and (self.job.config.data.eval or self.job.config.data.eval_fraction):
             lowered = programs.evaluate.lower(accumulator.carry, state.params, frozen, microbatch, number[0])
             yield "evaluate", lowered, resident["optimizer"] + resident["gradients"] + held
         for name, lowered in scoring.items():

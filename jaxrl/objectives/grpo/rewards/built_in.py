@@ -15,6 +15,7 @@ from jaxrl.errors import suggest
 from jaxrl.objectives.grpo.rewards.answers import expected_number, final_number
 from jaxrl.objectives.grpo.rewards.math_verifier import MathVerifier
 
+_TIMED_OUT = "rewards/math/timed_out"
 _FLOAT = re.compile(r"-?\d*\.?\d+([eE][-+]?\d+)?")
 
 
@@ -29,6 +30,8 @@ class Match(ABC):
     """A reward of 1 for a completion that gives the answer in its record's `column`, and otherwise of 0."""
 
     name: str
+    metrics: tuple[str, ...] = ()
+    """The names that it logs."""
 
     def __init__(self, column: str) -> None:
         self.column = column
@@ -103,6 +106,7 @@ class FinalNumber(Match):
 
 class Math(Match):
     name = "math"
+    metrics = (_TIMED_OUT,)
 
     def __init__(self, column: str) -> None:
         super().__init__(column)
@@ -114,7 +118,7 @@ class Math(Match):
 
     def _match(self, completions: list[str], answers: list[Any], log: Callable[[str, float], None]) -> list[bool]:
         verdicts = self._verifier.compare([as_text(answer) for answer in answers], completions)
-        log("rewards/math/timed_out", verdicts.count(None) / max(len(verdicts), 1))
+        log(_TIMED_OUT, verdicts.count(None) / max(len(verdicts), 1))
         return [bool(verdict) for verdict in verdicts]
 
 

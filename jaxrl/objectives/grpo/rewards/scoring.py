@@ -18,8 +18,9 @@ from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.rewards import built_in
 from jaxrl.objectives.grpo.rewards.calling import FAILURES, Call
 from jaxrl.objectives.grpo.rewards.loading import load_reward
+from jaxrl.objectives.rollout import TIME_METRICS
 from jaxrl.objectives.setup import RewardFunction
-from jaxrl.user_code import Unavailable, describe, is_mistake
+from jaxrl.user_code import Unavailable, accepted_by, describe, is_mistake
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Notes:
     def log_metric(self, name: str, value: float) -> None:
         if name in _OWN_METRICS:
             raise ValueError(f"the trainer logs {name} itself: choose another name")
-        self.metrics.append((str(name), float(value)))
+        self.metrics.append((f"extra/{name}" if name in TIME_METRICS else str(name), float(value)))
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
         self.extra["extra/step" if column == "step" else str(column)] = [str(value) for value in values]
@@ -60,6 +61,18 @@ class Rewards:
                 raise UserError(f"The reward {function!r:.60} is not a function. Give functions with TRL's signature.")
             self.functions[f"{name}_{number}" if name in self.functions else name] = function
         self.weights = np.array(config.weights_of(list(self.functions)))
+
+    @property
+    def may_log_metrics(self) -> bool:
+        """Whether a function of the user's takes `log_metric`."""
+        own = [function for function in self.functions.values() if not isinstance(function, built_in.Match)]
+        return any(accepted_by(function, {"log_metric": None}) for function in own)
+
+    @property
+    def built_in_metrics(self) -> frozenset[str]:
+        """The names that the built-in rewards log."""
+        matches = [function for function in self.functions.values() if isinstance(function, built_in.Match)]
+        return frozenset(name for match in matches for name in match.metrics)
 
     def check(self, record: Record) -> None:
         """Refuses or drops a record that a built-in reward could not score."""

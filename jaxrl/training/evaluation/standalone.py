@@ -1,0 +1,85 @@
+"""`jaxrl.evaluate`: scoring a model or a checkpoint outside a run."""
+
+import os
+from typing import Any
+
+import jax
+
+from jaxrl.data.store.reading import EvalRecords
+from jaxrl.devices.hosts import from_leader, run_on_all_hosts
+from jaxrl.devices.runtime import start_runtime
+from jaxrl.errors import UserError
+from jaxrl.objectives.feed import TrainerState
+from jaxrl.runs.history import Metrics
+from jaxrl.runs.log import write_lines
+from jaxrl.storage import locate, reading
+from jaxrl.training.auxiliary import load_frozen
+from jaxrl.training.config_file import ConfigLike, load_config
+from jaxrl.training.evaluation.scored_run import ScoredRun
+from jaxrl.training.evaluation.scoring import score_dataset
+from jaxrl.training.job import Job, RewardFunctions
+
+
+@reading()
+def evaluate(
+    config: ConfigLike,
+    *,
+    run: str | os.PathLike[str] | None = None,
+    step: int | None = None,
+    eval_data: EvalRecords | None = None,
+    reward_funcs: RewardFunctions | None = None,
+    predictions: str | os.PathLike[str] | None = None,
+) -> Metrics:
+    """Scores held-out data with `model.name`, or with a run's checkpoint. It changes nothing in the run's folder.
+
+    Args:
+        config: A YAML file's path, a dict or a `Config`.
+        run: The folder of a run that trained this config's model.
+        step: The step of the checkpoint of `run` to score; by default the newest.
+        eval_data: A sequence of dicts, such as a `datasets.Dataset`, in place of `data.eval`. A dict of them, such as a
+            `DatasetDict`, gives named sets.
+        reward_funcs: A function with TRL's signature, or a list of them, in place of `objective.rewards`.
+        predictions: A file for all that seq2seq generates or GRPO samples, as JSON lines.
+
+    Returns:
+        The metrics by their names, such as `loss`. Those of a named set are `NAME/loss` and so on.
+
+    Raises:
+        UserError: For a mistake in the arguments, the config or the data, before any weights load.
+        RunError: If the checkpoint is damaged.
+    """
+    settings = load_config(config)
+    if step is not None and run is None:
+        raise UserError(f"Step {step} is a checkpoint of a run, but no run is named. Give --run, or run= in Python.")
+    start_runtime(settings.distributed, settings.train.cache_dir)
+    scored = None if run is None else ScoredRun(run, step)
+    if scored and settings.data.eval_fraction and eval_data is None:
+        settings = scored.with_its_split(settings)
+    job = run_on_all_hosts(lambda: Job(settings, jax.devices(), reward_funcs, scored.started if scored else None))
+    if not (datasets := job.read("eval", eval_data=eval_data)):
+        raise UserError("data.eval is not set, so there is nothing to score. Set it, or data.eval_fraction.")
+    programs = job.programs()
+    shape = job.microbatch_shape(*datasets.values())
+    feed = job.objective.make_feed(job.mesh, shape, list(datasets.values()))
+    if predictions and not (feed.predicts or feed.samples):
+        raise UserError("--predictions has no effect here, as this evaluation generates no text. Leave it out.")
+
+    job.identify_weights(settings.train.cache_dir)
+    if scored:
+        params, state = scored.restore(job, has_frozen_weights=bool(programs.abstract_frozen.policy))
+        if feed.evaluates_loss:
+            scored.warn_of_another_reference(job)
+    else:
+        params, state = job.load_starting_weights(programs.abstract_state.params), TrainerState(0, 1, 0.0)
+    frozen, with_scores = load_frozen(job, programs, shape, list(datasets.values()))
+
+    metrics: Metrics = {}
+    lines: list[dict[str, Any]] = []
+    for key, dataset in zip(datasets, with_scores, strict=True):
+        own = score_dataset(programs, feed, dataset, params, frozen, state)
+        metrics |= {f"{key}/{name}".removeprefix("eval/"): value for name, value in own.metrics.items()}
+        label = {} if key == "eval" else {"eval_set": key.removeprefix("eval/")}
+        lines += [line | label for line in (*own.predictions, *own.completions)]
+    if predictions:
+        from_leader(lambda: write_lines(locate(predictions), lines))
+    return metrics
