@@ -110,7 +110,10 @@ class Comparison:
     def _best_of(self, run: ComparedRun, key: str) -> tuple[int, float] | None:
         """The step and the value, and the earliest of equals. A direction that a run states counts, its own first."""
         stated = [each.manifest.get("best") or {} for each in (run, *self.runs)]
-        greater = next((x["greater_is_better"] for x in stated if x.get("metric") == key), greater_is_better(key))
+        # Beside a reward, the loss is a surrogate that stays near 0.
+        is_surrogate = key.endswith("loss") and len(run.history.points(key.removesuffix("loss") + "reward"))
+        known = None if is_surrogate else greater_is_better(key)
+        greater = next((x["greater_is_better"] for x in stated if x.get("metric") == key), known)
         if greater is None or not len(points := run.history.points(key)):
             return None
         step, value = points[points[:, 1].argmax() if greater else points[:, 1].argmin()]

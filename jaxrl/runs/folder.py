@@ -35,6 +35,8 @@ class RunFolder:
         self.cache = self.path / "cache"
         self.base = self.path / "base"
         """The starting model's config and tokenizer, so that a run can be exported without that model."""
+        self.written_manifest: dict[str, Any] = {}
+        """What this process last wrote there, for a reader that must not wait for a bucket."""
         self._lock_lost = threading.Event()
 
     def shared_cache(self, cache_dir: str | None) -> epath.Path | None:
@@ -107,6 +109,7 @@ class RunFolder:
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
         publish_text(self.path / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
+        self.written_manifest = manifest
 
     def _refuse_foreign_files(self) -> None:
         if self.has_manifest():

@@ -169,8 +169,7 @@ class Loop:
             )
         if log := self.log:
             shows_rows = not self.feed.samples
-            report = Report(self.job, self.shape, self.datasets, self.steps, log, shows_rows, self.folder.manifest)
-            callbacks.append(report)
+            callbacks.append(Report(self.job, self.shape, self.datasets, self.steps, log, shows_rows, self.folder))
             if self.settings.report_to:
                 callbacks.append(Loggers(self.job.config, self.folder))
         return callbacks

@@ -55,7 +55,8 @@ def test_the_best_checkpoint_outlives_newer_ones_and_a_resume(configure, tmp_pat
 
     jaxrl.train(configure(*settings, "train.steps=10", "train.metric_for_best_model=loss"), eval_data=PAIRS)
     assert "step 2, which was its best, stays" in caplog.text
-    assert saved(run) == [2, 10]
+    # Step 8 was the best when step 10 was saved, ahead of its evaluation.
+    assert saved(run) == [2, 8, 10]
     assert_same_weights(run / "best", run / "model")
 
 
@@ -99,6 +100,7 @@ def test_a_reward_may_log_the_metric(configure, tmp_path):
         (["train.metric_for_best_model=grad_norm", "objective.precompute_ref_log_probs=true"], "gives no 'grad_norm'"),
         (["train.metric_for_best_model=entropy"], r"Set train\.greater_is_better"),
         (["train.metric_for_best_model=loss", "train.eval_every=null"], r"Set train\.eval_every"),
+        (["train.metric_for_best_model=loss", GRPO, "objective.rewards=length"], "Follow eval/reward instead"),
         (["train.early_stopping_patience=2"], "no effect without metric_for_best_model"),
         (["train.sample_prompts=hi", "train.sample_max_new_tokens=9999"], r"train\.sample_prompts: .* positions"),
         (["optimizer.schedule=warmup_stable_decay", "optimizer.decay_steps=6"], "leave no room"),

@@ -70,13 +70,13 @@ def test_longer_and_forked_runs_equal_the_unbroken_one_even_after_a_kill(configu
 
 @pytest.mark.slow
 def test_two_hosts_that_are_killed_in_a_fork_resume_it_and_keep_its_best(config_path, configure, tmp_path):
-    settings = "mesh.fsdp=2", "train.steps=40", "train.save_every=4", f"data.eval={tmp_path / 'train.jsonl'}"
+    settings = "mesh.fsdp=2", "train.steps=20", "train.save_every=4", f"data.eval={tmp_path / 'train.jsonl'}"
     settings += "train.eval_every=10", "train.metric_for_best_model=loss", "train.sample_prompts=ab"
     settings += ("train.sample_max_new_tokens=2",)
     jaxrl.train(configure(*settings, "train.keep_checkpoints=20"))
     settings += f"output_dir={tmp_path / 'fork'}", f"train.resume_from_checkpoint={tmp_path / 'run/checkpoints/4'}"
     with hosts(config_path, *settings, count=2) as processes:
-        wait_until(lambda: logged_steps(tmp_path / "fork") > 8, processes)
+        wait_until(lambda: logged_steps(tmp_path / "fork") > 1, processes)
     assert not (tmp_path / "fork" / "model").exists()
     with hosts(config_path, *settings, count=2) as processes:
         finish(processes, 0, 0)

@@ -1,17 +1,14 @@
 """`report.html`: a run's curves, samples, data and config."""
 
 import json
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from etils import epath
 
 from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.store.dataset import Dataset
-from jaxrl.errors import RunError, UserError
 from jaxrl.harmless import harmless
 from jaxrl.objectives.display.findings import summarise_split
 from jaxrl.objectives.display.lengths import Lengths
@@ -19,6 +16,7 @@ from jaxrl.objectives.display.shown import Histogram, Row, kinds_in
 from jaxrl.pages import samples
 from jaxrl.pages.rendering import render
 from jaxrl.pages.run_charts import run_charts
+from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.log import ANSWERS, COMPLETIONS, EVAL_COMPLETIONS, PREDICTIONS, REPORT, Log
 from jaxrl.storage import locate, publish_text
 from jaxrl.training.callbacks.base import BuiltIn, Run
@@ -40,9 +38,7 @@ class Report(BuiltIn):
     log: Log
     shows_rows: bool
     """False where the rows are sampled, and so unknown before a step."""
-    manifest: Callable[[], dict[str, Any]]
-    """Reads `run.json`, which changes as the run finds a better step."""
-    _known: dict[str, Any] = field(default_factory=dict, init=False)
+    folder: RunFolder
 
     def on_save(self, run: Run) -> None:
         with harmless(f"Writing {REPORT}"):
@@ -51,10 +47,7 @@ class Report(BuiltIn):
     after_steps = on_save
 
     def _page(self, run: Run) -> str:
-        # During an outage of the bucket, the page is still worth writing with what was last known.
-        with suppress(UserError, RunError):
-            self._known = self.manifest()
-        fork, best = self._known.get("forked_from"), self._known.get("best")
+        fork, best = (self.folder.written_manifest.get(key) for key in ("forked_from", "best"))
         if best and best["value"] is None:
             best = None
         first_step = fork["step"] if fork else 0
