@@ -177,7 +177,7 @@ def export(
     push: Annotated[str | None, Option(metavar="REPO", help="Upload it to this repository on the hub.")] = None,
     public: Annotated[bool, Option("--public", help="Let everyone see that repository.")] = False,
 ) -> None:
-    """Write a checkpoint as a Hugging Face folder, and print its path."""
+    """Write a checkpoint as a Hugging Face folder, and print its path or URL."""
     from jaxrl.runs.export import export as export_run
 
     print(export_run(run, output_dir, step, dtype, adapter=adapter_only, base=base, push=push, public=public))

@@ -40,7 +40,7 @@ class Repository:
         """Fetches the model's description. `key` is the setting that gave the name, for messages."""
         self.name, self.key = name, key
         with self.explained("files"):
-            self.commit = _retried(partial(huggingface_hub.resolve_revision, name, revision=revision)).resolved
+            self.commit = retried(partial(huggingface_hub.resolve_revision, name, revision=revision)).resolved
         cache = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
         self.folder = cache / "snapshots" / self.commit
         self.names = self._fetch_description()
@@ -55,7 +55,7 @@ class Repository:
         if huggingface_hub.is_offline_mode() and self.folder.is_dir():
             return names_in(epath.Path(self.folder))
         with self.explained("files"):
-            about = _retried(partial(huggingface_hub.model_info, self.name, revision=self.commit, timeout=_TIMEOUT))
+            about = retried(partial(huggingface_hub.model_info, self.name, revision=self.commit, timeout=_TIMEOUT))
         names = [file.rfilename for file in about.siblings or ()]
         self._download([name for name in names if is_description(name)])
         # The cache may be read-only.
@@ -93,7 +93,7 @@ class Repository:
         except errors.HFValidationError as error:
             raise UserError(f"{self.key}: there is no folder {self.name}. Give a folder or a hub id.") from error
         except Exception as error:
-            if outage := _outage_behind(error):
+            if outage := outage_behind(error):
                 raise TransientError(
                     f"{self.key}: the hub did not supply the {what} of {self.name}. Check the network and run the "
                     f"same command again, or set HF_HUB_OFFLINE=1 to use just what is cached.\n{outage}"
@@ -113,7 +113,7 @@ class HubFile(WeightFile):
         self.name, self.address, self._repository = name, f"{repository.name}/{name}", repository
         self._url = huggingface_hub.hf_hub_url(repository.name, name, revision=repository.commit)
         with repository.explained(name):
-            self._about = _retried(self._resolve)
+            self._about = retried(self._resolve)
             if self._about.size is None:
                 raise errors.FileMetadataError("Its reply gives no size.")
         self.size = self._about.size
@@ -130,13 +130,13 @@ class HubFile(WeightFile):
         request = partial(self._request, start, stop)
         with self._repository.explained(self.name):
             try:
-                return _retried(request)
+                return retried(request)
             except errors.HfHubHTTPError as error:
-                if _outage_behind(error):
+                if outage_behind(error):
                     raise
                 # The CDN's address is signed for a limited time.
-                self._about = _retried(self._resolve)
-                return _retried(request)
+                self._about = retried(self._resolve)
+                return retried(request)
 
     def _request(self, start: int, stop: int) -> bytes:
         location = self._about.location
@@ -165,7 +165,7 @@ _REFUSALS = (
 )
 
 
-def _outage_behind(error: BaseException | None) -> BaseException | None:
+def outage_behind(error: BaseException | None) -> BaseException | None:
     """The failure that may pass, if `error` is one or was caused by one."""
     while error:
         if isinstance(error, errors.OfflineModeIsEnabled):
@@ -180,13 +180,13 @@ def _outage_behind(error: BaseException | None) -> BaseException | None:
     return None
 
 
-def _retried(request: Callable[[], T]) -> T:
+def retried(request: Callable[[], T]) -> T:
     """Calls `request`, and again after a wait whenever it meets an outage."""
     for seconds in _WAITS:
         try:
             return request()
         except Exception as error:
-            if not _outage_behind(error):
+            if not outage_behind(error):
                 raise
         time.sleep(seconds)
     return request()

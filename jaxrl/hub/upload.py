@@ -16,7 +16,7 @@ from jaxrl.devices.hosts import leader_logger
 from jaxrl.errors import RunError, TransientError, UserError
 from jaxrl.hub.card import is_unedited
 from jaxrl.hub.folder import CARD, is_exported, names_in
-from jaxrl.hub.repository import _outage_behind, _retried
+from jaxrl.hub.repository import outage_behind, retried
 from jaxrl.hub.weights.saving import OutputFile
 
 logger = leader_logger(__name__)
@@ -38,9 +38,9 @@ def check_destination(name: str, public: bool) -> str:
         raise UserError(f"--push: there is no token for the hub. {_TOKEN}")
     api = HfApi()
     with _explained(name):
-        user = _retried(api.whoami)["name"]
+        user = retried(api.whoami)["name"]
         repo = name if "/" in name else f"{user}/{name}"
-        if _retried(partial(api.repo_exists, repo)):
+        if retried(partial(api.repo_exists, repo)):
             _head(api, repo, public)
     return repo
 
@@ -48,7 +48,7 @@ def check_destination(name: str, public: bool) -> str:
 def require_model(name: str, key: str) -> None:
     """Refuses a hub id that names no model which this token can see."""
     with _explained(name):
-        if not _retried(partial(HfApi().repo_exists, name)):
+        if not retried(partial(HfApi().repo_exists, name)):
             raise UserError(f"{key}: the hub has no model {name}. Check the spelling.")
 
 
@@ -63,8 +63,8 @@ class Upload:
     def create(self) -> None:
         """Makes the repository if it is new, and checks that the token may write to it."""
         with _explained(self.repo):
-            _retried(partial(self._api.create_repo, self.repo, private=not self._public, exist_ok=True))
-            _retried(partial(self._api.auth_check, self.repo, write=True))
+            retried(partial(self._api.create_repo, self.repo, private=not self._public, exist_ok=True))
+            retried(partial(self._api.auth_check, self.repo, write=True))
             _head(self._api, self.repo, self._public)
 
     def add(self, file: OutputFile) -> None:
@@ -84,7 +84,7 @@ class Upload:
         with _explained(self.repo):
             # Again, since an upload can take hours.
             head = _head(self._api, self.repo, self._public)
-            present = _retried(partial(self._api.list_repo_files, self.repo, revision=head))
+            present = retried(partial(self._api.list_repo_files, self.repo, revision=head))
             if CARD in present and not is_unedited(self._read(CARD, head)):
                 logger.warning(
                     f"The {CARD} of {self.repo} was written or edited by hand, so it is kept, and may describe other "
@@ -103,7 +103,7 @@ class Upload:
     def _send(self, name: str, path: Path) -> None:
         addition = CommitOperationAdd(name, os.fspath(path))
         with _explained(self.repo):
-            _retried(partial(self._api.preupload_lfs_files, self.repo, [addition], gitignore_content=_IGNORE_NOTHING))
+            retried(partial(self._api.preupload_lfs_files, self.repo, [addition], gitignore_content=_IGNORE_NOTHING))
         # The client forgets the path of a file that it has sent. A small one travels inside the commit.
         if addition.path_or_fileobj:
             addition.path_or_fileobj = path.read_bytes()
@@ -111,13 +111,13 @@ class Upload:
 
     def _read(self, name: str, commit: str | None) -> bytes:
         with TemporaryDirectory() as scratch:
-            path = _retried(lambda: self._api.hf_hub_download(self.repo, name, revision=commit, cache_dir=scratch))
+            path = retried(lambda: self._api.hf_hub_download(self.repo, name, revision=commit, cache_dir=scratch))
             return Path(path).read_bytes()
 
 
 def _head(api: HfApi, repo: str, public: bool) -> str | None:
     """The repository's newest commit. One whose visibility is not the one asked for is refused, and never changed."""
-    about = _retried(partial(api.model_info, repo))
+    about = retried(partial(api.model_info, repo))
     if not about.private and not public:
         raise UserError(f"--push: {repo} exists and is public. Add --public to upload there, or name another.")
     if about.private and public:
@@ -137,7 +137,7 @@ def _explained(repo: str) -> Iterator[None]:
         raise
     # Xet and LFS report a failed transfer with Python's own errors.
     except Exception as error:
-        if outage := _outage_behind(error):
+        if outage := outage_behind(error):
             raise TransientError(
                 f"--push: the hub failed to serve {repo}. Check the network and run the same command again.\n{outage}"
             ) from error

@@ -27,22 +27,22 @@ from jaxrl.runs.history import Metrics
 from jaxrl.runs.log import COMPLETIONS, Log
 from jaxrl.runs.saver import Keep, Saver
 from jaxrl.training import checks
-from jaxrl.training.answering import Answerer
 from jaxrl.training.auxiliary import load_frozen
-from jaxrl.training.best import choose_best_metric
 from jaxrl.training.callbacks.base import BuiltIn
 from jaxrl.training.callbacks.loading import UserCallback
 from jaxrl.training.callbacks.profiler import Profiler
 from jaxrl.training.callbacks.progress import Progress
 from jaxrl.training.callbacks.report import Report
 from jaxrl.training.callbacks.runner import Callbacks
-from jaxrl.training.course import Course
+from jaxrl.training.continuing.course import Course
+from jaxrl.training.continuing.resuming import BY_CALLBACK, BY_PATIENCE
 from jaxrl.training.evaluation import score_dataset
+from jaxrl.training.evaluation.answering import Answerer
+from jaxrl.training.evaluation.best_metric import choose_best_metric
 from jaxrl.training.job import Job
 from jaxrl.training.loggers import Loggers
 from jaxrl.training.metrics import Meter
 from jaxrl.training.results import export_best, export_last
-from jaxrl.training.resuming import BY_CALLBACK, BY_PATIENCE
 from jaxrl.training.step import Accumulator, State
 
 logger = leader_logger(__name__)
@@ -247,6 +247,7 @@ class Loop:
             return
         metrics = self._log_steps()
         if self.meter.divergence:
+            self.callbacks.call_built_in("on_log", metrics)
             raise self.meter.divergence
         from_leader(self.folder.require_lock)
         self.callbacks.call("on_log", metrics)
@@ -344,7 +345,7 @@ class Loop:
 
     def _save_last_step(self) -> None:
         if self.meter.has_steps:
-            self._log_steps()
+            self.callbacks.call_built_in("on_log", self._log_steps())
         self.saver.has_failed(wait=True)
         # A run that diverged from its start has nothing to keep, and may then start afresh with other settings.
         newest = self.meter.last_applied if self.meter.divergence else self.step

@@ -21,14 +21,14 @@ from jaxrl.storage import reading
 from jaxrl.training.callbacks.loading import CallbackLike, load_callbacks
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import ConfigLike, load_config
-from jaxrl.training.course import plan_course
-from jaxrl.training.forking import find_source, origin_of, with_the_reference_of
+from jaxrl.training.continuing.course import plan_course
+from jaxrl.training.continuing.forking import find_source, origin_of, with_the_reference_of
+from jaxrl.training.continuing.manifest import manifest_to_resume
+from jaxrl.training.continuing.resuming import begin, last_step
 from jaxrl.training.job import Job, RewardFunctions
 from jaxrl.training.loggers import check_loggers
 from jaxrl.training.loop import Loop
-from jaxrl.training.manifest import manifest_to_resume
 from jaxrl.training.results import restore_exports
-from jaxrl.training.resuming import begin, last_step
 
 logger = leader_logger(__name__)
 

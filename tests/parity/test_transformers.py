@@ -6,6 +6,7 @@ import pytest
 import jaxrl
 from jaxrl.inference.sampler import Sampling, keep_likely
 from jaxrl.tools.demo import MODEL
+from jaxrl.training.optimizer import OptimizerConfig, make_schedule
 from tests import tiny
 from tests.models.loading import TOKENS, VARIATIONS, load
 
@@ -82,3 +83,26 @@ def test_sampling_filters():
     ):
         theirs = warper(None, theirs)
     np.testing.assert_array_equal(keep_likely(logits, Sampling(1, top_k=40, top_p=0.8, min_p=0.1)), theirs)
+
+
+@pytest.mark.parametrize("steps", [37, 100])
+@pytest.mark.parametrize(
+    ("ours", "name", "options"),
+    [
+        ({"schedule": "constant"}, "constant_with_warmup", {}),
+        ({"schedule": "linear", "min_lr_ratio": 0.1}, "polynomial", {"lr_end": 0.05}),
+        ({"schedule": "cosine", "min_lr_ratio": 0.1}, "cosine_with_min_lr", {"min_lr_rate": 0.1}),
+        (
+            {"schedule": "warmup_stable_decay", "min_lr_ratio": 0.1, "decay_steps": 9},
+            "warmup_stable_decay",
+            {"min_lr_ratio": 0.1, "num_decay_steps": 9},
+        ),
+    ],
+)
+def test_the_rate_at_every_step_is_that_of_the_trainer(ours, name, options, steps, tmp_path):
+    peak = 0.5
+    warmup = transformers.TrainingArguments(tmp_path, warmup_steps=0.07, use_cpu=True).get_warmup_steps(steps)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=peak)
+    (factor,) = transformers.get_scheduler(name, optimizer, warmup, steps, options).lr_lambdas
+    schedule = make_schedule(OptimizerConfig(warmup_ratio=0.07, **ours), peak, steps)
+    np.testing.assert_allclose(schedule(np.arange(steps)), [peak * factor(step) for step in range(steps)], atol=1e-6)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from jaxrl.data.batching.order import Order
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.objectives.feed import TrainerState
-from jaxrl.training.forking import Fork, Source, origin_of, plan_fork
+from jaxrl.training.continuing.forking import Fork, Source, origin_of, plan_fork
+from jaxrl.training.continuing.manifest import Manifest, manifest_of
 from jaxrl.training.job import Job
-from jaxrl.training.manifest import Manifest, manifest_of
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,8 @@ from jaxrl.runs.folder import RunFolder
 from jaxrl.storage import publish_text
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import dump_config, load_config
-from jaxrl.training.course import Course
-from jaxrl.training.job import Job
-from jaxrl.training.manifest import (
+from jaxrl.training.continuing.course import Course
+from jaxrl.training.continuing.manifest import (
     Manifest,
     changed_digests,
     changed_facts,
@@ -26,6 +25,7 @@ from jaxrl.training.manifest import (
     manifest_to_resume,
     records_read,
 )
+from jaxrl.training.job import Job
 
 logger = leader_logger(__name__)
 

@@ -16,8 +16,8 @@ from jaxrl.runs.folder import RunFolder
 from jaxrl.storage import locate
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import load_config
+from jaxrl.training.continuing.manifest import Manifest, changed_digests, changed_facts, changed_settings, records_read
 from jaxrl.training.job import Job
-from jaxrl.training.manifest import Manifest, changed_digests, changed_facts, changed_settings, records_read
 
 logger = leader_logger(__name__)
 

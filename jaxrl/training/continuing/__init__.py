@@ -1,0 +1,1 @@
+"""Where a run starts and ends: resuming, making it longer, and forking."""
