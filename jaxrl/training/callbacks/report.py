@@ -59,7 +59,7 @@ class Report(BuiltIn):
             folder=locate(run.output_dir).name,
             step=run.step,
             steps=self.steps,
-            stopped_at=self._known.get("stopped_at"),
+            stopped_at=self.folder.written_manifest.get("stopped_at"),
             fork=fork,
             best=best,
             last=self.log.last,
