@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import data, dpo, grpo, plm, seq2seq, start, vision
+from benchmarks import data, dpo, grpo, plm, seq2seq, start, tpu, vision
 from benchmarks.harness import Case, Options
 from benchmarks.report import Report
 
@@ -20,7 +20,7 @@ def make_parser() -> argparse.ArgumentParser:
     cores = os.cpu_count() or 1
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help="the cases to run; by default all")
+    add("names", nargs="*", metavar="NAME", help="the cases to run, by default all; or `tpu` alone, for full rows")
     add("--list", action="store_true", help="name the cases, and run none")
     add("--steps", type=positive, default=3, metavar="N", help="timed steps or samples, after the warm-up")
     # Torch is sometimes faster on half the cores, so the peer gets to try both.
@@ -43,7 +43,15 @@ def main() -> None:
     given = parser.parse_args()
     if given.data and not given.data.is_dir():
         parser.error(f"--data {given.data} is not a folder.")
-    cases = all_cases(Options(given.steps, given.threads, given.model, given.data, given.tunix_python, given.pairs))
+    options = Options(given.steps, given.threads, given.model, given.data, given.tunix_python, given.pairs)
+    if given.names == ["tpu"]:
+        if not given.data:
+            parser.error("tpu needs --data DIR, with qa_feedback/, pandalm/ and gsm8k/.")
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        for line in tpu.slots_table(options):
+            print(line, flush=True)
+        return
+    cases = all_cases(options)
     if unknown := [name for name in given.names if name not in cases]:
         parser.error(f"there is no case {unknown[0]!r}. Choose from: {', '.join(cases)}.")
     chosen = [cases[name] for name in given.names or cases]

@@ -8,4 +8,4 @@ data:
   max_length: 4096
   row_length: 6144
 optimizer: {learning_rate: 5e-7, schedule: cosine, warmup_steps: 50}
-train: {epochs: 1, batch_size: 16, log_every: 10, eval_every: 200, save_every: 200}
+train: {epochs: 1, batch_size: 128, log_every: 10, eval_every: 200, save_every: 200}

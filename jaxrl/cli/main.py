@@ -186,12 +186,12 @@ def export(
 @app.command()
 def plan(
     config: ConfigPath,
-    tpu: Annotated[str, Option(metavar="NAME", help="A slice as gcloud names it, such as v5e-16 or v4-32.")],
+    tpu: Annotated[str, Option(metavar="NAME", help="A slice such as v5e-16, or v5e for the smallest that fits.")],
     overrides: Overrides = None,
     fit: Annotated[bool, Option("--fit", help="If it does not fit, search for overrides that do.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Compile a run for a TPU slice, with no TPU, weights or data, and report its memory and disk."""
+    """Compile a run for a TPU slice, with no TPU or weights, and report its memory, disk and use of the chips."""
     from jaxrl.cli.reports import print_plan
     from jaxrl.devices.tpu_compiler import leave_the_chips_alone
     from jaxrl.tools.plan.planner import plan as make_plan

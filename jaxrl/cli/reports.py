@@ -1,5 +1,8 @@
 """Results as text for people."""
 
+import math
+from datetime import timedelta
+
 from jaxrl.devices.slices import gib
 from jaxrl.tools.demo import Demo
 from jaxrl.tools.plan.blueprint import GENERATING
@@ -29,6 +32,12 @@ def print_plan(plan: Plan) -> None:
     _print_bytes("A host's disk, estimated", host.disk_bytes, host.peak_disk_bytes, host.disk_limit_bytes)
     _print_bytes("A host's memory, estimated", host.memory_bytes, host.peak_memory_bytes, host.memory_limit_bytes)
     print(f"\nModel FLOPs in a step of the longest examples: {plan.model_flops_per_step:.3g}")
+    if data := plan.data:
+        widths = " or ".join(map(str, data.row_widths))
+        print(f"On this data, rows are {widths} wide, and {data.useful_slot_share:.0%} of their slots hold a token.")
+        if data.least_seconds is not None:
+            least = timedelta(seconds=math.ceil(data.least_seconds))
+            print(f"Even at the chips' peak rate, the {data.steps} steps take {least}.")
     if plan.collectives:
         print("\nCollectives, with their largest arrays:")
     for kind, arrays in plan.collectives.items():

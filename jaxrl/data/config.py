@@ -45,7 +45,7 @@ class RowKeys(Section):
     max_prompt_length: int | None = Field(None, ge=1)
     """The most tokens in a prompt. For GRPO, the default is 512, or what `max_length` leaves."""
     row_length: int | None = Field(None, ge=2)
-    """The width of a packed row. By default it is chosen to suit the data."""
+    """The greatest width of a row; by default twice `max_length`. Up to four widths are chosen to suit the data."""
     packing: bool = True
     """Whether several examples may share a row."""
 

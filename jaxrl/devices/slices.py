@@ -25,6 +25,8 @@ class Chip:
     """The largest program that the TPU compiler accepts, to the MiB. On v5p that is above the documented size."""
     peak_flops: float
     """Operations a second in bfloat16."""
+    link_bytes_per_second: float
+    """Of one link to a neighbour, one way. It only weighs the choice of row widths, and is unconfirmed."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ _2D_SHAPES = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
 
 _GENERATIONS = {
     "v4": _Generation(
-        Chip("v4", hbm_bytes=32 * _GIB, usable_hbm_bytes=31_484 * _MIB, peak_flops=275e12),
+        Chip("v4", hbm_bytes=32 * _GIB, usable_hbm_bytes=31_484 * _MIB, peak_flops=275e12, link_bytes_per_second=45e9),
         prefix="v4",
         device_kinds=("TPU v4",),
         cores=2,
@@ -99,7 +101,7 @@ _GENERATIONS = {
         shapes=_3d_shapes(max_chips=4096),
     ),
     "v5e": _Generation(
-        Chip("v5e", hbm_bytes=16 * _GIB, usable_hbm_bytes=16_125 * _MIB, peak_flops=197e12),
+        Chip("v5e", hbm_bytes=16 * _GIB, usable_hbm_bytes=16_125 * _MIB, peak_flops=197e12, link_bytes_per_second=45e9),
         prefix="v5litepod",
         device_kinds=("TPU v5 lite", "TPU v5e"),
         cores=1,
@@ -108,7 +110,7 @@ _GENERATIONS = {
         shapes=_2D_SHAPES,
     ),
     "v5p": _Generation(
-        Chip("v5p", hbm_bytes=95 * _GIB, usable_hbm_bytes=98_040 * _MIB, peak_flops=459e12),
+        Chip("v5p", hbm_bytes=95 * _GIB, usable_hbm_bytes=98_040 * _MIB, peak_flops=459e12, link_bytes_per_second=90e9),
         prefix="v5p",
         device_kinds=("TPU v5", "TPU v5p"),
         cores=2,
@@ -117,7 +119,7 @@ _GENERATIONS = {
         shapes=_3d_shapes(max_chips=6144),
     ),
     "v6e": _Generation(
-        Chip("v6e", hbm_bytes=32 * _GIB, usable_hbm_bytes=31_995 * _MIB, peak_flops=918e12),
+        Chip("v6e", hbm_bytes=32 * _GIB, usable_hbm_bytes=31_995 * _MIB, peak_flops=918e12, link_bytes_per_second=90e9),
         prefix="v6e",
         device_kinds=("TPU v6 lite", "TPU v6e"),
         cores=1,
@@ -154,13 +156,18 @@ def parse_slice(name: str) -> Slice:
     return by_size[size]
 
 
-def larger_slices(tpu: Slice) -> list[Slice]:
-    """The larger sizes of the same generation, smallest first.
+def slices_of(generation: str) -> list[Slice]:
+    """The sizes of a generation such as `v5e`, smallest first. Any other name has none.
 
     Only powers of two are offered: a size such as v5p-384 exists, but few models' dimensions divide by it.
     """
-    slices = _GENERATIONS[tpu.chip.generation].slices()
-    return [other for other in slices if other.chips > tpu.chips and other.chips.bit_count() == 1]
+    known = _BY_PREFIX.get(generation.strip().lower())
+    return [tpu for tpu in known.slices() if tpu.chips.bit_count() == 1] if known else []
+
+
+def larger_slices(tpu: Slice) -> list[Slice]:
+    """The larger sizes of the same generation, smallest first."""
+    return [other for other in slices_of(tpu.chip.generation) if other.chips > tpu.chips]
 
 
 def chip_of(device_kind: str) -> Chip | None:

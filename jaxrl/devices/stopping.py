@@ -12,17 +12,18 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Self, TypeVar
 
 import jax
+import numpy as np
 
 from jaxrl.devices.hosts import coordinator, exit_at_once, from_every_host, leader_logger, share_failure
 from jaxrl.errors import Stopped
-from jaxrl.interrupts import interruptibly, on_main_thread
+from jaxrl.interrupts import in_background, interruptibly, on_main_thread
 
 T = TypeVar("T")
 
@@ -230,9 +231,27 @@ def finishing_with(finish: Callable[[BaseException | None], None]) -> AbstractCo
 
 def compile_once(program: Any, *arguments: Any) -> None:
     """Compiles a jitted program ahead of its first call, which a stop could not break into."""
-    if (stop := _current.get()) and program not in stop.compiled:
-        anywhere(lambda: program.lower(*arguments).compile())
-        stop.compiled.add(program)
+    compile_each(program, [arguments])
+
+
+def compile_each(program: Any, calls: Sequence[Sequence[Any]]) -> None:
+    """Compiles a jitted program for the arguments of each call, side by side, unless it has been for their shapes."""
+    if (stop := _current.get()) is None:
+        return
+    new = {(program, *map(np.shape, jax.tree.leaves(arguments))): arguments for arguments in calls}
+    new = {key: arguments for key, arguments in new.items() if key not in stop.compiled}
+
+    def compile_all() -> None:
+        *others, last = new.values()
+        # The compiler leaves the interpreter free to trace the next.
+        compiling = [in_background(program.lower(*arguments).compile) for arguments in others]
+        program.lower(*last).compile()
+        for each in compiling:
+            each.result()
+
+    if new:
+        anywhere(compile_all)
+        stop.compiled.update(new)
 
 
 def launch(program: Any, *arguments: Any) -> Any:

@@ -9,6 +9,7 @@ from jaxrl.errors import UserError
 from jaxrl.hub.new_tokens import untrained_token_warnings
 from jaxrl.models.undivided import sharding_warnings
 from jaxrl.training.config import Config, flatten, resume_settings
+from jaxrl.training.filling import emptiness_warnings
 from jaxrl.training.job import Job
 
 logger = leader_logger(__name__)
@@ -53,19 +54,20 @@ def require_hosts_to_agree(job: Job, datasets: Mapping[str, Dataset], shape: Mic
         shared = flatten(job.config.model_dump(mode="json", include={"objective", "train", "mesh"}))
         del shared["train.cache_dir"]
         digests = {f"the {split} data": dataset.digest for split, dataset in datasets.items()}
-        model = {"the model": [job.pretrained.digest, *job.pretrained.stop_ids], "the row length": shape.length}
+        model = {"the model": [job.pretrained.digest, *job.pretrained.stop_ids], "the row length": shape.widths}
         model["the reference"] = job.reference_digest
         return resume_settings(job.config) | shared | digests | model
 
     require_agreement(facts)
 
 
-def log_findings(job: Job, datasets: Mapping[str, Dataset]) -> None:
+def log_findings(job: Job, datasets: Mapping[str, Dataset], shape: MicrobatchShape) -> None:
     """Logs what was read, and where the model will not train as its user may expect."""
     for dataset in datasets.values():
         for line in dataset.report.summary():
             logger.info(line)
     warnings = [*job.model.warnings, *sharding_warnings(job.model, job.mesh)]
+    warnings += emptiness_warnings(job, datasets["train"], shape)
     if job.pretrained.adapter:
         warnings += job.pretrained.adapter.warnings(job.model.naming)
     warnings += from_leader(lambda: list(untrained_token_warnings(job.pretrained, job.model)))

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 
 import jax
 
 from jaxrl.data.batching.order import Order
-from jaxrl.data.batching.packing import MicrobatchShape, best_row_length, round_up
+from jaxrl.data.batching.packing import MicrobatchShape, round_up
 from jaxrl.data.images.reader import ImageReader
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.data.store.reading import EvalRecords, Records, read_datasets
+from jaxrl.devices.costs import microbatch_overhead
 from jaxrl.devices.hosts import leader_logger, run_on_all_hosts
 from jaxrl.devices.mesh import make_mesh
 from jaxrl.devices.placement import local_rows
@@ -26,16 +28,13 @@ from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.setup import RewardFunction, Setup
 from jaxrl.settings import listed
 from jaxrl.training.config import Config
+from jaxrl.training.geometry import Geometry
 from jaxrl.training.optimizer import make_optimizer
 from jaxrl.training.step import Programs
 
 RewardFunctions = RewardFunction | Sequence[RewardFunction]
 
 logger = leader_logger(__name__)
-
-SAMPLED_BATCHES = 16
-"""The batches by which the width of a row is chosen."""
-_CANDIDATE_WIDTHS = 64
 
 
 class Job:
@@ -133,28 +132,44 @@ class Job:
         return round_up(self.objective.format.widest_row, self.model.length_multiple)
 
     def microbatch_shape(self, *datasets: Dataset) -> MicrobatchShape:
-        """The one shape that serves all of `datasets`, chosen to suit the first."""
-        rows, length = self.microbatch_rows, self._row_length(datasets)
-        tiles = max(self.objective.format.tiles_per_row(dataset, length) for dataset in datasets)
-        return MicrobatchShape(rows, length, local_rows(self.mesh, rows), tiles)
+        """The shapes that serve all of `datasets`, chosen to suit the first."""
+        return replace(self.whole_shape(*datasets), local_rows=local_rows(self.mesh, self.microbatch_rows))
 
-    def _row_length(self, datasets: Sequence[Dataset]) -> int:
-        row_format, multiple = self.objective.format, self.model.length_multiple
-        with_longest = max(datasets, key=lambda dataset: dataset.sizes.max())
-        longest = int(with_longest.sizes.max())
-        narrowest = round_up(longest, multiple)
-        if fixed := row_format.fixed_row_length:
-            # Under `text_only`, several images may outgrow a width that the limits alone decided.
-            if longest > fixed and self.config.data.row_length:
-                raise UserError(
-                    f"{with_longest.place(int(with_longest.sizes.argmax()))} needs a row of {longest} tokens, but "
-                    f"data.row_length is {fixed}. Raise it or leave it out, or lower data.max_length."
-                )
-            return max(self.widest_row, narrowest)
-        if not row_format.packs or self.config.objective.needs_whole_batch:
-            return narrowest
-        order = self.order(datasets[0])
-        batches = [datasets[0].sizes[order[step]].tolist() for step in range(SAMPLED_BATCHES)]
-        stride = round_up(max((self.widest_row - narrowest) // _CANDIDATE_WIDTHS, 1), multiple)
-        widths = range(narrowest, max(narrowest, self.widest_row) + 1, stride)
-        return best_row_length(batches, widths, self.microbatch_rows)
+    def whole_shape(self, *datasets: Dataset) -> MicrobatchShape:
+        """The same with the rows of all hosts."""
+        rows, row_format = self.microbatch_rows, self.objective.format
+        if geometry := self.geometry(*datasets):
+            shape = geometry.shape()
+        else:
+            longest = round_up(self._longest(datasets), self.model.length_multiple)
+            shape = MicrobatchShape(rows, max(longest, self.widest_row if row_format.fixed_row_length else 0), ())
+        tiles = max(row_format.tiles_per_row(dataset, shape.length) for dataset in datasets)
+        return replace(shape, local_rows=tuple(range(rows)), tiles=tiles)
+
+    def geometry(self, *datasets: Dataset) -> Geometry | None:
+        """What the widths are chosen from. None where there is nothing to choose."""
+        row_format, rows = self.objective.format, self.microbatch_rows
+        if row_format.fixed_row_length or self.config.objective.needs_whole_batch:
+            return None
+        return Geometry(
+            sizes=datasets[0].sizes,
+            order=self.order(datasets[0]),
+            longest=self._longest(datasets),
+            widest=self.widest_row,
+            multiple=self.model.length_multiple,
+            rows=rows,
+            packs=row_format.packs,
+            overhead=microbatch_overhead(self.mesh) * shard_count(self.mesh, "batch") / rows,
+            flops_per_slot=6 * self.model.parameter_count,
+            shares=row_format.used_shares,
+        )
+
+    def _longest(self, datasets: Sequence[Dataset]) -> int:
+        dataset = max(datasets, key=lambda dataset: dataset.sizes.max())
+        longest, limit = int(dataset.sizes.max()), self.config.data.row_length
+        if limit and longest > limit:
+            raise UserError(
+                f"{dataset.place(int(dataset.sizes.argmax()))} needs a row of {longest} tokens, but "
+                f"data.row_length is {limit}. Raise it or leave it out, or lower data.max_length."
+            )
+        return longest

@@ -77,6 +77,7 @@ class Loop:
         self._answerer = Answerer(job)
         self._user_callbacks = callbacks
         self._updates = course.updates_per_batch
+        self._is_compiled = False
         self._latest: Checkpoint | None = None
         self._rollout: SerialiseRollout = None
         """Gives the rollout that the next step still trains on, if there is one."""
@@ -118,7 +119,7 @@ class Loop:
 
     def _start(self) -> None:
         job, settings = self.job, self.settings
-        checks.log_findings(job, self.datasets)
+        checks.log_findings(job, self.datasets, self.shape)
         # First, so that a model that is only needed for scoring is gone before the optimiser arrives.
         cache = self.folder.shared_cache(settings.cache_dir)
         self.frozen, scored = load_frozen(job, self.programs, self.shape, list(self.datasets.values()), cache)
@@ -136,9 +137,10 @@ class Loop:
         self.saver = Saver(self.folder.checkpoints, saved, keep)
         output_dir = os.fspath(self.folder.path)
         self.callbacks = Callbacks(self, job.config, output_dir, self._built_in_callbacks(), self._user_callbacks)
+        widths = " or ".join(map(str, self.shape.widths))
         logger.info(
             f"{job.config.objective.name.upper()} on {self.course.order.examples} examples for {self.steps} steps. "
-            f"A microbatch is {self.shape.rows} x {self.shape.length} tokens, on the mesh {dict(job.mesh.shape)}."
+            f"A microbatch is {self.shape.rows} x {widths} tokens, on the mesh {dict(job.mesh.shape)}."
         )
 
     def _restore_or_load(self) -> int:
@@ -232,6 +234,9 @@ class Loop:
     def _take_step(self, batch: Batch[object], rollout: SerialiseRollout) -> None:
         programs, number = self.programs, np.int32(self.step)
         stopping.compile_once(programs.update, self.state, self.accumulator, number)
+        if batch.microbatches and not self._is_compiled:
+            programs.compile_ahead(self.accumulator, self.state, self.frozen, batch, self.shape)
+            self._is_compiled = True
         accumulator, losses = programs.add_batch(self.accumulator, self.state, self.frozen, batch, self.step)
         self.state, self.accumulator, update = programs.update(self.state, accumulator, number)
         self.step += 1

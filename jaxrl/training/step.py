@@ -14,6 +14,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.devices import stopping
 from jaxrl.devices.placement import abstract_like, on_devices, replicated, row_sharding, shardings_of
 from jaxrl.devices.platform import platform_of
@@ -106,14 +107,22 @@ class Programs:
         """All the weights of that auxiliary model."""
         return merge(own, policy_frozen) if self._shares_frozen_weights(name) else own
 
+    def compile_ahead(
+        self, accumulator: Accumulator, state: State, frozen: FrozenParams, batch: Batch[object], shape: MicrobatchShape
+    ) -> None:
+        """Compiles `accumulate` for every shape of the run, with the arrays of this batch's first microbatch."""
+        rows, shared = batch.microbatches[0]
+        blanks = [Microbatch(each, shared) for each in self.objective.format.blanks_like(rows, shape)]
+        calls = [(accumulator, state, frozen, *self._inputs(batch, blank, 0, 0)) for blank in blanks]
+        stopping.compile_each(self.accumulate, calls)
+
     def add_batch(
         self, accumulator: Accumulator, state: State, frozen: FrozenParams, batch: Batch[object], step: int = 0
     ) -> tuple[Accumulator, list[Losses]]:
         """Queues the microbatches, each while the one before it runs, and does not wait for the last."""
-        weights = {name: np.float32(weight) for name, weight in batch.weights.items()}
         parts = []
         for index, microbatch in enumerate(batch.microbatches):
-            arguments = accumulator, state, frozen, self.place(microbatch), weights, np.array([step, index], np.uint32)
+            arguments = accumulator, state, frozen, *self._inputs(batch, microbatch, step, index)
             # A step can be given up half-way, unless it has already changed the carry.
             if index == 0 or accumulator.carry is None:
                 accumulator, losses = stopping.launch(self.accumulate, *arguments)
@@ -140,6 +149,10 @@ class Programs:
     def place(self, microbatch: Microbatch[object]) -> Microbatch[object]:
         """Puts this host's part of a microbatch on its devices."""
         return Microbatch(on_devices(microbatch.rows, self.by_rows), on_devices(microbatch.shared, self.everywhere))
+
+    def _inputs(self, batch: Batch[object], microbatch: Microbatch[object], step: int, index: int) -> tuple[Any, ...]:
+        weights = {name: np.float32(weight) for name, weight in batch.weights.items()}
+        return self.place(microbatch), weights, np.array([step, index], np.uint32)
 
     def _shares_frozen_weights(self, name: str) -> bool:
         return self.auxiliary[name].pretrained is self.objective.setup.pretrained

@@ -18,6 +18,7 @@ from jaxrl.tools.plan import planner as planning
 from jaxrl.tools.plan.blueprint import Blueprint
 from jaxrl.tools.plan.planner import plan
 from jaxrl.training.config_file import load_config
+from tests import tiny
 from tests.devices.chips import chips_of
 
 RECIPES = Path(__file__).parents[2] / "configs" / "tpu"
@@ -54,6 +55,30 @@ def test_a_recipe_fits_its_hosts_and_its_mesh(plan_recipe, monkeypatch, name):
     result = plan_recipe(name)
     assert result.host.fits
     assert not result.warnings
+
+
+def test_a_generation_alone_finds_the_smallest_slice_that_fits(plan_recipe):
+    # 8.03B weights take 18 bytes each, with their moments, gradient and reference: 16.8 GiB a chip on 8, 8.4 on 16.
+    name = "dpo-llama-8b.v5e-16"
+    assert plan_recipe(name, tpu="v5e", row_gib=7).tpu == "v5litepod-16"
+    assert plan_recipe(name, tpu="v5e", row_gib=8).tpu == "v5litepod-32"
+    found = plan_recipe(name, "mesh.data=2", tpu="v6e", row_gib=4)
+    assert (found.tpu, found.mesh, found.fits) == ("v6e-8", {"data": 1, "fsdp": 8, "tensor": 1}, True)
+    hopeless = plan_recipe(name, tpu="v5e", row_gib=16)
+    assert (hopeless.fits, hopeless.advice[0]) == (False, "A larger slice would free little more.")
+
+
+def test_data_that_is_there_gives_the_useful_slots_and_the_least_time(plan_recipe, model_dir, tmp_path, capsys):
+    # With BOS and two EOS, a pair is 128 tokens: one to a chip, on a quarter of the chips.
+    rows = [{"prompt": "x" * 123, "chosen": "c", "rejected": "d"}] * 64
+    settings = f"model.name={model_dir}", "data={max_length: 128}", "train={batch_size: 4, epochs: 2}"
+    found = plan_recipe("dpo-llama-8b.v5e-16", *settings, f"data.train={tiny.write_lines(tmp_path / 'a.jsonl', rows)}")
+    assert (found.data.row_widths, found.data.useful_slot_share, found.data.steps) == ([128], 0.25, 32)
+    # Four passes of 2 FLOPs for each weight and token, give or take attention and the output head.
+    assert 0.3 < found.data.least_seconds / (8 * found.parameters * 128 * 128 / (16 * 197e12)) < 2
+    print_plan(found)
+    assert re.search(r"25% of their slots.*train.batch_size=16", capsys.readouterr().out, re.DOTALL)
+    assert plan_recipe("dpo-llama-8b.v5e-16", *settings, f"data.train={tmp_path / 'none.jsonl'}").data is None
 
 
 def test_local_checkpoints_that_would_fill_the_disk_are_reported(plan_recipe, capsys):

@@ -30,14 +30,14 @@ class Order:
         """
         self.examples, self.batch_size = examples, batch_size
         self.steps_per_epoch = math.ceil(examples / batch_size)
-        self._seed = seed
+        self.seed = seed
 
     def __getitem__(self, step: int) -> list[int]:
         """The indices of the batch that follows `step` finished steps."""
         epoch, batch = divmod(step, self.steps_per_epoch)
         positions = range(self.examples)[batch * self.batch_size :][: self.batch_size]
         return (
-            list(positions) if self._seed is None else _shuffled(self.examples, self._seed, epoch)[positions].tolist()
+            list(positions) if self.seed is None else _shuffled(self.examples, self.seed, epoch)[positions].tolist()
         )
 
 

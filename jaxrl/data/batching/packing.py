@@ -1,5 +1,8 @@
 """Examples laid into rows of static width. Every host finds the same packing, and fills only its own rows."""
 
+import bisect
+import heapq
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,25 +11,55 @@ import numpy as np
 from jaxtyping import Shaped
 
 from jaxrl.collate.rows import PADDING, PROMPT, Packed
+from jaxrl.data.batching.order import in_batches
 from jaxrl.data.example import Example
 
 RowMembers = list[int]
 """The examples in a row, by their number in the batch."""
 
-_PASS_OVER_WEIGHTS = 64
-"""What a microbatch costs beside its tokens, in tokens."""
-
 
 @dataclass(frozen=True)
 class MicrobatchShape:
-    """The static shape of a microbatch."""
+    """The few static shapes that a run's microbatches have."""
 
     rows: int
     length: int
+    """The width of the widest rows."""
     local_rows: tuple[int, ...]
     """The rows that this host's devices hold."""
     tiles: int = 0
     """How many tiles of images a row has room for."""
+    narrower: tuple[int, ...] = ()
+    """The other widths, in rising order."""
+    overhead: float = 0.0
+    """What a microbatch costs beside its slots, in slots of one row."""
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (*self.narrower, self.length)
+
+    def lay_out(self, lengths: Sequence[int], packs: bool) -> list[tuple[int, list[RowMembers]]]:
+        """Lays a batch into the microbatches that are cheapest to run.
+
+        Args:
+            lengths: Each example's tokens.
+            packs: Whether examples may share a row.
+
+        Returns:
+            For each microbatch, its width and this host's rows.
+        """
+        if packs:
+            usable = [width for width in self.widths if width >= max(lengths, default=0)]
+            options = [pack_microbatches(lengths, width, self.rows) for width in usable]
+        else:
+            numbers = sorted(range(len(lengths)), key=lambda number: -lengths[number] if self.narrower else number)
+            options = [[[[number] for number in part] for part in in_batches(numbers, self.rows)]]
+
+        def width_of(rows: list[RowMembers]) -> int:
+            return self.widths[bisect.bisect_left(self.widths, _fullest(lengths, rows))]
+
+        best = min(options, key=lambda microbatches: sum(self.overhead + width_of(rows) for rows in microbatches))
+        return [(width_of(rows), self.deal(rows)[0]) for rows in best]
 
     def deal(self, rows: list[RowMembers]) -> list[list[RowMembers]]:
         """Divides a batch's rows into microbatches. Empty rows fill up the last.
@@ -68,24 +101,47 @@ def pack(lengths: Sequence[int], row_length: int) -> list[RowMembers]:
     return rows
 
 
-def best_row_length(batches: Sequence[Sequence[int]], candidates: Iterable[int], rows: int) -> int:
-    """Chooses the width of row at which some batches are cheapest to run.
+def balance(lengths: Sequence[int], numbers: Iterable[int], rows: int) -> list[RowMembers]:
+    """Deals examples over rows, the longest first and each to the emptiest row.
 
     Args:
-        batches: For each batch, the lengths of its examples.
-        candidates: The widths to try.
+        lengths: Each example's tokens.
+        numbers: The examples to deal.
+        rows: How many rows there are.
+
+    Returns:
+        The examples in each row that has any.
+    """
+    members: list[RowMembers] = [[] for _ in range(rows)]
+    loads = [(0, row) for row in range(rows)]
+    for number in sorted(numbers, key=lambda number: (-lengths[number], number)):
+        load, row = loads[0]
+        members[row].append(number)
+        heapq.heapreplace(loads, (load + lengths[number], row))
+    return [row for row in members if row]
+
+
+def pack_microbatches(lengths: Sequence[int], row_length: int, rows: int) -> list[list[RowMembers]]:
+    """Packs examples into as few microbatches as `pack` needs, and spreads those of the last over all its rows.
+
+    Args:
+        lengths: Each example's tokens. None may be over `row_length`.
+        row_length: The width of a row.
         rows: The rows in a microbatch.
 
     Returns:
-        The best of `candidates`.
+        The rows of each microbatch.
     """
+    microbatches = [list(part) for part in in_batches(pack(lengths, row_length), rows)]
+    if microbatches and rows > 1:
+        # Attention and the output head skip padding, so the fullest device decides how long they take.
+        even = balance(lengths, itertools.chain.from_iterable(microbatches[-1]), rows)
+        microbatches[-1] = min(even, microbatches[-1], key=lambda rows: _fullest(lengths, rows))
+    return microbatches
 
-    def cost(length: int) -> float:
-        microbatches = sum(math.ceil(len(pack(batch, length)) / rows) for batch in batches)
-        # Attention skips the blocks between examples, so it costs about the same at any width.
-        return microbatches * (_PASS_OVER_WEIGHTS + length)
 
-    return min(candidates, key=cost)
+def _fullest(lengths: Sequence[int], rows: Sequence[RowMembers]) -> int:
+    return max(sum(lengths[number] for number in row) for row in rows)
 
 
 def fill_rows(examples: Sequence[Example], rows: list[RowMembers], length: int) -> Packed:

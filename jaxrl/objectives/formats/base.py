@@ -36,6 +36,8 @@ class RowFormat(ABC, Generic[M, R]):
 
     spans_records = False
     """Whether an example runs on from the one before it. Then it is no one record, and its order is fixed."""
+    used_shares: tuple[float, ...] = (1.0,)
+    """Where `slots` is only a limit, the shares of it that batches are taken to use."""
 
     def __init__(self, setup: Setup[M]) -> None:
         self.setup, self.model, self.data = setup, setup.model, setup.data
@@ -90,7 +92,7 @@ class RowFormat(ABC, Generic[M, R]):
 
     @property
     def fixed_row_length(self) -> int | None:
-        """The width of a row, if the config decides it. Otherwise the data does."""
+        """The one width of a row, if the config decides it. Otherwise the data decides a few."""
         return None
 
     @property
@@ -125,6 +127,10 @@ class RowFormat(ABC, Generic[M, R]):
     @abstractmethod
     def collate(self, examples: Sequence[Example], shape: MicrobatchShape) -> tuple[list[Microbatch[R]], BatchStats]:
         """Lays a batch's examples into this host's rows of as many microbatches as they need."""
+
+    def blanks_like(self, rows: R, shape: MicrobatchShape) -> list[R]:  # type: ignore[misc]
+        """Rows like these in each shape that the run's microbatches can have, for compiling ahead."""
+        return [rows]
 
     @abstractmethod
     def largest_example(self, row_length: int) -> Example:
@@ -183,4 +189,4 @@ def blank_example(prompt: int, *answers: int) -> Example:
 
 def _on_one_host(shape: MicrobatchShape) -> MicrobatchShape:
     """`shape` with every host's rows, and no room for pixels."""
-    return MicrobatchShape(shape.rows, shape.length, tuple(range(shape.rows)))
+    return replace(shape, local_rows=tuple(range(shape.rows)), tiles=0)

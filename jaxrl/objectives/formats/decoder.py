@@ -4,10 +4,12 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
+import jax
 import numpy as np
+from jaxtyping import Array
 
 from jaxrl.collate.rows import Packed
-from jaxrl.data.batching.packing import MicrobatchShape, RowMembers, fill_rows, pack, round_up, stack_extras
+from jaxrl.data.batching.packing import MicrobatchShape, RowMembers, fill_rows, round_up, stack_extras
 from jaxrl.data.config import CuttingKeys, ImageKeys, RowKeys, SplittingKeys, TemplateKeys
 from jaxrl.data.example import Example
 from jaxrl.data.images.encoding import VisionEncoder
@@ -48,12 +50,8 @@ class DecoderFormat(RowFormat[LanguageModel, R]):
         return self.data.packing
 
     @property
-    def fixed_row_length(self) -> int | None:
-        return self.data.row_length
-
-    @property
     def widest_row(self) -> int:
-        return self.fixed_row_length or 2 * self.setup.max_length
+        return self.fixed_row_length or self.data.row_length or 2 * self.setup.max_length
 
     @property
     def rows_hold_pixels(self) -> bool:
@@ -94,14 +92,14 @@ class DecoderFormat(RowFormat[LanguageModel, R]):
             for rows in single_rows(microbatch.rows):
                 yield display.rows(self.packed(rows), members)
 
-    def _fill(self, examples: Sequence[Example], rows: list[RowMembers], shape: MicrobatchShape) -> Packed:
+    def _fill(self, examples: Sequence[Example], rows: list[RowMembers], width: int, tiles: int) -> Packed:
         """The arrays of one microbatch's rows."""
-        packed = fill_rows(examples, rows, shape.length)
-        if not (self.setup.images and shape.tiles):
+        packed = fill_rows(examples, rows, width)
+        if not (self.setup.images and tiles):
             return packed
         members = [[examples[number] for number in row] for row in rows]
         tokens = np.asarray(packed.tokens)
-        inputs = self.setup.images.image_inputs(members, tokens, shape.tiles, decode=self.rows_hold_pixels)
+        inputs = self.setup.images.image_inputs(members, tokens, tiles, decode=self.rows_hold_pixels)
         return packed._replace(image_inputs=inputs)
 
     def _stats(self, examples: Sequence[Example], slots: int) -> BatchStats:
@@ -127,13 +125,20 @@ class PackedFormat(DecoderFormat[Packed]):
     def collate(
         self, examples: Sequence[Example], shape: MicrobatchShape
     ) -> tuple[list[Microbatch[Packed]], BatchStats]:
-        if self.packs:
-            rows = pack([len(example) for example in examples], shape.length)
-        else:
-            rows = [[number] for number in range(len(examples))]
+        parts = shape.lay_out([len(example) for example in examples], self.packs)
         shared = stack_extras(examples, self.setup.batch_size)
-        microbatches = [Microbatch(self._fill(examples, part, shape), shared) for part in shape.deal(rows)]
-        return microbatches, self._stats(examples, slots=len(microbatches) * shape.rows * shape.length)
+        microbatches = [Microbatch(self._fill(examples, rows, width, shape.tiles), shared) for width, rows in parts]
+        return microbatches, self._stats(examples, slots=shape.rows * sum(width for width, _ in parts))
+
+    def blanks_like(self, rows: Packed, shape: MicrobatchShape) -> list[Packed]:
+        def at(width: int) -> Packed:
+            def blank(array: Array) -> np.ndarray:
+                return np.zeros((len(array), width, *array.shape[2:]), array.dtype)
+
+            images = rows.image_inputs and rows.image_inputs._replace(sources=blank(rows.image_inputs.sources))
+            return jax.tree.map(blank, rows._replace(image_inputs=None))._replace(image_inputs=images)
+
+        return [at(width) for width in shape.widths]
 
 
 class SequenceFormat(PackedFormat):

@@ -86,6 +86,10 @@ class EncoderDecoderFormat(RowFormat[EncoderDecoder, Seq2SeqRows]):
         flops = sum(self.model.forward_flops(len(x.prompt), list(map(len, x.answers))) for x in examples)
         return microbatches, BatchStats(tokens, sum(map(len, examples)), slots, flops)
 
+    def blanks_like(self, rows: Seq2SeqRows, shape: MicrobatchShape) -> list[Seq2SeqRows]:
+        example = blank_example(1, *[1] * len(self.answer_names))
+        return [pad_rows([example], [PADDING] * len(rows.ids), widths) for widths in self.data.widths]
+
     def forward(
         self,
         params: Params,

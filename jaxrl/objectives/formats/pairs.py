@@ -108,7 +108,7 @@ class ConcatenatedFormat(PairFormat[PairRows]):
 
     def _pair_rows(self, sequences: Sequence[Example], rows: list[RowMembers], shape: MicrobatchShape) -> PairRows:
         batch: dict[str, ArrayLike] = {"pair": np.array([row[0] if row else PADDING for row in rows], np.int32)}
-        chosen = self._fill(sequences[::2], rows, shape)
+        chosen = self._fill(sequences[::2], rows, shape.length, shape.tiles)
         rejected = fill_rows(sequences[1::2], rows, shape.length)
         for name, side in zip(PAIR, (chosen, rejected), strict=True):
             batch[f"{name}_input_ids"] = np.asarray(side.tokens)

@@ -31,6 +31,8 @@ class GroupFormat(PackedFormat):
     """The dataset's examples are prompts. What is collated are groups: prompts with sampled answers."""
 
     scored_kind = "sampled"
+    # Completions end early, and groups whose rewards are equal are skipped.
+    used_shares = (1.0, 0.75, 0.5, 0.25)
 
     def __init__(self, setup: Setup[LanguageModel], config: GRPOConfig) -> None:
         super().__init__(setup)
@@ -51,7 +53,7 @@ class GroupFormat(PackedFormat):
     @property
     def widest_row(self) -> int:
         # Under tight limits, twice the longest sequence would make most groups spill.
-        return self.fixed_row_length or max(2 * self.setup.max_length, 1280)
+        return self.data.row_length or max(2 * self.setup.max_length, 1280)
 
     @property
     def length_keys(self) -> list[str]:

@@ -17,9 +17,9 @@ from jaxrl.objectives.display.shown import Inspection, Row
 from jaxrl.tools.inspection.findings import examples_at, first_of_each
 from jaxrl.tools.inspection.layouts import compare_layouts
 from jaxrl.training.config import Config
-from jaxrl.training.job import SAMPLED_BATCHES, Job
+from jaxrl.training.job import Job
 
-_ROWS = 2
+_ROWS, _MEASURED_STEPS = 2, 16
 _MOST_MEASURED = 50_000
 
 
@@ -48,7 +48,7 @@ def inspect(config: Config, rows: int | None = None, lines: Sequence[int] = ()) 
     flagged = first_of_each(train) if count and not (lines or row_format.spans_records) else {}
     lengths = {split: Lengths(row_format.setup, dataset, _MOST_MEASURED) for split, dataset in records.items()}
     largest = {split: each.largest for split, each in lengths.items()}
-    batches = min(SAMPLED_BATCHES, math.ceil(steps / config.objective.updates_per_batch))
+    batches = min(_MEASURED_STEPS, math.ceil(steps / config.objective.updates_per_batch))
     return Inspection(
         objective=config.objective.name,
         model=config.model.name,

@@ -12,7 +12,8 @@ from jaxrl.data.store.dataset import Dataset
 from jaxrl.objectives import make_objective
 from jaxrl.objectives.display.shown import LayoutCost
 from jaxrl.training.config import flatten
-from jaxrl.training.job import SAMPLED_BATCHES, Job
+from jaxrl.training.geometry import sampled_batches
+from jaxrl.training.job import Job
 
 
 def compare_layouts(
@@ -20,8 +21,7 @@ def compare_layouts(
 ) -> list[LayoutCost]:
     """Measures each layout. `largest` has each split's example of the most tokens, which decides a row's width."""
     train, current = datasets["train"], flatten(job.config.model_dump(mode="json"))
-    order = job.order(train)
-    batches = [order[step] for step in range(SAMPLED_BATCHES)]
+    batches = sampled_batches(job.order(train))
     sampled = [index for batch in batches for index in batch]
     known = {split: [largest[split], *(sampled if split == "train" else ())] for split in datasets}
     costs = []

@@ -3,17 +3,21 @@
 from dataclasses import dataclass, replace
 
 from jaxrl.devices.hosts import leader_logger
-from jaxrl.devices.slices import parse_slice
+from jaxrl.devices.slices import Slice, parse_slice, slices_of
 from jaxrl.devices.tpu_compiler import collectives, compile_program
 from jaxrl.errors import UserError
 from jaxrl.models.undivided import sharding_warnings
 from jaxrl.tools.plan.advice import advise, leaner_settings
 from jaxrl.tools.plan.blueprint import Blueprint
+from jaxrl.tools.plan.data_plan import DataPlan, plan_data
 from jaxrl.tools.plan.host_plan import HostPlan, host_warnings, plan_host
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import load_config
 
 logger = leader_logger(__name__)
+
+_ROOMY = 0.05
+"""The share of a chip's memory below which splitting the weights further is no remedy."""
 
 
 @dataclass(frozen=True)
@@ -44,26 +48,63 @@ class Plan:
     advice: list[str]
     overrides: list[str]
     """What a search changed in the config. The rest of the plan describes the changed config."""
+    data: DataPlan | None = None
 
 
 def plan(config: Config, tpu_name: str, *, fit: bool = False) -> Plan:
-    """With `fit`, a config that does not fit is changed, in ways that never change the result, until it does."""
-    tpu = parse_slice(tpu_name)
-    blueprint = Blueprint(config, tpu)
-    first = _compile(blueprint)
-    if first.fits or not fit:
-        return first
+    """With `fit`, a config that does not fit is changed, in ways that never change the result, until it does.
+
+    For a generation with no size, that is done on each slice, until one fits.
+    """
+    if slices := slices_of(tpu_name):
+        blueprint, found = _on_the_smallest(config, slices)
+    else:
+        blueprint = Blueprint(config, parse_slice(tpu_name))
+        found = _compile(blueprint)
+        if fit and not found.fits:
+            advice = ["No microbatch size, rematerialisation or mesh is enough.", *found.advice]
+            blueprint, found = _leaner(blueprint) or (blueprint, replace(found, advice=advice))
+    data, warnings = plan_data(blueprint)
+    return replace(found, data=data, warnings=found.warnings + warnings)
+
+
+def _on_the_smallest(config: Config, slices: list[Slice]) -> tuple[Blueprint, Plan]:
+    """If none fits, the plan is that of the first slice on which the weights are no longer the trouble."""
+    refusal = UserError(f"No {slices[0].chip.generation} slice holds this run. Plan one by its size, for advice.")
+    for tpu in slices:
+        try:
+            blueprint = Blueprint(config, tpu)
+        except UserError as error:
+            # The config's mesh may suit only larger slices. Any other mistake shows on each.
+            refusal = error
+            continue
+        is_roomy = sum(blueprint.resident().values()) < _ROOMY * tpu.chip.usable_hbm_bytes
+        found = _compile(blueprint) if _may_fit(blueprint) or is_roomy else None
+        if found and found.fits:
+            return blueprint, found
+        if leaner := _leaner(blueprint):
+            return leaner
+        if found and is_roomy:
+            return blueprint, replace(found, advice=["A larger slice would free little more.", *found.advice])
+    raise refusal
+
+
+def _leaner(blueprint: Blueprint) -> tuple[Blueprint, Plan] | None:
     for overrides in leaner_settings(blueprint):
         try:
-            candidate = Blueprint(load_config(config, overrides), tpu)
+            candidate = Blueprint(load_config(blueprint.job.config, overrides), blueprint.tpu)
         except UserError:
             continue
-        # Compiling takes minutes, and this much is known without it.
-        if sum(candidate.resident().values()) + candidate.cache_bytes < first.hbm_limit_bytes:
+        if _may_fit(candidate):
             logger.info(f"Trying {' '.join(overrides)}")
             if (found := _compile(candidate)).fits:
-                return replace(found, overrides=overrides)
-    return replace(first, advice=["No microbatch size, rematerialisation or mesh is enough.", *first.advice])
+                return candidate, replace(found, overrides=overrides)
+    return None
+
+
+def _may_fit(blueprint: Blueprint) -> bool:
+    """Compiling takes minutes, and this much is known without it."""
+    return sum(blueprint.resident().values()) + blueprint.cache_bytes < blueprint.tpu.chip.usable_hbm_bytes
 
 
 def _compile(blueprint: Blueprint) -> Plan:

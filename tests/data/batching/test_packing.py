@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrl.data.batching.order import Order, prefetched
-from jaxrl.data.batching.packing import MicrobatchShape, best_row_length, pack
+from jaxrl.data.batching.packing import MicrobatchShape, pack
 
 
 @settings(derandomize=True)
@@ -21,11 +21,6 @@ def test_two_hosts_get_each_row_once_and_as_many_microbatches():
     rows = [[number] for number in range(5)]
     assert MicrobatchShape(4, 16, (0, 1)).deal(rows) == [[[0], [1]], [[4], []]]
     assert MicrobatchShape(4, 16, (2, 3)).deal(rows) == [[[2], [3]], [[], []]]
-
-
-def test_the_row_length_is_the_one_that_wastes_least():
-    assert best_row_length([[100, 100, 100]], [112, 160, 208, 304, 400], rows=1) == 304
-    assert best_row_length([[100, 100, 100]], [112, 160, 208, 304, 400], rows=4) == 112
 
 
 def test_each_epoch_holds_every_example_once_in_a_new_order():
