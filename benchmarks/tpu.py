@@ -1,7 +1,7 @@
 """The share of slots that hold a token, for the TPU recipes on real data. This needs no TPU and no TPU compiler."""
 
+import json
 import logging
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,8 +49,11 @@ def _share(recipe: Path, options: Options, file: str, columns: str) -> str:
 
     assert options.data
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(RECIPES / "shapes" / load_config(recipe).model.name.split("/")[1] / "config.json", folder)
-        transformers.AutoTokenizer.from_pretrained(options.model).save_pretrained(folder)
+        (tokenizer := transformers.AutoTokenizer.from_pretrained(options.model)).save_pretrained(folder)
+        name = load_config(recipe).model.name.split("/")[1]
+        settings = json.loads((RECIPES / "shapes" / name / "config.json").read_bytes())
+        settings["vocab_size"] = max(settings["vocab_size"], len(tokenizer))
+        Path(folder, "config.json").write_text(json.dumps(settings))
         overrides = f"model.name={folder}", f"data.train={options.data / file}", f"data.columns={columns}"
         job = Job(load_config(recipe, overrides), chips_of(recipe.suffixes[-2].removeprefix(".")))
         train = job.read("train")["train"]

@@ -7,5 +7,5 @@ data:
   eval: gs://YOUR-BUCKET/data/eval.jsonl
   max_length: 4096
   row_length: 6144
-optimizer: {learning_rate: 5e-7, schedule: cosine, warmup_steps: 50}
-train: {epochs: 1, batch_size: 128, log_every: 10, eval_every: 200, save_every: 200}
+optimizer: {learning_rate: 5e-7, schedule: cosine, warmup_ratio: 0.1}
+train: {epochs: 1, batch_size: 128, log_every: 10, eval_every: 50, save_every: 50}

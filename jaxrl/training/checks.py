@@ -55,8 +55,7 @@ def require_hosts_to_agree(job: Job, datasets: Mapping[str, Dataset], shape: Mic
         del shared["train.cache_dir"]
         digests = {f"the {split} data": dataset.digest for split, dataset in datasets.items()}
         model = {"the model": [job.pretrained.digest, *job.pretrained.stop_ids], "the row length": shape.widths}
-        model["the reference"] = job.reference_digest
-        return resume_settings(job.config) | shared | digests | model
+        return resume_settings(job.config) | shared | digests | model | {"the reference": job.reference_digest}
 
     require_agreement(facts)
 

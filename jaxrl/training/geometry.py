@@ -48,7 +48,7 @@ class Geometry:
             units, rows, top = batches, self.rows, max(self.widest, self.longest)
         else:
             # Each microbatch then costs what its longest example does.
-            units = [part[:1] for batch in batches for part in in_batches(sorted(batch, reverse=True), self.rows)]
+            units = [[part[0]] for batch in batches for part in in_batches(sorted(batch, reverse=True), self.rows)]
             rows, top = 1, self.longest
         costs = WidthCosts(units, self._candidates(top, max(map(sum, units))), rows, self.overhead)
         units_in_an_epoch = len(units) / len(batches) * self.order.steps_per_epoch

@@ -36,9 +36,7 @@ class Order:
         """The indices of the batch that follows `step` finished steps."""
         epoch, batch = divmod(step, self.steps_per_epoch)
         positions = range(self.examples)[batch * self.batch_size :][: self.batch_size]
-        return (
-            list(positions) if self.seed is None else _shuffled(self.examples, self.seed, epoch)[positions].tolist()
-        )
+        return list(positions) if self.seed is None else _shuffled(self.examples, self.seed, epoch)[positions].tolist()
 
 
 @functools.lru_cache(maxsize=2)

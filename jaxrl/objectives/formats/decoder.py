@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import jax
 import numpy as np
@@ -132,7 +133,7 @@ class PackedFormat(DecoderFormat[Packed]):
 
     def blanks_like(self, rows: Packed, shape: MicrobatchShape) -> list[Packed]:
         def at(width: int) -> Packed:
-            def blank(array: Array) -> np.ndarray:
+            def blank(array: Array) -> Any:
                 return np.zeros((len(array), width, *array.shape[2:]), array.dtype)
 
             images = rows.image_inputs and rows.image_inputs._replace(sources=blank(rows.image_inputs.sources))
