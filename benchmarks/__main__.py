@@ -28,6 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--threads", type=positive, nargs="+", default=threads, metavar="N", help="the thread counts that torch tries")
     add("--data", type=Path, metavar="DIR", help="a folder that holds qa_feedback/ and ntrex_en_ro/")
     add("--tunix-python", metavar="PATH", help="an interpreter that has google-tunix, which needs Python 3.12")
+    add("--baseline", type=Path, metavar="DIR", help="another checkout of jaxrl, as a peer in DPO and seq2seq-buckets")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama model with SmolLM2's tokenizer")
     add("--pairs", type=positive, default=20_000, metavar="N", help="the pairs that the data cases prepare")
     return parser
@@ -43,7 +44,11 @@ def main() -> None:
     given = parser.parse_args()
     if given.data and not given.data.is_dir():
         parser.error(f"--data {given.data} is not a folder.")
-    options = Options(given.steps, given.threads, given.model, given.data, given.tunix_python, given.pairs)
+    if given.baseline and not (given.baseline / "jaxrl" / "__init__.py").is_file():
+        parser.error(f"--baseline {given.baseline} is not a checkout of jaxrl.")
+    options = Options(
+        given.steps, given.threads, given.model, given.data, given.tunix_python, given.pairs, given.baseline
+    )
     if given.names == ["tpu"]:
         if not given.data:
             parser.error("tpu needs --data DIR, with qa_feedback/, pandalm/ and gsm8k/.")

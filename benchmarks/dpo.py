@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.harness import Case, Options, Rows, Side, exact_pair
-from benchmarks.trainers import on_torch, split_batch, time_jaxrl, time_trl
+from benchmarks.trainers import baseline_sides, on_torch, split_batch, time_jaxrl, time_trl
 from benchmarks.tunix_dpo import time_tunix
 
 PAIRS, PROMPT, ANSWER = 2, 384, 64
@@ -25,7 +25,10 @@ def cases(options: Options) -> Iterator[Case]:
         python=options.tunix_python or "",
         skip="" if options.tunix_python else "give --tunix-python PATH, a Python 3.12 that has google-tunix.",
     )
-    yield Case("dpo", f"DPO, {work}", ours, [*trl_sides(options, rows, PAIRS, [PAIRS]), tunix])
+    # TRL's layout in jaxrl, which parts the gain of the shared prompt from that of XLA.
+    unshared = partial(time_jaxrl, config | {"objective": {"name": "dpo", "layout": "concatenated"}}, rows)
+    own = [*baseline_sides(options, ours), Side("jaxrl, concatenated", unshared)]
+    yield Case("dpo", f"DPO, {work}", ours, [*own, *trl_sides(options, rows, PAIRS, [PAIRS]), tunix])
 
     yield real_case(options, "dpo-short", "short prompts", batch=8, at_once=[8, 2, 1], max_length=1024)
     # One of these pairs already makes large matrices, so a second at once would only add padding and memory.
@@ -42,11 +45,15 @@ def real_case(options: Options, name: str, kind: str, *, batch: int, at_once: Se
     random.Random(0).shuffle(rows)
     # The warm-up is quickest on the shortest pairs.
     rows = sorted(rows, key=lambda row: len(str(row)))[:batch] + rows
+    config = jaxrl_config(options, batch, max_length)
+    ours = partial(time_jaxrl, config, rows)
+    unpacked = partial(time_jaxrl, config | {"data": config["data"] | {"packing": False}}, rows)
+    own = [*baseline_sides(options, ours), Side("jaxrl, unpacked", unpacked)]
     return Case(
         name,
         f"DPO, {batch} real pairs with {kind}",
-        partial(time_jaxrl, jaxrl_config(options, batch, max_length), rows),
-        trl_sides(options, rows[: batch * options.steps], batch, at_once),
+        ours,
+        [*own, *trl_sides(options, rows[: batch * options.steps], batch, at_once)],
         skip="" if rows else how_to_supply(REAL_DATA[name]),
     )
 

@@ -37,6 +37,8 @@ class Options:
     data: Path | None
     tunix_python: str | None
     pairs: int
+    baseline: Path | None
+    """Another checkout of jaxrl, to time beside this one."""
 
     @property
     def steps(self) -> int:

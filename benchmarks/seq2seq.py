@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import ROOT, Case, Options, Rows, Timing, time_calls
-from benchmarks.trainers import TRAINING_ARGUMENTS, hide_torch, on_torch, split_batch, time_jaxrl, time_trainer
+from benchmarks.trainers import (
+    TRAINING_ARGUMENTS,
+    baseline_sides,
+    hide_torch,
+    on_torch,
+    split_batch,
+    time_jaxrl,
+    time_trainer,
+)
 
 MODEL, PREFIX = "google-t5/t5-small", "translate English to Romanian: "
 SOURCE, TARGET, BUCKETS = 80, 112, [[32, 32], [48, 56], [64, 80]]
@@ -21,15 +29,17 @@ def cases(options: Options) -> Iterator[Case]:
         corpus, name = options.data / "ntrex_en_ro", "NTREX"
     rows = read_corpus(corpus, BATCH * options.samples)
 
-    # Each bucket compiles when it is first used, so a whole pass over the batches is the warm-up.
-    steps, peers = 2 * options.samples, []
+    # A baseline may compile each bucket when it is first used, so a whole pass over the batches is the warm-up.
+    steps = 2 * options.samples
+    ours = partial(time_jaxrl, jaxrl_config(steps, BUCKETS), rows)
+    peers = baseline_sides(options, ours)
     for at_once in (BATCH, 4):
         peer = partial(train_transformers, rows, steps, at_once, padding=False)
         peers += on_torch("`Seq2SeqTrainer`", peer, options, f"{at_once} at once")
     yield Case(
         "seq2seq-buckets",
         f"t5-small on {name}, {BATCH} pairs in length buckets against dynamic padding",
-        partial(time_jaxrl, jaxrl_config(steps, BUCKETS), rows),
+        ours,
         peers,
         warm_up=options.samples,
     )

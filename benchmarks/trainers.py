@@ -42,6 +42,17 @@ def time_jaxrl(config: dict[str, Any], rows: Rows, **arguments: Any) -> Timing:
     return Timing([line["step_time"] for line in lines], flops)
 
 
+def baseline_sides(options: Options, run: Callable[[], Timing]) -> list[Side]:
+    """The same run of jaxrl in the other checkout, if there is one."""
+    return [Side("the baseline", partial(_in_checkout, options.baseline, run))] if options.baseline else []
+
+
+def _in_checkout(checkout: Path, run: Callable[[], Timing]) -> Timing:
+    assert "jaxrl" not in sys.modules
+    sys.path.insert(0, str(checkout))
+    return run()
+
+
 def time_trainer(trainer: Any) -> Timing:
     """For one of transformers' or TRL's trainers."""
     import transformers

@@ -1,6 +1,6 @@
 """The compiled programs of a run. A step is `accumulate` for each of its microbatches, then `update`.
 
-Two programs, not one, let a batch take as few microbatches as its packing needs, each of one static shape.
+Two programs, not one, let a batch take as few microbatches as its packing needs, each of one of a few static shapes.
 """
 
 from collections.abc import Callable, Mapping
