@@ -1,5 +1,6 @@
 """Whether a run's batches fill its devices, and what would."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,9 @@ from jaxrl.training.job import Job
 
 _MOSTLY_EMPTY, _WELL_FILLED = 0.5, 0.8
 
+Option = tuple[str, Geometry]
+"""A change in words, and what it leads to."""
+
 
 def emptiness_warnings(job: Job, train: Dataset, shape: MicrobatchShape) -> list[str]:
     """A warning if most slots would be empty, with the batch size or the smaller slice that would fill them."""
@@ -22,25 +26,23 @@ def emptiness_warnings(job: Job, train: Dataset, shape: MicrobatchShape) -> list
         shape = geometry.shape()
     if (share := geometry.filled_share(shape)) >= _MOSTLY_EMPTY:
         return []
-    cures = [cure for cure in (_larger_batch(geometry), _fewer_devices(job, geometry)) if cure]
-    if not cures:
+    cures = [_first_to_fill(options) for options in (_larger_batches(geometry), _fewer_devices(job, geometry))]
+    if not any(cures):
         return []
     return [
         f"At most {share:.0%} of the slots hold a token: a batch of {geometry.order.batch_size} is too small for "
-        f"{shape.rows} rows at once. To fill them, {', or '.join(cures)}."
+        f"{shape.rows} rows at once. To fill them, {', or '.join(filter(None, cures))}."
     ]
 
 
-def _larger_batch(geometry: Geometry) -> str | None:
+def _larger_batches(geometry: Geometry) -> Iterator[Option]:
     order = geometry.order
     for doublings in range(1, (order.examples // order.batch_size).bit_length()):
         size = order.batch_size << doublings
-        if _is_well_filled(replace(geometry, order=Order(order.examples, size, order.seed))):
-            return f"set train.batch_size={size}"
-    return None
+        yield f"set train.batch_size={size}", replace(geometry, order=Order(order.examples, size, order.seed))
 
 
-def _fewer_devices(job: Job, geometry: Geometry) -> str | None:
+def _fewer_devices(job: Job, geometry: Geometry) -> Iterator[Option]:
     devices = job.mesh.size
     if chip := chip_of(job.mesh.devices.flat[0].device_kind):
         names = {each.chips: each.name for each in slices_of(chip.generation)}
@@ -48,10 +50,16 @@ def _fewer_devices(job: Job, geometry: Geometry) -> str | None:
         names = {count: f"{count} of the {devices} devices" for count in range(1, devices)}
     for count in sorted(names, reverse=True):
         rows, rest = divmod(geometry.rows * count, devices)
-        if count < devices and not (rest or devices % count) and _is_well_filled(replace(geometry, rows=rows)):
-            return f"use {names[count]}, if the run fits there"
-    return None
+        if count < devices and not (rest or devices % count):
+            yield f"use {names[count]}, if the run fits there", replace(geometry, rows=rows)
 
 
-def _is_well_filled(geometry: Geometry) -> bool:
-    return geometry.filled_share(geometry.shape()) >= _WELL_FILLED
+def _first_to_fill(options: Iterable[Option]) -> str | None:
+    """The first change that fills the rows well, or else the best that fills most of them."""
+    best, best_share = None, _MOSTLY_EMPTY
+    for words, geometry in options:
+        if (share := geometry.filled_share(geometry.shape())) >= _WELL_FILLED:
+            return words
+        if share > best_share:
+            best, best_share = words, share
+    return best

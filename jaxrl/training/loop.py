@@ -291,12 +291,11 @@ class Loop:
         predictions, completions = [], []
         params, progress = self.state.params, self.course.progress(self.step)
         for split, dataset in self._held_out.items():
-            scored = score_dataset(self.programs, self.feed, dataset, params, self.frozen, progress)
-            metrics |= {f"{split}/{name}": value for name, value in scored.metrics.items()}
-            label = {} if split == "eval" else {"eval_set": split.removeprefix("eval/")}
+            scored = score_dataset(self.programs, self.feed, dataset, params, self.frozen, progress).of_set(split)
             shown = scored.completions[: self.job.config.objective.logged_completions]
-            predictions += [label | line for line in scored.predictions]
-            completions += [label | line for line in shown]
+            metrics |= scored.metrics
+            predictions += scored.predictions
+            completions += shown
             self._log_completions(split, shown)
         answers = []
         if self.settings.sample_prompts:

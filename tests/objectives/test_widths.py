@@ -84,7 +84,8 @@ def test_a_microbatch_on_v6e_costs_what_the_compilers_gathers_come_to(configure)
 
 @pytest.mark.parametrize("layout", ["shared_prompt", "concatenated"])
 def test_the_cures_that_a_warning_names_do_fill_the_rows(configure, layout):
-    rows = [{"prompt": "x" * 120, "chosen": "a", "rejected": "b"}] * 64
+    # With BOS and two EOS, a pair is 128 tokens.
+    rows = [{"prompt": "x" * 123, "chosen": "c", "rejected": "d"}] * 64
 
     def warnings(tpu, batch_size):
         settings = f"objective.layout={layout}", "data.max_length=128", "mesh.fsdp=-1", f"train.batch_size={batch_size}"
@@ -98,6 +99,7 @@ def test_the_cures_that_a_warning_names_do_fill_the_rows(configure, layout):
     assert warnings("v5e-16", 16) == warnings("v5e-4", 4) == []
 
 
+@pytest.mark.slow
 def test_a_run_warns_of_idle_devices(configure, caplog):
     caplog.set_level(logging.WARNING)
     jaxrl.train(configure("train.steps=1", "train.batch_size=1", f"mesh.fsdp={jax.device_count()}"))

@@ -142,7 +142,7 @@ def test_a_finished_run_is_never_overwritten(configure, tmp_path, request):
     request.getfixturevalue("no_weights")
     assert jaxrl.train(configure()) == result
     with pytest.raises(UserError, match="holds a finished run"):
-        jaxrl.train(configure("train.steps=9"))
+        jaxrl.train(configure("train.steps=9", "objective.beta=0.2"))
     assert snapshot(tmp_path / "run") == before
 
     manifest = tmp_path / "run" / "run.json"

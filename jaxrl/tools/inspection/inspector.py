@@ -15,11 +15,11 @@ from jaxrl.objectives.display.findings import summarise_split
 from jaxrl.objectives.display.lengths import Lengths
 from jaxrl.objectives.display.shown import Inspection, Row
 from jaxrl.tools.inspection.findings import examples_at, first_of_each
-from jaxrl.tools.inspection.layouts import compare_layouts
+from jaxrl.tools.inspection.layouts import MEASURED_STEPS, compare_layouts
 from jaxrl.training.config import Config
 from jaxrl.training.job import Job
 
-_ROWS, _MEASURED_STEPS = 2, 16
+_ROWS = 2
 _MOST_MEASURED = 50_000
 
 
@@ -48,7 +48,7 @@ def inspect(config: Config, rows: int | None = None, lines: Sequence[int] = ()) 
     flagged = first_of_each(train) if count and not (lines or row_format.spans_records) else {}
     lengths = {split: Lengths(row_format.setup, dataset, _MOST_MEASURED) for split, dataset in records.items()}
     largest = {split: each.largest for split, each in lengths.items()}
-    batches = min(_MEASURED_STEPS, math.ceil(steps / config.objective.updates_per_batch))
+    batches = min(MEASURED_STEPS, math.ceil(steps / config.objective.updates_per_batch))
     return Inspection(
         objective=config.objective.name,
         model=config.model.name,

@@ -15,6 +15,8 @@ from jaxrl.training.config import flatten
 from jaxrl.training.geometry import sampled_batches
 from jaxrl.training.job import Job
 
+MEASURED_STEPS = 16
+
 
 def compare_layouts(
     job: Job, shape: MicrobatchShape, datasets: Mapping[str, Dataset], largest: Mapping[str, int], steps: int
@@ -23,14 +25,22 @@ def compare_layouts(
     train, current = datasets["train"], flatten(job.config.model_dump(mode="json"))
     batches = sampled_batches(job.order(train))
     sampled = [index for batch in batches for index in batch]
-    known = {split: [largest[split], *(sampled if split == "train" else ())] for split in datasets}
+
+    def as_in(other: Job, split: str) -> Dataset:
+        row_format = other.objective.format
+        if type(row_format) is type(job.objective.format):
+            return datasets[split]
+        is_sampled = split == "train" and not row_format.fixed_row_length
+        return _resized(other, datasets[split], [largest[split], *(sampled if is_sampled else ())])
+
     costs = []
-    for name, settings in job.objective.format.layouts(map(train.examples.__getitem__, sampled)):
+    first = (train.examples[index] for batch in batches[:MEASURED_STEPS] for index in batch)
+    for name, settings in job.objective.format.layouts(first):
         changes = {key: value for key, value in settings.items() if value != current[key]}
         other, own = job, shape
         if changes:
             other = _changed(job, changes)
-            own = other.microbatch_shape(*(_resized(other, datasets[split], known[split]) for split in datasets))
+            own = other.microbatch_shape(*(as_in(other, split) for split in datasets))
         stats = [other.objective.format.measure(train, batch, own) for batch in batches[:steps]]
         used, slots = sum(each.used_slots for each in stats), sum(each.slots for each in stats)
         overrides = [f"{key}={_written(value)}" for key, value in changes.items()]

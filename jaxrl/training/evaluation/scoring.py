@@ -1,7 +1,7 @@
 """One pass over one held-out set."""
 
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -24,6 +24,15 @@ class Evaluation(NamedTuple):
     """What the feed generated for each example, in the data's order."""
     completions: list[dict[str, Any]]
     """All that the feed sampled, in the data's order, as lines of `completions.jsonl` without their step."""
+
+    def of_set(self, key: str) -> Self:
+        """This as the result of the set `eval` or `eval/NAME`, with the log's names and a named set's `eval_set`."""
+        label = {} if key == "eval" else {"eval_set": key.removeprefix("eval/")}
+        return self._replace(
+            metrics={f"{key}/{name}": value for name, value in self.metrics.items()},
+            predictions=[line | label for line in self.predictions],
+            completions=[line | label for line in self.completions],
+        )
 
 
 def score_dataset(

@@ -76,10 +76,9 @@ def evaluate(
     metrics: Metrics = {}
     lines: list[dict[str, Any]] = []
     for key, dataset in zip(datasets, with_scores, strict=True):
-        own = score_dataset(programs, feed, dataset, params, frozen, state)
-        metrics |= {f"{key}/{name}".removeprefix("eval/"): value for name, value in own.metrics.items()}
-        label = {} if key == "eval" else {"eval_set": key.removeprefix("eval/")}
-        lines += [line | label for line in (*own.predictions, *own.completions)]
+        own = score_dataset(programs, feed, dataset, params, frozen, state).of_set(key)
+        metrics |= {name.removeprefix("eval/"): value for name, value in own.metrics.items()}
+        lines += [*own.predictions, *own.completions]
     if predictions:
         from_leader(lambda: write_lines(locate(predictions), lines))
     return metrics

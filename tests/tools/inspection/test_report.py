@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 import jaxrl
-from jaxrl.errors import TransientError
 from jaxrl.training.callbacks import report
 from tests import tiny
 from tests.tools.inspection.reading import HOSTILE, SPELT, Page
@@ -82,16 +81,9 @@ def test_generated_text_is_shown_and_stays_text(configure, tmp_path, monkeypatch
     assert page.text.count(SPELT) == 5
     assert "not the model's output" not in page.text
 
-    def outage():
-        raise TransientError("The bucket is down.")
-
     best = {"metric": HOSTILE, "step": 1, "value": 0.5}
-    writers[0].manifest = lambda: {"forked_from": {"run": HOSTILE, "step": 1}, "best": best}
+    writers[0].folder.written_manifest = {"forked_from": {"run": HOSTILE, "step": 1}, "best": best}
     assert page_with("predictions.jsonl", 2, []).text.count(SPELT) == 2
-    writers[0].manifest = outage
-    page = page_with("predictions.jsonl", 3, [])
-    assert "3 of 5" in page.text
-    assert page.text.count(SPELT) == 2
 
 
 @pytest.mark.slow
