@@ -110,6 +110,8 @@ class Comparison:
     def _best_of(self, run: ComparedRun, key: str) -> tuple[int, float] | None:
         """The step and the value, and the earliest of equals. A direction that a run states counts, its own first."""
         stated = [each.manifest.get("best") or {} for each in (run, *self.runs)]
+        if stated[0].get("metric") == key and stated[0]["step"]:
+            return stated[0]["step"], stated[0]["value"]
         # Beside a reward, the loss is a surrogate that stays near 0.
         is_surrogate = key.endswith("loss") and len(run.history.points(key.removesuffix("loss") + "reward"))
         known = None if is_surrogate else greater_is_better(key)

@@ -57,9 +57,9 @@ class RunFolder:
             with reading(path):
                 contents = path.read_bytes()
         except OSError as error:
-            raise UserError(
-                f"{self.path} is not a run folder: it has no {_MANIFEST}. Name a run's output_dir."
-            ) from error
+            is_inside = self.path.parent.name == "checkpoints" or self.path.name in ("best", "model", "adapter")
+            remedy = "Name a run's output_dir" + (", and its checkpoint with --step." if is_inside else ".")
+            raise UserError(f"{self.path} is not a run folder: it has no {_MANIFEST}. {remedy}") from error
         try:
             manifest = json.loads(contents)
         except ValueError as error:

@@ -28,8 +28,9 @@ from jaxrl.user_code import UserCode, names_user_code
 
 
 def _loggers(value: Any) -> Any:
-    """Takes TRL's `none`, and its `tensorboard`, which is always written."""
-    return [name for name in listed(value) or () if name not in ("none", "tensorboard")]
+    """Takes TRL's `none`, and its `tensorboard`, which is always written, and names between commas."""
+    names = [name.strip() for name in value.split(",")] if isinstance(value, str) else listed(value)
+    return [name for name in names or () if name not in ("none", "tensorboard")]
 
 
 class TrainConfig(Section):

@@ -24,6 +24,10 @@ from jaxrl.training.limits import refuse_absurd_sizes
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
+_FROM_TRL = {
+    "load_best_model_at_end": "With train.metric_for_best_model, the best model is written to the run's best/.",
+    "push_to_hub": "After the run, use `jaxrl export RUN --push REPO`.",
+}
 _CURLY_QUOTES = "\u2018\u201c\u201d\u201e"
 _ODD_SPACE = re.compile(r"^ *(\w+:?)?[\t\u00a0\u3000]", re.MULTILINE)
 
@@ -148,6 +152,10 @@ def _explain(problem: ErrorDetails, settings: dict[str, Any]) -> str:
     match problem["type"]:
         case "extra_forbidden" if "." in str(problem["loc"][-1]):
             return f"{key}: dots are for the command line. In a file, nest the key, as in train: {{steps: 3}}."
+        case "extra_forbidden" if problem["loc"][-1] in _FROM_TRL:
+            return f"{key} is not a setting. {_FROM_TRL[str(problem['loc'][-1])]}"
+        case "int_parsing" | "int_from_float" if key == "optimizer.warmup_steps" and str(value).startswith("0."):
+            return f"{key} is a count. For a share of the run, set optimizer.warmup_ratio={value}."
         case "extra_forbidden":
             return f"{key} is not a setting. {_nearest_key(key, settings)}"
         case "missing" if isinstance(problem["loc"][-1], str):

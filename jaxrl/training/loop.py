@@ -42,7 +42,7 @@ from jaxrl.training.evaluation.best_metric import choose_best_metric
 from jaxrl.training.job import Job
 from jaxrl.training.loggers import Loggers
 from jaxrl.training.metrics import Meter
-from jaxrl.training.results import export_best, export_last
+from jaxrl.training.results import export_best, export_last, warn_if_the_start_was_better
 from jaxrl.training.step import Accumulator, State
 
 logger = leader_logger(__name__)
@@ -313,7 +313,7 @@ class Loop:
         if best.metric not in metrics:
             hint = suggest(best.metric, metrics)
             raise UserError(f"train.metric_for_best_model: the evaluation gave no {best.metric}. {hint}")
-        best.add(self.step, metrics[best.metric])
+        best.add(self.step, metrics[best.metric], is_regular=self.step % (self.settings.eval_every or 1) == 0)
         from_leader(lambda: self.folder.update_manifest(best=best.to_json()))
         self._stop_if_out_of_patience()
 
@@ -327,6 +327,7 @@ class Loop:
             # The best checkpoint's weights take the gradient's room.
             self.accumulator = self.accumulator._replace(grads={})
             export_best(self.job, self.folder, self.best)
+            warn_if_the_start_was_better(self.folder, self.best, self.course.first_step)
 
     def _finish(self, error: BaseException | None) -> None:
         """The one rule: however the steps end, the last finished one is saved."""

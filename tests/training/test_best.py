@@ -42,21 +42,32 @@ def test_the_best_checkpoint_outlives_newer_ones_and_a_resume(configure, tmp_pat
     run = tmp_path / "run"
     jaxrl.train(configure("train.steps=2", f"output_dir={tmp_path / 'two'}"))
     settings = "train.steps=8", "train.eval_every=2", "train.save_every=1", "train.keep_checkpoints=1"
-    config = configure(*settings, "train.metric_for_best_model=eval_loss")
+    config = configure(*settings, "train.metric_for_best_model=eval_loss", "train.eval_on_start=true")
     interrupted(config, after=5, eval_data=SWAPPED)
     jaxrl.train(config, eval_data=SWAPPED)
     losses = {line["step"]: line["eval/loss"] for line in tiny.read_metrics(run) if "eval/loss" in line}
-    assert (min(losses, key=losses.get), saved(run)) == (2, [2, 8])
+    assert (sorted(losses, key=losses.get)[:2], saved(run)) == ([0, 2], [2, 8])
+    assert "No step did better than the model that the run started with" in caplog.text
     assert_same_weights(run / "best", tmp_path / "two" / "model")
+
+    jaxrl.evaluate(configure(f"model.name={run / 'best'}"), eval_data=SWAPPED)
+    assert "best is its own reference" in caplog.text
+    jaxrl.evaluate(configure("objective.beta=0.2"), run=run, step=2, eval_data=SWAPPED)
+    assert "under other settings than the run's: objective.beta was 0.1" in caplog.text
 
     shutil.rmtree(run / "best")
     jaxrl.train(config, eval_data=SWAPPED)
     assert_same_weights(run / "best", tmp_path / "two" / "model")
 
+    # Its only copy is then the export.
+    (run / "checkpoints" / "2").rename(tmp_path / "aside")
+    jaxrl.train(configure(*settings, "train.steps=9", "train.metric_for_best_model=loss"), eval_data=SWAPPED)
+    assert_same_weights(run / "best", tmp_path / "two" / "model")
+    (tmp_path / "aside").rename(run / "checkpoints" / "2")
+
     jaxrl.train(configure(*settings, "train.steps=10", "train.metric_for_best_model=loss"), eval_data=PAIRS)
     assert "step 2, which was its best, stays" in caplog.text
-    # Step 8 was the best when step 10 was saved, ahead of its evaluation.
-    assert saved(run) == [2, 8, 10]
+    assert saved(run) == [2, 10]
     assert_same_weights(run / "best", run / "model")
 
 
@@ -65,6 +76,7 @@ def test_patience_survives_a_kill_and_more_of_it_goes_on(configure, tmp_path, ca
     run, sets = tmp_path / "run", {"same": PAIRS, "swapped": SWAPPED}
     settings = "train.steps=20", "train.eval_every=2", "train.metric_for_best_model=swapped/rewards/margins"
     config = configure(*settings, "train.early_stopping_patience=2", "train.save_every=4")
+    jaxrl.train(configure(*settings, "train.early_stopping_patience=2", "train.steps=3"), eval_data=sets)
     killed(config, at=5, eval_data=sets)
     assert jaxrl.train(config, eval_data=sets).metrics["step"] == 6
     longer = *settings, "train.steps=30"
@@ -72,12 +84,12 @@ def test_patience_survives_a_kill_and_more_of_it_goes_on(configure, tmp_path, ca
     assert jaxrl.train(configure(*longer, "train.early_stopping_patience=3"), eval_data=sets).metrics["step"] == 8
     unbroken = configure(*settings, "train.early_stopping_patience=3", f"output_dir={tmp_path / 'unbroken'}")
     jaxrl.train(unbroken, eval_data=sets)
-    assert_same_run(run, tmp_path / "unbroken")
+    assert_same_run(run, tmp_path / "unbroken", after=3)
     assert_same_weights(run / "best", tmp_path / "unbroken" / "best")
 
 
 @pytest.mark.slow
-def test_a_reward_may_log_the_metric(configure, tmp_path):
+def test_a_reward_may_log_the_metric(configure, tmp_path, caplog):
     def reward(completion_ids, trainer_state, log_metric):
         log_metric("closeness", -abs(trainer_state.global_step - 2))
         return list(map(sum, completion_ids))
@@ -92,6 +104,12 @@ def test_a_reward_may_log_the_metric(configure, tmp_path):
         3
     ] * 3
 
+    settings += "train.greater_is_better=true", "train.steps=4"
+    with pytest.raises(UserError, match="Did you mean 'eval/reward'"):
+        jaxrl.train(configure(*settings, "train.metric_for_best_model=rewrd"), eval_data=rows, reward_funcs=reward)
+    jaxrl.train(configure(*settings, "objective.eval_temperature=0"), eval_data=rows, reward_funcs=reward)
+    assert "no longer follows eval/closeness as it was measured" in caplog.text
+
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
@@ -104,6 +122,8 @@ def test_a_reward_may_log_the_metric(configure, tmp_path):
         (["train.early_stopping_patience=2"], "no effect without metric_for_best_model"),
         (["train.sample_prompts=hi", "train.sample_max_new_tokens=9999"], r"train\.sample_prompts: .* positions"),
         (["optimizer.schedule=warmup_stable_decay", "optimizer.decay_steps=6"], "leave no room"),
+        (["optimizer.warmup_steps=0.1"], "warmup_ratio=0.1"),
+        (["train.push_to_hub=true"], "--push REPO"),
         (["optimizer.min_lr_ratio=0.1"], "no effect with the schedule constant"),
     ],
 )

@@ -140,6 +140,11 @@ def test_a_fork_takes_its_new_settings_and_keeps_the_reference(configure, fork, 
     assert (origin["run"], origin["step"]) == (str(tmp_path / "run"), 3)
     assert jaxrl.train(config).metrics == metrics
 
+    jaxrl.train(fork("train.steps=4", "objective.loss_type=simpo", f"output_dir={tmp_path / 'free'}"))
+    jaxrl.train(fork(f"train.resume_from_checkpoint={tmp_path / 'free'}", f"output_dir={tmp_path / 'held'}"))
+    assert f"ref_model: {other}" in (tmp_path / "held" / "config.yaml").read_text()
+    assert "the reference is another model" not in caplog.text
+
     tiny.write_model(other, seed=2)
     with pytest.raises(UserError, match="has changed since"):
         jaxrl.train(fork(f"output_dir={tmp_path / 'second'}"))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from jaxrl.data.batching.order import Order
 from jaxrl.data.store.dataset import Dataset
+from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.feed import TrainerState
 from jaxrl.training.continuing.forking import Fork, Source, origin_of, plan_fork
 from jaxrl.training.continuing.manifest import Manifest, manifest_of
@@ -33,6 +34,10 @@ class Course:
 def plan_course(job: Job, train: Dataset, source: Source | None, resumed: Manifest | None) -> Course:
     """The course of a run that starts from nothing, starts from `source`, or is `resumed`. Every host calls this."""
     order, manifest = job.order(train), manifest_of(job, train)
+    if (earlier := source.manifest if source else resumed) and REFERENCE not in job.objective.auxiliary_models():
+        # A run that reads no reference hands it on, for a fork that does again.
+        manifest["ref_model"] = earlier.get("ref_model")
+        manifest["digests"]["reference"] = earlier["digests"].get("reference")
     fork = plan_fork(source, job, train, manifest) if source else None
     origin = fork.origin if fork else origin_of(resumed)
     first_step, offset = (origin.step, origin.batch_offset) if origin else (0, 0)

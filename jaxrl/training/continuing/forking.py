@@ -64,11 +64,8 @@ class Fork:
 
     def describe(self, config: Config, steps: int) -> None:
         step, rate = self.source.step, config.schedule(steps)
-        lines = [
-            *self.remarks,
-            f"the learning rate is {float(rate(step)):.3g} at step {step + 1}, and {float(rate(steps - 1)):.3g} at "
-            f"step {steps}, the last",
-        ]
+        rates = [f"{float(rate(each - 1)):.3g} at step {each}" for each in sorted({step + 1, steps})]
+        lines = [*self.remarks, f"the learning rate is {' and '.join(rates)}, the last"]
         logger.info("\n  ".join([f"Starting from step {step} of {self.origin.run}:", *lines]))
 
 
@@ -89,8 +86,10 @@ def with_the_reference_of(manifest: Manifest | None, config: Config) -> Config:
     """`config` with that run's `ref_model`, unless it names its own or reads no reference."""
     settings = config.objective.model_dump()
     if manifest and manifest.get("ref_model") and not settings.get("ref_model"):
+        address, spelt = manifest["ref_model"], manifest["config"]["objective"].get("ref_model")
+        name = spelt if spelt and os.path.abspath(spelt) == address else address
         with suppress(ValidationError):
-            objective = type(config.objective).model_validate(settings | {"ref_model": manifest["ref_model"]})
+            objective = type(config.objective).model_validate(settings | {"ref_model": name})
             return config.model_copy(update={"objective": objective})
     return config
 
@@ -100,7 +99,9 @@ def plan_fork(source: Source, job: Job, train: Dataset, new: Manifest) -> Fork:
     old, before, after = source.manifest, load_config(source.manifest["config"]), job.config
     settings, digests, facts = changed_settings(old, new), changed_digests(old, new), changed_facts(old, new)
     _refuse_another_model(source, new, settings, digests)
-    remarks = [*settings.values(), *(text for key, text in _DIGESTS.items() if key in digests), *facts]
+    # The facts say the same more briefly.
+    shown = [text for key, text in settings.items() if not (facts and key == "objective.rewards")]
+    remarks = [*shown, *(text for key, text in _DIGESTS.items() if key in digests), *facts]
     is_on_course = not (
         facts or "data" in digests or any(not key.startswith(_READ_BY_THE_UPDATE_ALONE) for key in settings)
     )
@@ -162,7 +163,7 @@ def _refuse_another_model(source: Source, new: Manifest, settings: dict[str, str
         lines = [f"{KEY}: the checkpoint of {run.path} does not suit these settings:", *problems]
         raise UserError(
             "\n  ".join(lines) + f"\nUndo that; its own are in {run.config}. To start from its weights alone, as for "
-            f"another objective, set model.name={run.model} instead."
+            f"another objective, leave {KEY} out, with model.name={run.model}."
         )
 
 

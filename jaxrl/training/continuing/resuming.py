@@ -88,7 +88,11 @@ def _continued(
     if is_over:
         if old.get("stopped_by") == BY_PATIENCE:
             logger.info(f"It stopped early, at step {step}. To go on, raise train.early_stopping_patience.")
+        if set(config.train.report_to) - set(old["config"]["train"].get("report_to", ())):
+            logger.warning("The run has finished, so nothing is sent to the loggers that it did not have.")
         return old
+    if old["finished"]:
+        logger.info(f"{folder.model} will be replaced. If another run starts from it, give that run a copy.")
     if old["steps"] != new["steps"]:
         _describe_the_new_length(config, step, old["steps"], new["steps"])
     if (stored := old.get("best")) and not (best and best.measures_as(stored)):
@@ -96,8 +100,8 @@ def _continued(
         if stored["step"]:
             new["kept_steps"] = [*old.get("kept_steps", ()), stored["step"]]
             logger.warning(
-                f"The run no longer follows {stored['metric']} on the same data. The checkpoint of step "
-                f"{stored['step']}, which was its best, stays until you delete it."
+                f"The run no longer follows {stored['metric']} as it was measured. The checkpoint of step "
+                f"{stored['step']}, which was its best, stays until you delete it, and any best/ until there is a new."
             )
     return new
 
@@ -141,23 +145,22 @@ def _describe_the_new_length(config: Config, step: int, old_steps: int, steps: i
             "start."
         )
     elif step < steps and config.optimizer.schedule != "constant":
-        logger.info(f"The steps so far had the rates of that length. The rate ends at {float(new(steps - 1)):.3g}.")
+        logger.info(f"The rates so far would have been the same. The last will be {float(new(steps - 1)):.3g}.")
 
 
 def _refuse(folder: RunFolder, changes: list[str], is_finished: bool) -> None:
     if not changes:
         return
     state, verb = ("a finished run", "make it longer") if is_finished else ("an unfinished run", "resume it")
-    raise UserError(
-        "\n".join(
-            [
-                f"{folder.path} holds {state} with other settings:",
-                *(f"  {change}" for change in changes),
-                f"To {verb}, undo these changes. Otherwise choose another output_dir; there, "
-                f"train.resume_from_checkpoint={folder.path} goes on from this run with the new settings.",
-            ]
+    if {_REFUSED["model"], _REFUSED["reference"]}.isdisjoint(changes):
+        more = f"; there, train.resume_from_checkpoint={folder.path} goes on from this run with the new settings."
+    else:
+        more = (
+            ". If that model is the model/ of a run that has been made longer since, write it again with "
+            "`jaxrl export RUN --step N`, and name that folder."
         )
-    )
+    lines = [f"{folder.path} holds {state} with other settings:", *(f"  {change}" for change in changes)]
+    raise UserError("\n".join([*lines, f"To {verb}, undo these changes. Otherwise choose another output_dir{more}"]))
 
 
 def _compare(old: Manifest, new: Manifest, has_as_many_records: bool) -> _Changes:

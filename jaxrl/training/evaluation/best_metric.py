@@ -1,6 +1,8 @@
 """`train.metric_for_best_model`: the metric that it names, found before any weights load."""
 
 import dataclasses
+import difflib
+import hashlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -25,10 +27,11 @@ def choose_best_metric(
     known, is_open = _metric_names(programs, feed, shape)
     readings = [(split, name) for split in held_out if (name := _within(split, given))]
     # Nothing says what a reward will log. Asking for the direction keeps a misspelt name from passing as such.
-    is_trusted = is_open and config.greater_is_better is not None
+    is_misspelt = any(difflib.get_close_matches(name, known, cutoff=0.9) for _, name in readings)
+    is_trusted = is_open and config.greater_is_better is not None and not is_misspelt
     if not (found := [each for each in readings if each[1] in known] or (readings if is_trusted else [])):
         names = sorted(f"{split}/{name}" for split in held_out for name in known)
-        own = " For one that your reward logs, also set train.greater_is_better." if is_open else ""
+        own = " For one that your reward logs, also set train.greater_is_better." if is_open and not is_misspelt else ""
         hint = suggest(given if given.startswith("eval") else f"eval/{given}", names)
         raise UserError(f"{KEY}: an evaluation gives no {given!r}. {hint}{own}")
     split, name = found[0]
@@ -37,7 +40,9 @@ def choose_best_metric(
     direction = greater_is_better(name) if config.greater_is_better is None else config.greater_is_better
     if direction is None:
         raise UserError(f"{KEY}: jaxrl cannot tell whether more of {name} is better. Set train.greater_is_better.")
-    return Best(f"{split}/{name}", direction, held_out[split].digest)
+    objective = programs.objective.config
+    measure = [held_out[split].digest, *(getattr(objective, key) for key in objective.evaluation_keys)]
+    return Best(f"{split}/{name}", direction, hashlib.sha256(repr(measure).encode()).hexdigest())
 
 
 def _within(split: str, given: str) -> str | None:

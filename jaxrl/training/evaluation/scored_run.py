@@ -14,6 +14,7 @@ from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.log import METRICS, read_lines
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import load_config
+from jaxrl.training.continuing.manifest import changed_settings
 from jaxrl.training.job import Job
 
 logger = leader_logger(__name__)
@@ -66,6 +67,12 @@ class ScoredRun:
             raise UserError(f"{run.path} trained other weights than this config's model section. Use {run.config}.")
         restored = restore_weights(run, job.model, job.mesh, self._step)
         return restored.trees["params"], self._progress_at(restored.step)
+
+    def warn_of_other_settings(self, config: Config) -> None:
+        """Says so if the scores cannot be compared with those that the run logged."""
+        changed = changed_settings(self._manifest, {"config": config.model_dump(mode="json")})
+        if changes := [text for key, text in changed.items() if key.startswith(("objective.", "data.", "model.dtype"))]:
+            logger.warning(f"These scores are under other settings than the run's: {'; '.join(changes)}.")
 
     def warn_of_another_reference(self, job: Job) -> None:
         if (reference := job.objective.auxiliary_models().get(REFERENCE)) is None:

@@ -6,18 +6,22 @@ from typing import Any
 import jax
 
 from jaxrl.data.store.reading import EvalRecords
-from jaxrl.devices.hosts import from_leader, run_on_all_hosts
+from jaxrl.devices.hosts import from_leader, leader_logger, run_on_all_hosts
 from jaxrl.devices.runtime import start_runtime
 from jaxrl.errors import UserError
+from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.feed import TrainerState
+from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.history import Metrics
 from jaxrl.runs.log import write_lines
-from jaxrl.storage import locate, reading
+from jaxrl.storage import is_remote, locate, reading
 from jaxrl.training.auxiliary import load_frozen
 from jaxrl.training.config_file import ConfigLike, load_config
 from jaxrl.training.evaluation.scored_run import ScoredRun
 from jaxrl.training.evaluation.scoring import score_dataset
 from jaxrl.training.job import Job, RewardFunctions
+
+logger = leader_logger(__name__)
 
 
 @reading()
@@ -67,10 +71,16 @@ def evaluate(
     job.identify_weights(settings.train.cache_dir)
     if scored:
         params, state = scored.restore(job, has_frozen_weights=bool(programs.abstract_frozen.policy))
+        scored.warn_of_other_settings(settings)
         if feed.evaluates_loss:
             scored.warn_of_another_reference(job)
     else:
         params, state = job.load_starting_weights(programs.abstract_state.params), TrainerState(0, 1, 0.0)
+        if REFERENCE in programs.auxiliary and job.reference_digest is None and _is_a_runs_export(job):
+            logger.warning(
+                f"{settings.model.name} is its own reference here. To score it against the model that it started as, "
+                "name that in objective.ref_model, or use --run with --step."
+            )
     frozen, with_scores = load_frozen(job, programs, shape, list(datasets.values()))
 
     metrics: Metrics = {}
@@ -82,3 +92,8 @@ def evaluate(
     if predictions:
         from_leader(lambda: write_lines(locate(predictions), lines))
     return metrics
+
+
+def _is_a_runs_export(job: Job) -> bool:
+    address = job.pretrained.given_address
+    return (is_remote(address) or os.path.isdir(address)) and RunFolder(locate(address).parent).has_manifest()
