@@ -67,7 +67,7 @@ def test_the_loss_is_that_of_the_public_functions_on_plain_logits(configure, mod
         ([CONCATENATED, "train.microbatch_size=3"], 3),
         ([CONCATENATED, *MESH], 2),
         (["data.packing=false"], 7),
-        (["data.row_length=320"], 1),
+        (["data.row_length=320", "train.microbatch_size=2"], 1),
         (["data.row_length=96", "train.remat=full"], 3),
         (["data.row_length=48", *MESH], 2),
         (["data.row_length=96", "objective.precompute_ref_log_probs=true"], 3),
