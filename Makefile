@@ -18,7 +18,7 @@ PYTEST = -m pytest -q
 # Compiling every module at installation is slow, so only those that are imported are compiled, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint parity tpu-compile plans rehearsal benchmarks lower-bounds lock
+.PHONY: demo test test-slow test-long lint parity tpu-compile plans rehearsal benchmarks lower-bounds lock
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/jaxrl demo
@@ -28,7 +28,11 @@ test: $(VENV)/.installed
 	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(VENV)/bin/python $(PYTEST) -n auto --maxprocesses 8 --dist worksteal
 
 test-slow: $(VENV)/.installed
-	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(VENV)/bin/python $(PYTEST) -n auto --maxprocesses 8 --dist worksteal -m slow
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(VENV)/bin/python $(PYTEST) -n auto --maxprocesses 8 --dist worksteal \
+		-m "slow and not long"
+
+test-long: $(VENV)/.installed
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(VENV)/bin/python $(PYTEST) -n auto --maxprocesses 8 --dist worksteal -m long
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

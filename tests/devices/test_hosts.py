@@ -9,6 +9,7 @@ from tests.training.runs import assert_same_run, interrupted
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_hosts_stop_together_and_end_as_one_process_does(config_path, configure, tmp_path):
     # Half of each batch would fill four rows and the other half one, if each host packed its own.
     long, short = (

@@ -15,6 +15,7 @@ SAVING = "train.save_every=2"
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_after_sigterm_and_ten_kills_the_run_ends_as_an_unbroken_one(config_path, tmp_path):
     run, settings, rng, torn = tmp_path / "run", ("train.steps=100", SAVING), random.Random(0), 0
 

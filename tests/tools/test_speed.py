@@ -35,6 +35,7 @@ def rows_of(lines):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_hosts_measure_the_same_table(config_path):
     with hosts(config_path, count=2, command=("-c", ON_A_HOST)) as processes:
         first, second = finish(processes, 0, 0)

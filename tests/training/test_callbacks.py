@@ -208,6 +208,7 @@ class Uneven(jaxrl.Callback):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_one_host_alone_may_generate_fail_or_stop(config_path, tmp_path):
     (tmp_path / "uneven.py").write_text(UNEVEN)
     settings = f"train.callbacks={tmp_path / 'uneven.py'}:Uneven", "mesh.fsdp=2"

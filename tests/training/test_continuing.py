@@ -69,6 +69,7 @@ def test_longer_and_forked_runs_equal_the_unbroken_one_even_after_a_kill(configu
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_hosts_that_are_killed_in_a_fork_resume_it_and_keep_its_best(config_path, configure, tmp_path):
     settings = "mesh.fsdp=2", "train.steps=20", "train.save_every=4", f"data.eval={tmp_path / 'train.jsonl'}"
     settings += "train.eval_every=10", "train.metric_for_best_model=loss", "train.sample_prompts=ab"

@@ -198,6 +198,7 @@ def test_resume_is_bit_identical_and_each_program_compiles_once(configure, grpo,
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_hosts_sample_and_learn_as_one_process_does(config_path, configure, grpo, tmp_path):
     jaxrl.train(configure(*grpo, f"output_dir={tmp_path / 'alone'}"))
     with hosts(config_path, *grpo, "mesh.fsdp=4", count=2, devices=2) as processes:

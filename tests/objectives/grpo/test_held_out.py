@@ -173,6 +173,7 @@ def test_rewards_see_the_progress_of_the_scored_checkpoint(grpo, evaluated, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_hosts_write_all_completions_in_the_order_of_one(grpo, config_path, tmp_path):
     settings = ["objective.rewards=length", "objective.num_generations_eval=3", f"data.eval.a={tmp_path}/train.jsonl"]
     jaxrl.evaluate(grpo(*settings), predictions=tmp_path / "alone.jsonl")

@@ -70,6 +70,7 @@ def test_predictions_keep_the_input_order_and_are_the_same_on_a_mesh(configure, 
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_hosts_train_and_predict_as_one_process_does(configure, tmp_path):
     data = write_lines(tmp_path / "data.jsonl", ROWS)
     settings = BEAMS, f"data.train={data}", f"data.eval={data}", "model.lora={rank: 2}"
