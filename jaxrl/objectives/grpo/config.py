@@ -110,7 +110,10 @@ class GRPOConfig(ReferenceKeys, ObjectiveConfig):
     pass_threshold: float = 1.0
     """For pass@k, a completion passes when its first reward is at least this."""
     sampling_microbatch_size: PositiveInt | None = None
-    """Prompts that a device samples at once, which sizes the KV cache; by default its whole share."""
+    """A device decodes as many completions at once as this many prompts have; by default its whole share."""
+    kv_cache_tokens: PositiveInt | None = None
+    """The tokens that the KV cache has room for, over all sequences; by default as many as can arise, within a
+    quarter of the devices' memory."""
     num_completions_to_log: int = Field(32, ge=0)
     """How many completions of a logged step go to `completions.jsonl`, and of a set to `eval_completions.jsonl`."""
     num_generations_eval: PositiveInt | None = None
@@ -127,6 +130,7 @@ class GRPOConfig(ReferenceKeys, ObjectiveConfig):
         "reward_timeout",
         "pass_threshold",
         "sampling_microbatch_size",
+        "kv_cache_tokens",
         "num_completions_to_log",
     )
 
