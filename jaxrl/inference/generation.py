@@ -14,10 +14,10 @@ from jaxrl.data.seq2seq.encoding import Seq2SeqEncoder
 from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.inference import sampler
+from jaxrl.inference.completions import Completions, Sampling
 from jaxrl.inference.loaded import Engine, LoadedModel, unpack
 from jaxrl.inference.meshes import outside_explicit_mesh
 from jaxrl.inference.prompts import Images, Prompts, check_prompts, check_sources, encode_prompts, encode_sources
-from jaxrl.inference.sampler import Completions, Sampling
 from jaxrl.inference.search.config import GenerationConfig, Search, read_search
 from jaxrl.inference.search.inputs import (
     compiled_search,

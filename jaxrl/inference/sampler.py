@@ -1,6 +1,5 @@
 """Compiled sampling with a KV cache. A prompt is prefilled once, and its cache serves all of its completions."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxrl.collate.rows import ImageInputs
 from jaxrl.devices.sharding import abstract_array, bytes_on_a_device, constrain
+from jaxrl.inference.completions import Completions, Sampling
 from jaxrl.inference.decode_sharding import output_head_for_decode, shard_for_decode, split_layers
 from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
@@ -23,28 +23,6 @@ from jaxrl.ops.soft_cap import soft_capped
 Logits = Float[Array, "*batch vocab"]
 
 _CACHE_AXES = (None, "batch", None, "heads", None, None)
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How tokens are drawn. A temperature of 0 takes the most likely one."""
-
-    max_new_tokens: int
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-
-
-class Completions(NamedTuple):
-    """What the sampler drew. Past its length, a completion's tokens and log-probabilities are 0."""
-
-    tokens: Int[Array, "prompts group time"]
-    logps: Float[Array, "prompts group time"]
-    """At the sampling temperature, before top-k, top-p and min-p."""
-    lengths: Int[Array, "prompts group"]
-    """The stop token included."""
-    finished: Bool[Array, "prompts group"]
 
 
 class _State(NamedTuple):
@@ -91,6 +69,7 @@ def sample(
             done.logps.at[..., time].set(jnp.where(live, logps, 0.0)),
             done.lengths + live,
             done.finished | jnp.isin(tokens, jnp.array(stop_ids, jnp.int32)),
+            done.sampled.at[..., time].set(live),
         )
 
     def step(state: _State) -> _State:
@@ -111,7 +90,9 @@ def sample(
     shape = (*keys.shape, sampling.max_new_tokens)
     start = jnp.array(0)
     filler = jnp.broadcast_to(prompt_lengths[:, None] == 0, keys.shape)
-    empty = Completions(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros(keys.shape, jnp.int32), filler)
+    empty = Completions(
+        jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros(keys.shape, jnp.int32), filler, jnp.zeros(shape, bool)
+    )
     last = jnp.take_along_axis(hidden, jnp.maximum(prompt_lengths - 1, 0)[:, None, None], axis=1)
     blank = constrain(jnp.zeros(_cache_shape(model, *shape), model.dtype), *_CACHE_AXES)
     caches = split_layers(KeyValues(blank, blank))

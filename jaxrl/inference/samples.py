@@ -11,11 +11,11 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxrl.data.records.record import Content
 from jaxrl.errors import UserError
+from jaxrl.inference.completions import Completions, Sampling
 from jaxrl.inference.generation import DEFAULT_NEW_TOKENS, complete, read_options, require_decoder
 from jaxrl.inference.loaded import LoadedModel, unpack
 from jaxrl.inference.meshes import outside_explicit_mesh
 from jaxrl.inference.prompts import Prompts, check_prompts, encode_prompts
-from jaxrl.inference.sampler import Completions, Sampling
 from jaxrl.models.base import Params
 from jaxrl.ops.masking import IGNORE
 

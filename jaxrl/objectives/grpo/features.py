@@ -11,12 +11,14 @@ from jaxtyping import Array, Int, PyTree
 from jaxrl.collate.rows import PADDING, ImageInputs, Packed
 from jaxrl.data.batching.packing import MicrobatchShape, round_up
 from jaxrl.data.example import Example
+from jaxrl.devices import stopping
 from jaxrl.devices.placement import on_devices, row_sharding
 from jaxrl.devices.sharding import bytes_on_a_device
 from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.vision.model import Features, VisionLanguageModel
 from jaxrl.objectives.batches import Microbatch
+from jaxrl.objectives.grpo.sampling import SamplerInputs
 from jaxrl.objectives.setup import Setup
 
 
@@ -39,16 +41,23 @@ class SharedFeatures:
         """A batch's features lie on the devices twice: in the sampler's order, and in that of the update's rows."""
         return 2 * self._parts * bytes_on_a_device(self.abstract_part)
 
+    def encode(self, params: Params, parts: Sequence[SamplerInputs]) -> list[SamplerInputs]:
+        """The sampler's `parts` on the devices, with the tower's features in place of their pixels."""
+        return [
+            part._replace(image_inputs=stopping.launch(self.encode_images, params, part.image_inputs))
+            for part in on_devices(parts, self._by_rows)
+        ]
+
     def added_to(
         self,
         microbatches: Sequence[Microbatch[Packed]],
-        encoded: Sequence[ImageInputs],
+        encoded: Sequence[SamplerInputs],
         groups: Sequence[Example],
         owners: Sequence[int],
     ) -> list[Microbatch[Packed]]:
         """The microbatches of `groups`, with their images' features. `owners` has the number of each group's prompt."""
         # A short batch repeats a part, to keep the one compiled shape.
-        parts = [encoded[min(number, len(encoded) - 1)].features for number in range(self._parts)]
+        parts = [encoded[min(number, len(encoded) - 1)].image_inputs.features for number in range(self._parts)]
 
         def with_features(packed: Packed) -> Packed:
             indices = np.zeros((len(packed.tokens), self._shape.tiles, 2), np.int32)

@@ -11,15 +11,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl.collate.rows import ImageInputs, Packed
+from jaxrl.collate.rows import Packed
 from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.example import Example
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.devices import stopping
 from jaxrl.devices.hosts import from_every_host, leader_logger
-from jaxrl.devices.placement import abstract_like, on_devices, row_sharding
+from jaxrl.devices.placement import abstract_like, row_sharding
 from jaxrl.errors import RunError
-from jaxrl.inference.sampler import Completions
+from jaxrl.inference.completions import Completions
 from jaxrl.models.base import Params
 from jaxrl.objectives.batches import Batch, BatchStats, Microbatch
 from jaxrl.objectives.feed import Feed, MetricNames, Pending, TrainerState, Updates
@@ -28,7 +28,7 @@ from jaxrl.objectives.grpo.features import SharedFeatures
 from jaxrl.objectives.grpo.format import IS_FRESH, GroupFormat
 from jaxrl.objectives.grpo.judge import Judge, Verdict
 from jaxrl.objectives.grpo.rewards.scoring import Rewards
-from jaxrl.objectives.grpo.sampling import GroupSampler
+from jaxrl.objectives.grpo.sampling import GroupSampler, SamplerInputs
 from jaxrl.objectives.grpo.update import TERM
 from jaxrl.objectives.rollout import RolloutSeconds, rollout_metric_names
 
@@ -58,6 +58,8 @@ class _Judged(NamedTuple):
     def from_bytes(cls, contents: bytes) -> Self:
         arrays = dict(np.load(io.BytesIO(contents)))
         verdicts = json.loads(arrays.pop("verdicts").item())
+        # A rollout that was stored without it has only sampled tokens.
+        arrays.setdefault("sampled", np.arange(arrays["tokens"].shape[-1]) < arrays["lengths"][..., None])
         return cls(Completions(**arrays), verdicts)
 
 
@@ -94,25 +96,19 @@ class RolloutFeed(Feed):
         self, examples: Sequence[Example], number: int, *, training: bool, rollout: bytes | None = None
     ) -> Pending:
         sampler = self.sampler if training else self._eval_sampler
-        parts = sampler.parts(examples, number, training=training)
+        parts = sampler.parts(examples)
 
         def roll_out(params: Params, state: TrainerState) -> Updates:
             # The last update may still be running, and its time is not the sampler's.
             jax.block_until_ready(params)
             started = time.perf_counter()
-            drawn, encoded = [], []
-            for part in parts:
-                inputs = on_devices(part, self._by_rows)
-                if self._features:
-                    encoded.append(stopping.launch(self._features.encode_images, params, inputs.image_inputs))
-                    inputs = inputs._replace(image_inputs=encoded[-1])
-                if rollout is None:
-                    drawn.append(stopping.fetch(stopping.launch(sampler.program, params, inputs)))
+            encoded = self._features.encode(params, parts) if self._features else parts
+            drawn = None if rollout else sampler.draw(params, examples, number, training=training, parts=encoded)
             sampled = time.perf_counter()
-            if rollout:
-                judged = _Judged.from_bytes(rollout)
-            else:
+            if drawn:
                 judged = self._judge_on_all_hosts(examples, drawn, self._shown(training=training), state)
+            else:
+                judged = _Judged.from_bytes(rollout or b"")
             seconds = RolloutSeconds(sampled - started, time.perf_counter() - sampled)
             batch = self._batch(examples, judged, encoded, training=training)._replace(seconds=seconds)
             if training and batch.rollout:
@@ -142,14 +138,13 @@ class RolloutFeed(Feed):
             yield from self._features.lowered(params, inputs.image_inputs)
             image_inputs = inputs.image_inputs._replace(pixels=None, features=self._features.abstract_part)
             inputs = inputs._replace(image_inputs=image_inputs)
-        yield "sample", self.sampler.program.lower(params, inputs)
+        yield from self.sampler.lowered("sample", params, inputs)
         if self._eval_sampler is not self.sampler:
-            yield "sample_eval", self._eval_sampler.program.lower(params, inputs)
+            yield from self._eval_sampler.lowered("sample_eval", params, inputs)
 
     def _judge_on_all_hosts(
-        self, prompts: Sequence[Example], drawn: list[Completions], shown: int | None, state: TrainerState
+        self, prompts: Sequence[Example], completions: Completions, shown: int | None, state: TrainerState
     ) -> _Judged:
-        completions = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(prompts)], *drawn)
         if not np.isfinite(completions.logps).all():
             raise RunError(
                 f"After step {state.global_step}, the model's probabilities are non-finite. Check its weights, "
@@ -166,7 +161,7 @@ class RolloutFeed(Feed):
         return _Judged(completions, [verdict for verdict in verdicts if verdict is not None])
 
     def _batch(
-        self, prompts: Sequence[Example], judged: _Judged, encoded: Sequence[ImageInputs], *, training: bool
+        self, prompts: Sequence[Example], judged: _Judged, encoded: Sequence[SamplerInputs], *, training: bool
     ) -> Batch[Packed]:
         """The first update on a rollout. `encoded` has a frozen tower's features for each of the sampler's parts."""
         config, rollout = self._config, self._judge.rollout(*judged)

@@ -11,7 +11,7 @@ from jaxrl.data.batching.packing import MicrobatchShape, pack
 from jaxrl.data.example import Example, Ids
 from jaxrl.data.records.record import Record
 from jaxrl.errors import UserError
-from jaxrl.inference.sampler import Completions
+from jaxrl.inference.completions import Completions
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.vision.model import VisionLanguageModel
 from jaxrl.objectives.batches import BatchStats, Microbatch

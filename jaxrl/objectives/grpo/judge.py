@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from jaxrl.data.example import Example
 from jaxrl.data.images.placeholders import with_images_restored
-from jaxrl.inference.sampler import Completions
+from jaxrl.inference.completions import Completions
 from jaxrl.losses.advantages import group_advantages
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.feed import TrainerState
