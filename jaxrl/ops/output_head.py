@@ -29,7 +29,7 @@ Count = TypeVar("Count", int, Array)
 
 
 class TokenScores(NamedTuple):
-    """Statistics of the logits at each position, 0 where there is no target. Only `logps` has a gradient."""
+    """Statistics of the logits at each position, 0 where there is no target. The first two have a gradient."""
 
     logps: Float[Array, "*batch"]
     entropy: Float[Array, "*batch"]
@@ -245,13 +245,15 @@ def _forward(
     arrays = hidden.value, unembedding.value, targets.value
     scores, normaliser = _softmax(_Tiles(*arrays, cap))
     # Residuals hold no Python values, so their structure says whether the unembedding needs a gradient.
-    return scores, (arrays, normaliser, () if unembedding.perturbed else None)
+    return scores, (arrays, normaliser, scores.entropy, () if unembedding.perturbed else None)
 
 
 def _backward(cap: float | None, residuals: tuple, cotangents: TokenScores) -> tuple[Array | None, Array | None, None]:
-    if isinstance(cotangents.logps, SymbolicZero):
+    needs_logps, needs_entropy = (not isinstance(x, SymbolicZero) for x in (cotangents.logps, cotangents.entropy))
+    if not (needs_logps or needs_entropy):
         return None, None, None
-    (hidden, unembedding, targets), normaliser, trained = residuals
+    (hidden, unembedding, targets), normaliser, entropy, trained = residuals
+    d_logps = cotangents.logps if needs_logps else jnp.zeros_like(normaliser)
     tiles = _Tiles(hidden, unembedding, targets, cap)
 
     def start_gradient(weights: Array, dtype: DTypeLike) -> Array | None:
@@ -265,8 +267,12 @@ def _backward(cap: float | None, residuals: tuple, cotangents: TokenScores) -> t
         def visit_chunk(chunk: Array, grads: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
             d_hidden, d_weights = grads
             logits, is_target = tiles.logits(weights, ids, chunk)
-            probabilities = jnp.where(ids >= 0, jnp.exp(logits - tiles.read(normaliser, chunk)[..., None]), 0.0)
-            d_logits = (is_target - probabilities) * tiles.read(cotangents.logps, chunk)[..., None]
+            logps = logits - tiles.read(normaliser, chunk)[..., None]
+            probabilities = jnp.where(ids >= 0, jnp.exp(logps), 0.0)
+            d_logits = (is_target - probabilities) * tiles.read(d_logps, chunk)[..., None]
+            if needs_entropy:
+                slope = -probabilities * (logps + tiles.read(entropy, chunk)[..., None])
+                d_logits += slope * tiles.read(cotangents.entropy, chunk)[..., None]
             d_logits = (d_logits if cap is None else d_logits * soft_cap_slope(logits, cap)).astype(hidden.dtype)
             if d_weights is not None:
                 d_weights += _dot("tv,td->vd", d_logits, tiles.read(hidden, chunk))

@@ -73,8 +73,20 @@ def test_a_frozen_unembedding_costs_no_product_and_changes_no_other_gradient():
     np.testing.assert_allclose(frozen(*arrays)[0], jax.grad(lambda *x: dense_logps(*x).sum())(*arrays), atol=1e-5)
 
 
-def test_the_statistics_have_no_gradient():
-    assert not jax.grad(lambda *x: token_scores(*x).entropy.sum())(*draw((2, 5), 11)).any()
+@pytest.mark.parametrize(("vocabulary", "cap"), [(11, None), (8300, 3.0)])
+def test_the_entropy_has_the_dense_formulas_gradient(vocabulary, cap):
+    hidden, unembedding, targets = draw((2, 5), vocabulary)
+
+    def dense(hidden, unembedding):
+        logits = hidden @ unembedding.T
+        logps = jax.nn.log_softmax(cap * jnp.tanh(logits / cap) if cap else logits)
+        return jnp.square(-(jnp.exp(logps) * logps).sum(-1) * (targets >= 0)).sum()
+
+    def tiled(hidden, unembedding):
+        return jnp.square(token_scores(hidden, unembedding, targets, soft_cap=cap).entropy).sum()
+
+    ours, expected = (jax.jit(jax.grad(f, (0, 1)))(hidden, unembedding) for f in (tiled, dense))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4), ours, expected)
 
 
 @pytest.mark.parametrize("cap", [0, -1.0, np.inf, np.nan])
