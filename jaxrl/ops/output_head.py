@@ -18,6 +18,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
 from jaxrl.ops.explicit import accepts_explicit_sharding
+from jaxrl.ops.head_split import HeadSplit
 from jaxrl.ops.masking import IGNORE, out_of_vocabulary
 from jaxrl.ops.soft_cap import soft_cap_slope, soft_capped
 from jaxrl.ops.varying import varying_alike
@@ -26,6 +27,8 @@ _MAX_BLOCK = 8192
 _MIN_CHUNK, _MAX_CHUNK = 128, 1024
 
 Count = TypeVar("Count", int, Array)
+_Arrays = tuple[Array, Array, Array]
+"""The hidden states, the unembedding and the targets."""
 
 
 class TokenScores(NamedTuple):
@@ -123,7 +126,7 @@ def token_scores(
         jnp.asarray(unembedding),
         jnp.pad(jnp.take_along_axis(targets, order, axis=1), ((0, 0), (0, spare)), constant_values=IGNORE),
     )
-    scores = _score_tiles(*arrays, soft_cap)
+    scores = _score_tiles(*arrays, soft_cap, HeadSplit.on_current_mesh(len(targets), unembedding.shape))
     back = jnp.argsort(order, axis=1)
     unknown = out_of_vocabulary(targets, unembedding.shape[0])
 
@@ -140,33 +143,41 @@ def _chunk_size(length: int) -> int:
     return min(length, _MAX_CHUNK, max(_MIN_CHUNK, power_of_two // 4))
 
 
+def _block_size(vocabulary: int, parts: int) -> int:
+    """The tokens in a block, of which each of `parts` devices takes an equal share."""
+    uneven = vocabulary % parts
+    blocks = max(_ceil_div(vocabulary, _MAX_BLOCK * parts), 2 if uneven else 1)
+    return min(vocabulary - uneven, _ceil_div(vocabulary, blocks * parts * 128) * parts * 128)
+
+
 def _ceil_div(dividend: Count, divisor: int) -> Count:
     return (dividend + divisor - 1) // divisor
 
 
 class _Tiles:
-    """The grid of tiles, which both passes walk: blocks outside, chunks inside."""
+    """One device's grid of tiles, which both passes walk: blocks outside, chunks inside."""
 
     def __init__(
         self,
         hidden: Float[Array, "rows length embed"],
-        unembedding: Float[Array, "vocab embed"],
+        unembedding: Float[Array, "vocab shard"],
         targets: Int[Array, "rows length"],
         cap: float | None,
+        split: HeadSplit,
     ) -> None:
         self.hidden, self.unembedding, self.targets, self.cap = hidden, unembedding, targets, cap
-        self.vocabulary = unembedding.shape[0]
-        self.blocks = _ceil_div(self.vocabulary, _MAX_BLOCK)
-        self.block_size = min(self.vocabulary, _ceil_div(self.vocabulary, self.blocks * 128) * 128)
+        self.split, self.vocabulary = split, unembedding.shape[0]
+        self.block_size = _block_size(self.vocabulary, split.vocabulary_parts)
+        self.blocks = _ceil_div(self.vocabulary, self.block_size)
         self.chunk_size = _chunk_size(targets.shape[1])
         self.chunks = _ceil_div((targets != IGNORE).sum(1).max(), self.chunk_size)
 
     def block(self, index: Int[Array, ""]) -> tuple[Float[Array, "block embed"], Int[Array, " block"], Int[Array, ""]]:
         """A block's weights, their token ids and its start. The last overlaps its neighbour, with ids of -1 there."""
         start = jnp.minimum(index * self.block_size, self.vocabulary - self.block_size)
-        ids = start + jnp.arange(self.block_size)
+        ids = self.split.own_ids(start + jnp.arange(self.block_size))
         weights = lax.dynamic_slice_in_dim(self.unembedding, start, self.block_size).astype(self.hidden.dtype)
-        return weights, jnp.where(ids >= index * self.block_size, ids, -1), start
+        return self.split.gather(weights), jnp.where(ids >= index * self.block_size, ids, -1), start
 
     def read(self, array: Array, chunk: Int[Array, ""]) -> Array:
         return lax.dynamic_slice_in_dim(array, chunk * self.chunk_size, self.chunk_size, axis=1)
@@ -203,15 +214,31 @@ class _OnlineSoftmax(NamedTuple):
             self.picked + jnp.where(is_target, logits, 0.0).sum(-1),
         )
 
+    def merged(self, split: HeadSplit) -> "_OnlineSoftmax":
+        """Over all the devices that share the vocabulary."""
+        if not split.vocabulary:
+            return self
+        peak = split.max_over_vocabulary(self.peak)
+        decay = jnp.where(self.peak == peak, 1.0, jnp.exp(self.peak - peak))
+        sums = self.mass * decay, self.moment * decay, self.total, self.picked
+        return _OnlineSoftmax(peak, *map(split.sum_over_vocabulary, sums))
 
-@partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _score_tiles(hidden: Array, unembedding: Array, targets: Array, cap: float | None) -> TokenScores:
-    return _softmax(_Tiles(hidden, unembedding, targets, cap))[0]
+
+@partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def _score_tiles(hidden: Array, unembedding: Array, targets: Array, cap: float | None, split: HeadSplit) -> TokenScores:
+    return _softmax((hidden, unembedding, targets), cap, split)[0]
 
 
-def _softmax(tiles: _Tiles) -> tuple[TokenScores, Float[Array, "rows length"]]:
+def _softmax(arrays: _Arrays, cap: float | None, split: HeadSplit) -> tuple[TokenScores, Float[Array, "rows length"]]:
     """The scores, and the logsumexp of each position's logits."""
 
+    def own_rows(arrays: _Arrays) -> tuple[TokenScores, Array]:
+        return _walk_forward(_Tiles(*arrays, cap, split))
+
+    return split.on_each_device(own_rows, ((split.by_rows, split.by_width, split.by_rows),), split.by_rows)(arrays)
+
+
+def _walk_forward(tiles: _Tiles) -> tuple[TokenScores, Float[Array, "rows length"]]:
     def visit_block(index: Array, running: _OnlineSoftmax) -> _OnlineSoftmax:
         weights, ids, _ = tiles.block(index)
 
@@ -226,6 +253,7 @@ def _softmax(tiles: _Tiles) -> tuple[TokenScores, Float[Array, "rows length"]]:
 
     zeros = jnp.zeros_like(tiles.targets, jnp.float32)
     seen = lax.fori_loop(0, tiles.blocks, visit_block, _OnlineSoftmax(zeros - jnp.inf, zeros, zeros, zeros, zeros))
+    seen = seen.merged(tiles.split)
     # Chunks past the last target were never visited.
     mass = jnp.maximum(seen.mass, 1.0)
     peak = jnp.where(seen.mass == 0, 0.0, seen.peak)
@@ -240,24 +268,47 @@ def _softmax(tiles: _Tiles) -> tuple[TokenScores, Float[Array, "rows length"]]:
 
 
 def _forward(
-    hidden: CustomVJPPrimal, unembedding: CustomVJPPrimal, targets: CustomVJPPrimal, cap: float | None
+    hidden: CustomVJPPrimal, unembedding: CustomVJPPrimal, targets: CustomVJPPrimal, cap: float | None, split: HeadSplit
 ) -> tuple[TokenScores, tuple]:
     arrays = hidden.value, unembedding.value, targets.value
-    scores, normaliser = _softmax(_Tiles(*arrays, cap))
+    scores, normaliser = _softmax(arrays, cap, split)
     # Residuals hold no Python values, so their structure says whether the unembedding needs a gradient.
     return scores, (arrays, normaliser, scores.entropy, () if unembedding.perturbed else None)
 
 
-def _backward(cap: float | None, residuals: tuple, cotangents: TokenScores) -> tuple[Array | None, Array | None, None]:
-    needs_logps, needs_entropy = (not isinstance(x, SymbolicZero) for x in (cotangents.logps, cotangents.entropy))
-    if not (needs_logps or needs_entropy):
+class _ByPosition(NamedTuple):
+    """What the backward pass reads at each position."""
+
+    normaliser: Float[Array, "rows length"]
+    entropy: Float[Array, "rows length"]
+    d_logps: Float[Array, "rows length"]
+    d_entropy: Float[Array, "rows length"] | None
+
+
+def _backward(
+    cap: float | None, split: HeadSplit, residuals: tuple, cotangents: TokenScores
+) -> tuple[Array | None, Array | None, None]:
+    d_logps, d_entropy = (None if isinstance(x, SymbolicZero) else x for x in (cotangents.logps, cotangents.entropy))
+    if d_logps is None and d_entropy is None:
         return None, None, None
-    (hidden, unembedding, targets), normaliser, entropy, trained = residuals
-    d_logps = cotangents.logps if needs_logps else jnp.zeros_like(normaliser)
-    tiles = _Tiles(hidden, unembedding, targets, cap)
+    arrays, normaliser, entropy, trained = residuals
+    given = _ByPosition(normaliser, entropy, jnp.zeros_like(normaliser) if d_logps is None else d_logps, d_entropy)
+
+    def own_rows(arrays: _Arrays, given: _ByPosition) -> tuple[Array, Array | None]:
+        return _walk_backward(_Tiles(*arrays, cap, split), given, trained=trained is not None)
+
+    rows, width = split.by_rows, split.by_width
+    return *split.on_each_device(own_rows, ((rows, width, rows), rows), (rows, width))(arrays, given), None
+
+
+def _walk_backward(
+    tiles: _Tiles, given: _ByPosition, *, trained: bool
+) -> tuple[Float[Array, "rows length embed"], Float[Array, "vocab shard"] | None]:
+    hidden, unembedding, cap, split = tiles.hidden, tiles.unembedding, tiles.cap, tiles.split
+    normaliser, entropy, d_logps, d_entropy = given
 
     def start_gradient(weights: Array, dtype: DTypeLike) -> Array | None:
-        return None if trained is None else jnp.zeros_like(weights, dtype)
+        return jnp.zeros_like(weights, dtype) if trained else None
 
     def visit_block(count: Array, grads: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
         d_hidden, d_unembedding = grads
@@ -270,9 +321,9 @@ def _backward(cap: float | None, residuals: tuple, cotangents: TokenScores) -> t
             logps = logits - tiles.read(normaliser, chunk)[..., None]
             probabilities = jnp.where(ids >= 0, jnp.exp(logps), 0.0)
             d_logits = (is_target - probabilities) * tiles.read(d_logps, chunk)[..., None]
-            if needs_entropy:
+            if d_entropy is not None:
                 slope = -probabilities * (logps + tiles.read(entropy, chunk)[..., None])
-                d_logits += slope * tiles.read(cotangents.entropy, chunk)[..., None]
+                d_logits += slope * tiles.read(d_entropy, chunk)[..., None]
             d_logits = (d_logits if cap is None else d_logits * soft_cap_slope(logits, cap)).astype(hidden.dtype)
             if d_weights is not None:
                 d_weights += _dot("tv,td->vd", d_logits, tiles.read(hidden, chunk))
@@ -283,13 +334,14 @@ def _backward(cap: float | None, residuals: tuple, cotangents: TokenScores) -> t
         d_hidden, d_weights = lax.fori_loop(0, tiles.chunks, visit_chunk, grads)
         if d_unembedding is not None:
             d_unembedding = lax.dynamic_update_slice_in_dim(
-                d_unembedding, d_weights.astype(unembedding.dtype), start, 0
+                d_unembedding, split.scatter(d_weights).astype(unembedding.dtype), start, 0
             )
         return d_hidden, d_unembedding
 
     grads = jnp.zeros_like(hidden, jnp.float32), start_gradient(unembedding, unembedding.dtype)
     d_hidden, d_unembedding = lax.fori_loop(0, tiles.blocks, visit_block, grads)
-    return d_hidden.astype(hidden.dtype), d_unembedding, None
+    d_hidden = split.sum_over_vocabulary(d_hidden).astype(hidden.dtype)
+    return d_hidden, split.sum_over_copies(d_unembedding) if trained else None
 
 
 _score_tiles.defvjp(_forward, _backward, symbolic_zeros=True)

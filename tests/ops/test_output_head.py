@@ -2,11 +2,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxrl import token_logps
+from jaxrl.devices.mesh import MeshConfig, make_mesh
+from jaxrl.devices.placement import row_sharding
+from jaxrl.devices.sharding import partition
 from jaxrl.ops.output_head import token_scores
+from tests.devices.traffic import traffic
 
 
 def draw(shape, vocabulary, ignored=0.4):
@@ -56,6 +60,45 @@ def test_statistics_match_the_dense_logits():
     np.testing.assert_allclose(scores.entropy, entropy * scored, atol=1e-4)
     np.testing.assert_allclose(scores.mean_logit, logits.mean(-1) * scored, atol=1e-5)
     np.testing.assert_array_equal(scores.is_top, logits.argmax(-1) == targets)
+
+
+@pytest.mark.parametrize(
+    ("mesh_config", "vocabulary"),
+    [(MeshConfig(fsdp=4), 8300), (MeshConfig(data=2, tensor=2), 301), (MeshConfig(fsdp=3, tensor=2), 11)],
+    ids=["fsdp", "every axis", "a width that is not divided"],
+)
+def test_on_a_mesh_the_results_are_the_dense_ones_and_no_tile_communicates(mesh_config, vocabulary):
+    mesh = make_mesh(mesh_config, jax.devices())
+    hidden, unembedding, targets = draw((mesh.size // mesh_config.tensor, 260), vocabulary)
+    # So that the devices visit different numbers of chunks.
+    targets = np.where(np.arange(len(targets))[:, None] == 1, -100, targets)
+    table = NamedSharding(mesh, partition(mesh, unembedding.shape, (None, "table")))
+
+    def tiled(hidden, unembedding, targets):
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return results(lambda *x: token_scores(*x, targets, soft_cap=5.0)[:3], hidden, unembedding, targets)
+
+    def dense(hidden, unembedding):
+        logits = 5 * jnp.tanh(hidden @ unembedding.T / 5)
+        entropy = -(jax.nn.softmax(logits) * jax.nn.log_softmax(logits)).sum(-1)
+        return dense_logps(hidden, unembedding, targets, 5.0), *(x * (targets >= 0) for x in (entropy, logits.mean(-1)))
+
+    def results(function, hidden, unembedding, targets):
+        scores, pull_back = jax.vjp(function, hidden, unembedding)
+        return *scores, *pull_back((jnp.cos(targets), jnp.sin(targets), jnp.zeros(targets.shape)))
+
+    arrays = jax.device_put((hidden, unembedding, targets), (row_sharding(mesh), table, row_sharding(mesh)))
+    compiled = jax.jit(tiled).lower(*arrays).compile()
+    for result, expected in zip(
+        compiled(*arrays), jax.jit(results, static_argnums=0)(dense, hidden, unembedding, targets), strict=True
+    ):
+        np.testing.assert_allclose(result, expected, rtol=1e-4, atol=2e-5)
+    moves = traffic(compiled)
+    assert moves
+    assert not [move for move in moves if None in move.trips]
+    if mesh_config.tensor == 1:
+        # The table is gathered for each pass, and its gradient is reduced once.
+        assert sum(move.total() for move in moves) == pytest.approx(3 * unembedding.nbytes, rel=0.03)
 
 
 def test_neither_pass_holds_the_logits():
