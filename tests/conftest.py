@@ -1,4 +1,5 @@
 import functools
+import importlib.metadata
 import os
 
 # Set before jax loads. With the TPU variables libtpu compiles offline and never asks for cloud metadata.
@@ -8,8 +9,12 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     TPU_ACCELERATOR_TYPE="v5litepod-8",
     TPU_WORKER_HOSTNAMES="localhost",
-    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
 )
+# Where XLA is told not to optimise, its older code generator compiles in a third of the time. A jaxlib that no longer
+# knows a flag aborts, so newer ones go without.
+if os.environ.get("JAX_DISABLE_MOST_OPTIMIZATIONS") == "1" and importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import gc
 import logging
