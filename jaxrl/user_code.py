@@ -1,6 +1,7 @@
-"""The functions and classes that a config names as `file.py:name`: loading them, calling them, and their errors."""
+"""What a config names as `file.py:name` or `module:name`: loading it, calling it, and its errors."""
 
 import hashlib
+import importlib
 import inspect
 import json
 import os
@@ -10,6 +11,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 from jaxrl.errors import TransientError, UserError, suggest
@@ -27,15 +29,17 @@ class Unavailable(TransientError, UserError):
 
 
 def names_user_code(text: str) -> bool:
-    return ".py:" in text
+    module, _, name = text.rpartition(":")
+    return ".py:" in text or all(part.isidentifier() for part in (*module.split("."), name))
 
 
 class UserCode(NamedTuple):
-    """A function or a class in one of the user's files."""
+    """A function or a class in one of the user's files, or in a module that can be imported."""
 
     key: str
     """The config key that names it."""
     path: str
+    """The file's path, or the module's name."""
     name: str
     kind: str = "function"
 
@@ -44,23 +48,40 @@ class UserCode(NamedTuple):
         path, _, name = text.rpartition(":")
         return cls(key, path, name, kind)
 
+    @property
+    def is_file(self) -> bool:
+        return self.path.endswith(".py")
+
     def load(self) -> Callable[..., Any]:
-        path = Path(self.path).expanduser().resolve()
-        if not path.is_file():
+        if self.is_file and not Path(self.path).expanduser().is_file():
             raise UserError(
                 f"{self.key}: there is no file {self.path}. A relative path starts at the working directory."
             )
         try:
-            module = import_file(path)
+            module = self._import()
+            # A package may import its members only when they are asked for.
+            found = getattr(module, self.name, None)
         except (Exception, SystemExit) as error:
+            if isinstance(error, ModuleNotFoundError) and self._is_within(error.name):
+                raise UserError(
+                    f"{self.key}: there is no module {self.path}. Install it, or name a file: file.py:{self.name}."
+                ) from None
             problem = f"{self.key}: loading {self.path} raised {describe(error)}."
             if is_mistake(error):
                 raise UserError(f"{problem} Mend that file.") from error
             raise Unavailable(f"{problem} Check what it depends on.") from error
-        callables = {name: value for name, value in vars(module).items() if callable(value)}
-        if self.name not in callables:
+        if not callable(found):
+            callables = [name for name, value in vars(module).items() if callable(value)]
             raise UserError(f"{self.key}: {self.path} has no {self.kind} {self.name}. {suggest(self.name, callables)}")
-        return callables[self.name]
+        return found
+
+    def _import(self) -> ModuleType:
+        if self.is_file:
+            return import_file(Path(self.path).expanduser().resolve())
+        return importlib.import_module(self.path)
+
+    def _is_within(self, package: str | None) -> bool:
+        return not self.is_file and f"{self.path}.".startswith(f"{package}.")
 
 
 def accepted_by(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:

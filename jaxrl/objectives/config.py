@@ -23,6 +23,19 @@ class ObjectiveConfig(Section):
         return 1
 
     @property
+    def batches_per_rollout(self) -> int:
+        """How many consecutive batches the feed makes at once, from the same weights."""
+        return 1
+
+    @property
+    def steps_per_rollout(self) -> int:
+        return self.batches_per_rollout * self.updates_per_batch
+
+    def batch_after(self, steps: int) -> int:
+        """The number of the batch that is trained on after that many steps. A rollout's batches take turns."""
+        return steps // self.steps_per_rollout * self.batches_per_rollout + steps % self.batches_per_rollout
+
+    @property
     def logged_completions(self) -> int:
         """How many of an evaluation's sampled completions go to the log, for each set."""
         return 0

@@ -1,6 +1,6 @@
 """From a batch's examples to the batches of its updates."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -31,9 +31,9 @@ class TrainerState(NamedTuple):
 
 class Updates(NamedTuple):
     batches: Sequence[Batch[object]]
-    """One for each optimiser step on the same examples."""
+    """One for each optimiser step of a rollout, in order."""
     serialise: Callable[[], bytes] | None = None
-    """Gives what was sampled for them, from which `Feed.prepare` makes the same batches with later weights."""
+    """Gives what was sampled for them, from which `Feed.prepare_steps` makes the same batches with later weights."""
 
 
 Pending = Callable[[Params, TrainerState], Updates]
@@ -83,12 +83,20 @@ class Feed:
     def __init__(self, collate: Callable[[Sequence[Example]], Batch[object]]) -> None:
         self._collate = collate
 
-    def prepare(
-        self, examples: Sequence[Example], number: int, *, training: bool, rollout: bytes | None = None
-    ) -> Pending:
+    def prepare(self, examples: Sequence[Example], number: int, *, training: bool) -> Pending:
         """Starts on the `number`-th batch of training or of an evaluation. Safe on a prefetching thread."""
         batch = self._collate(examples)
         return lambda params, state: Updates([batch])
+
+    def prepare_steps(
+        self, batches: Sequence[Sequence[Example]], number: int, spares: Iterable[Example], stored: bytes | None
+    ) -> Pending:
+        """Starts on the training steps of the `number`-th rollout, which is one batch unless the feed samples.
+
+        The endless `spares` may take the place of examples that teach nothing. `stored` is from `Updates.serialise`.
+        """
+        (examples,) = batches
+        return self.prepare(examples, number, training=True)
 
     def predict(self, dataset: Dataset, params: Params) -> Predictions:
         """Generates text for an evaluation, and scores it. Every host calls it."""

@@ -1,6 +1,7 @@
 """A judged rollout, and TRL's metrics for it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,7 +29,7 @@ class Rollout:
     lengths: Int[np.ndarray, "prompts group"]
     finished: Bool[np.ndarray, "prompts group"]
     logged: list[tuple[str, float]]
-    """What the reward functions passed to `log_metric`."""
+    """What the reward functions passed to `log_metric`, and the counts of dynamic sampling."""
     pass_threshold: float
     """The first reward from which a completion counts for pass@k."""
 
@@ -71,8 +72,10 @@ def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
     metrics["completions/clipped_ratio"] = _mean(~finished)
     for kind, values in {"": lengths, "terminated_": lengths[finished] if finished.any() else np.zeros(1)}.items():
         metrics |= {f"completions/{f.__name__}_{kind}length": float(f(values)) for f in (np.mean, np.min, np.max)}
-    logged = [entry for rollout in rollouts for entry in rollout.logged]
-    return {name: _mean(np.array([value for key, value in logged if key == name])) for name, _ in logged} | metrics
+    logged = defaultdict(list)
+    for name, value in (entry for rollout in rollouts for entry in rollout.logged):
+        logged[name].append(value)
+    return {name: _mean(np.array(values)) for name, values in logged.items()} | metrics
 
 
 def rollout_metric_names(rewards: Iterable[str], group: int) -> frozenset[str]:

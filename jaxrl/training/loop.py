@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import itertools
 import math
 import os
 import time
@@ -10,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.data.batching.order import prefetched
+from jaxrl.data.batching.order import prefetched, spare_examples
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.devices import stopping
 from jaxrl.devices.hosts import from_leader, is_leader, leader_logger, run_on_all_hosts
@@ -76,7 +77,7 @@ class Loop:
         self.log: Log | None = None
         self._answerer = Answerer(job)
         self._user_callbacks = callbacks
-        self._updates = course.updates_per_batch
+        self._updates = course.objective.steps_per_rollout
         self._is_compiled = False
         self._latest: Checkpoint | None = None
         self._rollout: SerialiseRollout = None
@@ -219,9 +220,11 @@ class Loop:
         first = self.step // self._updates
 
         def prepare(number: int) -> Pending:
-            examples = [self.datasets["train"].examples[index] for index in self.course.examples_of(number)]
-            rollout = self._resumed_rollout if number == first else None
-            return self.feed.prepare(examples, number, training=True, rollout=rollout)
+            examples, indices = self.datasets["train"].examples, self.course.batches_of(number)
+            batches = [[examples[index] for index in batch] for batch in indices]
+            spares = spare_examples(len(examples), itertools.chain(*indices), self.settings.seed, number)
+            stored = self._resumed_rollout if number == first else None
+            return self.feed.prepare_steps(batches, number, (examples[index] for index in spares), stored)
 
         with prefetched(prepare, range(first, math.ceil(self.steps / self._updates))) as prepared:
             while pending := stopping.anywhere(lambda: next(prepared, None)):

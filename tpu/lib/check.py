@@ -70,6 +70,9 @@ def check_files(config: Config, copies: Sequence[str]) -> None:
     if template := config.model.chat_template_path:
         check_local("model.chat_template_path", template, copies)
     for code in (*config.objective.user_code, *config.train.user_code):
+        # A module need only be installed on the workers.
+        if not code.is_file:
+            continue
         check_local(code.key, code.path, copies)
         if is_here(code.path):
             check_defined(code)

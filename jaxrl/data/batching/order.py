@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
@@ -47,6 +48,28 @@ def _shuffled(examples: int, seed: int, epoch: int) -> Int[np.ndarray, " example
     """
     draws = hashlib.shake_128(f"{seed} {epoch}".encode()).digest(8 * examples)
     return np.frombuffer(draws, "<u8").argsort(kind="stable")
+
+
+def spare_examples(examples: int, taken: Iterable[int], seed: int, number: int) -> Iterator[int]:
+    """Draws endless further examples for a rollout. None comes again, or is one of `taken`, until all have come.
+
+    Args:
+        examples: How many there are.
+        taken: The indices that the rollout has already.
+        seed: The run's seed.
+        number: The rollout's number. With the seed it decides the draws, whatever other rollouts have drawn.
+
+    Yields:
+        Indices of examples.
+    """
+    seen = set(taken)
+    for draw in itertools.count():
+        if len(seen) == examples:
+            seen.clear()
+        index = int.from_bytes(hashlib.shake_128(f"{seed} spare {number} {draw}".encode()).digest(8)) % examples
+        if index not in seen:
+            seen.add(index)
+            yield index
 
 
 def in_batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:

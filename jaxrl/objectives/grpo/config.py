@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from jaxrl.data.config import DataConfig
 from jaxrl.errors import UserError, suggest
@@ -20,19 +20,26 @@ BUILT_IN = {
     "exact_match": "column",
     "regex": "pattern",
     "length": "target_length",
+    "soft_overlong_punishment": "soft_punish_cache",
 }
+TRAINER_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+"""What a reward function gets beside the data's columns."""
 _DEFAULT_PROMPT_LENGTH = 512
 
 
 class RewardConfig(Section):
     name: str
-    """A built-in reward, or `file.py:function`."""
+    """A built-in reward, `file.py:function` or `module:function`."""
+    options: dict[str, JsonValue] | None = None
+    """[Keyword arguments](grpo.md#options) for a function of your own."""
     column: str = "answer"
     """The field that holds the right answer, for `final_number`, `math` and `exact_match`. It may be nested: `a.b`."""
     pattern: str | None = None
     """What `regex` searches for."""
     target_length: int = Field(0, ge=0)
     """The number of tokens that `length` rewards most."""
+    soft_punish_cache: PositiveInt | None = None
+    """Over how many tokens before `max_completion_length` the `soft_overlong_punishment` falls from 0 to -1."""
 
     @property
     def user_code(self) -> UserCode | None:
@@ -48,6 +55,11 @@ class RewardConfig(Section):
         if self.name not in BUILT_IN and not names_user_code(self.name):
             raise ValueError(f"{self.name!r} is neither built in nor file.py:function. {suggest(self.name, BUILT_IN)}")
         self.refuse_unread({key: key == BUILT_IN.get(self.name) for key in BUILT_IN.values()}, self.name)
+        self.refuse_unread({"options": self.name not in BUILT_IN}, self.name)
+        if taken := [name for name in self.options or () if name in TRAINER_ARGUMENTS]:
+            raise ValueError(f"the trainer passes {taken[0]} itself, so it cannot be an option. Rename it.")
+        if self.name == "soft_overlong_punishment" and self.soft_punish_cache is None:
+            raise ValueError(f"{self.name} needs a length. Write it as {{name: {self.name}, soft_punish_cache: ...}}.")
         if self.name == "regex":
             if self.pattern is None:
                 raise ValueError("regex needs a pattern. Write it as {name: regex, pattern: ...}.")
@@ -75,6 +87,8 @@ class GRPOConfig(ReferenceKeys, ObjectiveConfig):
     """How often a reward that raises is called again: after 2, 8 and 32 seconds, and then every two minutes."""
     reward_timeout: float | None = Field(None, gt=0, le=1e6)
     """The seconds after which a call of a reward counts as failed; by default there is no limit."""
+    concurrent_rewards: bool = False
+    """Whether your rewards get [each group as soon as it has ended](grpo.md#rewards-while-sampling), on threads."""
     num_generations: int = 8
     """Completions for each prompt."""
     max_completion_length: PositiveInt = 256
@@ -91,6 +105,8 @@ class GRPOConfig(ReferenceKeys, ObjectiveConfig):
     """`dapo`, `grpo`, `bnpo`, `dr_grpo`, `luspo`, `cispo`, `sapo`, `vespo`, or your own `file.py:function`."""
     beta: float = Field(0.0, ge=0)
     """The weight of the KL to the reference, which is `ref_model` or else the starting model. At 0 none is held."""
+    entropy_coef: float = 0.0
+    """The weight of a bonus for the policy's mean entropy for each token."""
     epsilon: float = Field(0.2, ge=0)
     """How far the ratio may fall before it is clipped."""
     epsilon_high: float | None = Field(None, ge=0)
@@ -106,7 +122,13 @@ class GRPOConfig(ReferenceKeys, ObjectiveConfig):
     mask_truncated_completions: bool = False
     """Whether completions that reach the length limit are left out of the loss."""
     num_iterations: PositiveInt = 1
-    """Optimiser steps on each rollout."""
+    """Passes over each rollout."""
+    steps_per_generation: PositiveInt = 1
+    """The batches of `train.batch_size` prompts in [one rollout](grpo.md#several-steps-on-a-rollout)."""
+    dynamic_sampling: bool = False
+    """Whether groups whose rewards are all equal are [replaced by other prompts'](grpo.md#dynamic-sampling)."""
+    max_sampling_rounds: int = Field(4, ge=2)
+    """The most rounds of sampling in a rollout under `dynamic_sampling`, the first included."""
     pass_threshold: float = 1.0
     """For pass@k, a completion passes when its first reward is at least this."""
     sampling_microbatch_size: PositiveInt | None = None
@@ -128,6 +150,7 @@ class GRPOConfig(ReferenceKeys, ObjectiveConfig):
         "ref_model",
         "reward_retries",
         "reward_timeout",
+        "concurrent_rewards",
         "pass_threshold",
         "sampling_microbatch_size",
         "kv_cache_tokens",
@@ -137,6 +160,10 @@ class GRPOConfig(ReferenceKeys, ObjectiveConfig):
     @property
     def updates_per_batch(self) -> int:
         return self.num_iterations
+
+    @property
+    def batches_per_rollout(self) -> int:
+        return self.steps_per_generation
 
     @property
     def logged_completions(self) -> int:
@@ -197,6 +224,11 @@ class GRPOConfig(ReferenceKeys, ObjectiveConfig):
         }
         self.refuse_unread(is_read, "this loss_type and multi_objective_aggregation")
         self.refuse_unread({"ref_model": self.beta > 0}, "beta=0")
+        self.refuse_unread({"max_sampling_rounds": self.dynamic_sampling}, "dynamic_sampling=false")
+        if any((reward.soft_punish_cache or 0) > self.max_completion_length for reward in self.rewards):
+            raise ValueError(
+                f"soft_punish_cache is over max_completion_length, {self.max_completion_length}. Lower it."
+            )
         if self.eval_temperature == 0 and self.evaluation_draw.generations > 1:
             raise ValueError(
                 "eval_temperature=0 makes all completions of a held-out prompt equal. Leave num_generations_eval out, "

@@ -1,11 +1,10 @@
-"""GRPO's batches: the model samples, each host judges a share, and all build the same rows."""
+"""GRPO's feed: one rollout, in one or more rounds, gives the batches of one or more steps."""
 
-import io
-import json
-import time
+import dataclasses
+import functools
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -15,22 +14,22 @@ from jaxrl.collate.rows import Packed
 from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.example import Example
 from jaxrl.data.store.dataset import Dataset
-from jaxrl.devices import stopping
-from jaxrl.devices.hosts import from_every_host, leader_logger
+from jaxrl.devices.hosts import leader_logger
 from jaxrl.devices.placement import abstract_like, row_sharding
-from jaxrl.errors import RunError
-from jaxrl.inference.completions import Completions
 from jaxrl.models.base import Params
-from jaxrl.objectives.batches import Batch, BatchStats, Microbatch
+from jaxrl.objectives.batches import Batch
 from jaxrl.objectives.feed import Feed, MetricNames, Pending, TrainerState, Updates
+from jaxrl.objectives.grpo.batching import Batcher, Groups, stale
 from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.grpo.dynamic_sampling import Varied, choose_groups
 from jaxrl.objectives.grpo.features import SharedFeatures
-from jaxrl.objectives.grpo.format import IS_FRESH, GroupFormat
-from jaxrl.objectives.grpo.judge import Judge, Verdict
+from jaxrl.objectives.grpo.format import GroupFormat
+from jaxrl.objectives.grpo.judge import Judge
+from jaxrl.objectives.grpo.judged import from_bytes, select_groups, to_bytes
 from jaxrl.objectives.grpo.rewards.scoring import Rewards
-from jaxrl.objectives.grpo.sampling import GroupSampler, SamplerInputs
-from jaxrl.objectives.grpo.update import TERM
-from jaxrl.objectives.rollout import RolloutSeconds, rollout_metric_names
+from jaxrl.objectives.grpo.rounds import Rounds
+from jaxrl.objectives.grpo.sampling import GroupSampler
+from jaxrl.objectives.rollout import Rollout, rollout_metric_names
 
 logger = leader_logger(__name__)
 
@@ -43,24 +42,10 @@ _NEED_A_GROUP = frozenset(
 _NEED_THE_POLICY = (
     _NEED_A_GROUP | {"entropy", "kl"} | {f"sampling/sampling_logp_difference/{name}" for name in ("mean", "max")}
 )
-
-
-class _Judged(NamedTuple):
-    completions: Completions
-    verdicts: list[Verdict]
-
-    def to_bytes(self) -> bytes:
-        file = io.BytesIO()
-        np.savez(file, verdicts=json.dumps(self.verdicts).encode(), **self.completions._asdict())
-        return file.getvalue()
-
-    @classmethod
-    def from_bytes(cls, contents: bytes) -> Self:
-        arrays = dict(np.load(io.BytesIO(contents)))
-        verdicts = json.loads(arrays.pop("verdicts").item())
-        # A rollout that was stored without it has only sampled tokens.
-        arrays.setdefault("sampled", np.arange(arrays["tokens"].shape[-1]) < arrays["lengths"][..., None])
-        return cls(Completions(**arrays), verdicts)
+_UNFILLED = (
+    "The last round of dynamic sampling left groups whose rewards are all equal. See dynamic_sampling/frac_unfilled; "
+    "raise objective.max_sampling_rounds, or use prompts that the model solves only sometimes."
+)
 
 
 class RolloutFeed(Feed):
@@ -76,8 +61,7 @@ class RolloutFeed(Feed):
         datasets: Sequence[Dataset],
     ) -> None:
         """A plan, which judges nothing, gives no `rewards` and no `datasets`."""
-        self._config, self._format, self._rewards = config, row_format, rewards
-        self._shape, self._by_rows = shape, row_sharding(mesh)
+        self._config, self._rewards, self._by_rows = config, rewards, row_sharding(mesh)
         if rewards:
             columns = list(dict.fromkeys(name for dataset in datasets for name in dataset.columns))
             self._judge = Judge(config, row_format.setup, rewards, columns)
@@ -90,33 +74,16 @@ class RolloutFeed(Feed):
         self._features = None
         if self.sampler.tiles and not row_format.rows_hold_pixels:
             self._features = SharedFeatures(row_format.setup, mesh, shape, self.sampler.rows, self.sampler.tiles)
-            self.held_bytes = self._features.held_bytes
+            self.held_bytes = self._features.held_bytes * config.steps_per_generation
+        self._batcher = Batcher(config, row_format, shape, self._features)
 
-    def prepare(
-        self, examples: Sequence[Example], number: int, *, training: bool, rollout: bytes | None = None
+    def prepare(self, examples: Sequence[Example], number: int, *, training: bool) -> Pending:
+        return self._prepare([examples], number, (), None, training=training)
+
+    def prepare_steps(
+        self, batches: Sequence[Sequence[Example]], number: int, spares: Iterable[Example], stored: bytes | None
     ) -> Pending:
-        sampler = self.sampler if training else self._eval_sampler
-        parts = sampler.parts(examples)
-
-        def roll_out(params: Params, state: TrainerState) -> Updates:
-            # The last update may still be running, and its time is not the sampler's.
-            jax.block_until_ready(params)
-            started = time.perf_counter()
-            encoded = self._features.encode(params, parts) if self._features else parts
-            drawn = None if rollout else sampler.draw(params, examples, number, training=training, parts=encoded)
-            sampled = time.perf_counter()
-            if drawn:
-                judged = self._judge_on_all_hosts(examples, drawn, self._shown(training=training), state)
-            else:
-                judged = _Judged.from_bytes(rollout or b"")
-            seconds = RolloutSeconds(sampled - started, time.perf_counter() - sampled)
-            batch = self._batch(examples, judged, encoded, training=training)._replace(seconds=seconds)
-            if training and batch.rollout:
-                for warning in batch.rollout.warnings:
-                    self._warn(warning, state.global_step + 1)
-            return Updates([batch, *[_stale(batch)] * (self._config.num_iterations - 1)], judged.to_bytes)
-
-        return roll_out
+        return self._prepare(batches, number, spares, stored, training=True)
 
     def metric_names(self) -> MetricNames:
         assert self._rewards
@@ -142,73 +109,74 @@ class RolloutFeed(Feed):
         if self._eval_sampler is not self.sampler:
             yield from self._eval_sampler.lowered("sample_eval", params, inputs)
 
-    def _judge_on_all_hosts(
-        self, prompts: Sequence[Example], completions: Completions, shown: int | None, state: TrainerState
-    ) -> _Judged:
-        if not np.isfinite(completions.logps).all():
-            raise RunError(
-                f"After step {state.global_step}, the model's probabilities are non-finite. Check its weights, "
-                "lower optimizer.learning_rate, or set model.dtype=float32."
-            )
-        host, hosts = jax.process_index(), jax.process_count()
-        share = slice(len(prompts) * host // hosts, len(prompts) * (host + 1) // hosts)
+    def _prepare(
+        self,
+        batches: Sequence[Sequence[Example]],
+        number: int,
+        spares: Iterable[Example],
+        stored: bytes | None,
+        *,
+        training: bool,
+    ) -> Pending:
+        config, sampler = self._config, self.sampler if training else self._eval_sampler
+        prompts = [example for batch in batches for example in batch]
+        bounds = [0, *itertools.accumulate(map(len, batches))]
+        parts, shown = sampler.parts(prompts), config.num_completions_to_log if training else None
 
-        def score_share() -> Verdict | None:
-            own = Completions(*(array[share] for array in completions))
-            return self._judge.score(prompts[share], own, shown, state) if prompts[share] else None
+        def roll_out(params: Params, state: TrainerState) -> Updates:
+            # The last update may still be running, and its time is not the sampler's.
+            jax.block_until_ready(params)
+            known = from_bytes(stored) if stored else ()
+            rounds = Rounds(sampler, self._features, self._judge, params, state, number, training, known)
+            encoded = rounds.encode(parts)
+            rollout = trained = rounds.add(prompts, encoded, shown)
+            groups = Groups(prompts, rounds.judged[0].completions, rollout.advantages)
+            if training and config.dynamic_sampling:
+                groups, trained, rollout = self._replace_equal_groups(rounds, rollout, iter(spares))
+            for warning in trained.warnings if training else ():
+                self._warn(warning, state.global_step + 1)
+            samples = self._judge.samples(rollout, rounds.judged[0].verdicts, shown)
 
-        verdicts = from_every_host(lambda: stopping.anywhere(score_share))
-        return _Judged(completions, [verdict for verdict in verdicts if verdict is not None])
+            def batch_of(own: slice) -> Batch[Packed]:
+                is_as_encoded = not self._features or len(batches) == len(rounds.judged) == 1
+                images = encoded if is_as_encoded else rounds.encode(sampler.parts(groups.prompts[own]))
+                batch = self._batcher.batch(groups, own, images, has_rows=training or self.evaluates_loss)
+                return batch._replace(rollout=rollout, samples=samples)
 
-    def _batch(
-        self, prompts: Sequence[Example], judged: _Judged, encoded: Sequence[SamplerInputs], *, training: bool
-    ) -> Batch[Packed]:
-        """The first update on a rollout. `encoded` has a frozen tower's features for each of the sampler's parts."""
-        config, rollout = self._config, self._judge.rollout(*judged)
-        count = rollout.lengths.shape[1]
-        lengths = rollout.lengths * rollout.finished if config.mask_truncated_completions else rollout.lengths
-        # A built-in loss without a KL has no gradient in a group whose rewards are all equal. Single completions never
-        # have one, and are scored for their metrics.
-        is_scored = rollout.advantages.any(1) | bool(config.beta or config.custom_loss or count == 1)
+            first, *later = [batch_of(slice(*ends)) for ends in itertools.pairwise(bounds)] * config.num_iterations
+            first = first._replace(stats=first.stats._replace(tokens=rounds.tokens), seconds=rounds.seconds)
+            return Updates([first, *map(stale, later)], functools.partial(to_bytes, rounds.judged))
 
-        def collate(members: slice) -> tuple[list[Microbatch[Packed]], BatchStats]:
-            groups, owners = [], []
-            for number in np.flatnonzero(is_scored).tolist():
-                drawn = Completions(*(array[number, members] for array in judged.completions))
-                numbers = lengths[number, members], rollout.advantages[number, members]
-                own = list(self._format.groups(prompts[number], drawn, *numbers, self._shape.length))
-                groups += own
-                owners += [number] * len(own)
-            microbatches, stats = self._format.collate(groups, self._shape)
-            if self._features:
-                stopping.check()
-                microbatches = self._features.added_to(microbatches, encoded, groups, owners)
-            return microbatches, stats
+        return roll_out
 
-        # The loss has room for a training batch's completions in a row, so a larger group goes in slices of that size.
-        starts = range(0, count, config.num_generations) if training or self.evaluates_loss else ()
-        slices = [collate(slice(start, start + config.num_generations)) for start in starts]
-        microbatches = [microbatch for own, _ in slices for microbatch in own]
-        stats = BatchStats(*map(sum, zip(*(own for _, own in slices), strict=True)))
+    def _replace_equal_groups(
+        self, rounds: Rounds, first: Rollout, spares: Iterator[Example]
+    ) -> tuple[Groups, Rollout, Rollout]:
+        """The groups to train on, their rollout, and the one to log: the first round's, which nothing has filtered."""
 
-        # What was skipped still counts in the denominator.
-        weight = config.variant.weight(lengths.size, lengths.sum(), config.max_completion_length)
-        tokens = int(rollout.lengths.sum()) + count * sum(len(each.prompt) for each in prompts)
-        samples = self._judge.samples(rollout, judged.verdicts, self._shown(training=training))
-        return Batch(microbatches, {TERM: float(weight)}, stats._replace(tokens=tokens), rollout, samples)
+        def draw(count: int) -> Varied:
+            prompts = list(itertools.islice(spares, count))
+            return rounds.add(prompts, rounds.encode(self.sampler.parts(prompts)), shown=0).advantages.any(1)
 
-    def _shown(self, *, training: bool) -> int | None:
-        """How many of a batch's completions are kept as text. An evaluation keeps all."""
-        return self._config.num_completions_to_log if training else None
+        is_varied = first.advantages.any(1)
+        chosen = choose_groups(is_varied, draw, self._config.max_sampling_rounds)
+        judged = select_groups(rounds.judged, chosen)
+        trained = self._judge.rollout(*judged)
+        if unfilled := float(np.mean(~trained.advantages.any(1))):
+            self._warn(_UNFILLED, rounds.state.global_step + 1)
+        counts = {
+            "dynamic_sampling/rounds": len(rounds.judged),
+            "dynamic_sampling/extra_prompts": len(rounds.prompts) - len(chosen),
+            "dynamic_sampling/frac_unfilled": unfilled,
+        }
+        # A group that stays keeps its place, but a scale over the batch changes its advantages.
+        advantages = np.where(is_varied[:, None], trained.advantages, 0)
+        logged = dataclasses.replace(first, advantages=advantages, logged=[*first.logged, *counts.items()])
+        prompts = [rounds.prompts[index] for index in chosen]
+        return Groups(prompts, judged.completions, trained.advantages), trained, logged
 
     def _warn(self, warning: str, step: int) -> None:
         """Logs a warning the 1st, 10th, 100th time and so on, so that a long run is not buried."""
         self._warned[warning] += 1
         if str(count := self._warned[warning]).rstrip("0") == "1":
             logger.warning(f"Step {step}: {warning}" + (f" This has happened {count} times." if count > 1 else ""))
-
-
-def _stale(batch: Batch[Packed]) -> Batch[Packed]:
-    """The same rows for a later update, by when the weights have moved. Its tokens and time count once."""
-    microbatches = [Microbatch(rows, {IS_FRESH: np.array(False)}) for rows, _ in batch.microbatches]
-    return batch._replace(microbatches=microbatches, stats=batch.stats._replace(tokens=0), seconds=RolloutSeconds())

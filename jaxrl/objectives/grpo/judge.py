@@ -1,7 +1,7 @@
 """From sampled completions to their rewards and advantages."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,9 +12,11 @@ from jaxrl.data.images.placeholders import with_images_restored
 from jaxrl.inference.completions import Completions
 from jaxrl.losses.advantages import group_advantages
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.objectives.feed import TrainerState
 from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.grpo.judged import Verdict, rewards_in
+from jaxrl.objectives.grpo.rewards.built_in import as_text
 from jaxrl.objectives.grpo.rewards.scoring import RewardColumns, Rewards
+from jaxrl.objectives.grpo.rewards.share import Share
 from jaxrl.objectives.rollout import Rollout
 from jaxrl.objectives.setup import Setup
 
@@ -23,46 +25,38 @@ _group_advantages = jax.jit(group_advantages, static_argnames=("scale_rewards", 
 PerCompletion = Float[np.ndarray, "prompts group"]
 
 
-class Verdict(TypedDict):
-    """One host's share of a batch, judged. It is plain JSON."""
-
-    rewards: list[list[float | None]]
-    """For each function, a reward for each completion."""
-    logged: list[tuple[str, float]]
-    samples: list[dict[str, Any]]
-
-
 class Judge:
     def __init__(
         self, config: GRPOConfig, setup: Setup[LanguageModel], rewards: Rewards, columns: Sequence[str]
     ) -> None:
         """A reward function gets all of `columns`, whichever of them a batch's records have."""
-        self._config, self._setup, self._rewards, self._columns = config, setup, rewards, columns
+        self._config, self._setup, self.rewards, self._columns = config, setup, rewards, columns
+        rewards.check_columns([name for name in columns if name != "prompt"])
 
-    def score(
-        self, prompts: Sequence[Example], completions: Completions, shown: int | None, state: TrainerState
-    ) -> Verdict:
-        """Calls the reward functions on some of a batch's groups. It keeps the first `shown` texts, or else all."""
-        group, tokenizer = completions.lengths.shape[1], self._setup.pretrained.tokenizer
-        records = [example.record for example in prompts if example.record for _ in range(group)]
-        lengths, finished = completions.lengths.ravel(), completions.finished.ravel()
-        ids = [row[:n].tolist() for row, n in zip(completions.tokens.reshape(len(records), -1), lengths, strict=True)]
+    def inputs(self, prompt: Example, group: Completions) -> tuple[RewardColumns, list[str]]:
+        """What the rewards get of one group, and for each completion where its prompt came from."""
+        assert prompt.record
+        ids = [row[:length].tolist() for row, length in zip(group.tokens, group.lengths, strict=True)]
         # A stop token need not be a special one.
-        without_stop = [own[:-1] if stopped else own for own, stopped in zip(ids, finished, strict=True)]
-        texts = [tokenizer.decode(own, skip_special_tokens=True) for own in without_stop]
+        without_stop = [own[:-1] if stopped else own for own, stopped in zip(ids, group.finished, strict=True)]
+        texts = [self._setup.pretrained.tokenizer.decode(own, skip_special_tokens=True) for own in without_stop]
 
-        fields = [fields for fields in map(self._fields, prompts) for _ in range(group)]
-        columns: RewardColumns = {str(name): [own.get(name) for own in fields] for name in self._columns}
+        fields = self._fields(prompt)
+        columns: RewardColumns = {str(name): [fields.get(name)] * len(ids) for name in self._columns}
         asked = columns.pop("prompt")
-        answers = [
-            [{"role": "assistant", "content": text}] if isinstance(prompt, list | tuple) else text
-            for prompt, text in zip(asked, texts, strict=True)
-        ]
+        is_chat = isinstance(asked[0], list | tuple)
+        answers = [[{"role": "assistant", "content": text}] if is_chat else text for text in texts]
         columns |= {"prompts": asked, "completions": answers, "completion_ids": ids}
-        rewards, notes = self._rewards(columns, [record.place for record in records], state)
+        return columns, [prompt.record.place] * len(ids)
+
+    def score(self, prompts: Sequence[Example], shown: int | None, share: Share) -> Verdict:
+        """Waits for the rewards of a `share` that has a group for each prompt. Keeps `shown` texts, or else all."""
+        columns, rewards, notes = share.finish()
+        answers = columns["completions"]
+        records = [each.record for each in prompts if each.record for _ in range(len(answers) // len(prompts))]
         samples = [
-            {name: values[n] for name, values in notes.extra.items() if n < len(values)}
-            | {"source": record.place, "prompt": record.content("prompt"), "completion": texts[n]}
+            {name: values[n] for name, values in notes.extra.items() if n < len(values) and values[n] is not None}
+            | {"source": record.place, "prompt": record.content("prompt"), "completion": as_text(answers[n])}
             for n, record in enumerate(records[:shown])
         ]
         return Verdict(rewards=rewards, logged=notes.metrics, samples=samples)
@@ -70,11 +64,11 @@ class Judge:
     def rollout(self, completions: Completions, verdicts: Sequence[Verdict]) -> Rollout:
         """Joins the verdicts on a whole batch, and computes its advantages."""
         shape = completions.lengths.shape
-        rewards = np.concatenate([np.array(each["rewards"], float) for each in verdicts], axis=1).reshape(-1, *shape)
+        rewards = rewards_in(verdicts).reshape(-1, *shape)
         unscored = np.isnan(rewards).all(0)
 
         def weighted(values: Float[np.ndarray, "functions prompts group"]) -> PerCompletion:
-            return np.where(unscored, np.nan, np.tensordot(self._rewards.weights, np.nan_to_num(values), 1))
+            return np.where(unscored, np.nan, np.tensordot(self.rewards.weights, np.nan_to_num(values), 1))
 
         total = weighted(rewards)
         if shape[1] == 1:
@@ -85,7 +79,7 @@ class Judge:
             normalised = np.stack([self._advantages(values, "group") for values in rewards])
             advantages = self._advantages(weighted(normalised), "batch")
         return Rollout(
-            rewards=dict(zip(self._rewards.functions, rewards, strict=True)),
+            rewards=dict(zip(self.rewards.functions, rewards, strict=True)),
             total=total,
             advantages=advantages,
             lengths=np.asarray(completions.lengths),
@@ -113,6 +107,7 @@ class Judge:
 
     def _advantages(self, rewards: PerCompletion, scale: str) -> PerCompletion:
         # Unscored groups fill a short batch, to keep the one compiled shape.
-        padded = np.pad(rewards, ((0, self._setup.batch_size - len(rewards)), (0, 0)), constant_values=np.nan)
+        most = self._setup.batch_size * self._config.steps_per_generation
+        padded = np.pad(rewards, ((0, most - len(rewards)), (0, 0)), constant_values=np.nan)
         advantages = _group_advantages(padded, scale_rewards=scale, leave_one_out=self._config.leave_one_out)
         return np.asarray(advantages)[: len(rewards)]

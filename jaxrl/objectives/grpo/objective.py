@@ -16,16 +16,14 @@ from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.base import REFERENCE, AuxiliaryModel, Objective
 from jaxrl.objectives.batches import Context, Losses, Microbatch
-from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.grpo.config import TRAINER_ARGUMENTS, GRPOConfig
 from jaxrl.objectives.grpo.feed import RolloutFeed
 from jaxrl.objectives.grpo.format import GroupFormat
 from jaxrl.objectives.grpo.rewards.scoring import Rewards
-from jaxrl.objectives.grpo.update import TERM, load_custom_loss, policy_loss
+from jaxrl.objectives.grpo.update import load_custom_loss, policy_loss, term_weights
 from jaxrl.objectives.reference import open_reference
 from jaxrl.objectives.setup import Setup
 from jaxrl.user_code import with_source_hash
-
-_TRAINER_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
 class GRPO(Objective[GRPOConfig, GroupFormat]):
@@ -45,7 +43,7 @@ class GRPO(Objective[GRPOConfig, GroupFormat]):
         return GroupFormat(self.setup, self.config)
 
     def encode(self, record: Record) -> Draft:
-        if clash := next((name for name in _TRAINER_ARGUMENTS if name in record.fields), None):
+        if clash := next((name for name in TRAINER_ARGUMENTS if name in record.fields), None):
             raise record.error(clash, "reward functions get an argument of that name from the trainer. Rename it.")
         prompt = record.content("prompt")
         if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
@@ -58,7 +56,7 @@ class GRPO(Objective[GRPOConfig, GroupFormat]):
         """For groups of which none was skipped. The feed weighs a rollout itself."""
         completions = sum(len(group.answers) for group in examples)
         tokens = sum(len(group.trained) for group in examples)
-        return {TERM: float(self.config.variant.weight(completions, tokens, self.config.max_completion_length))}
+        return term_weights(self.config, completions, tokens, tokens)
 
     def loss(self, params: Params, microbatch: Microbatch[Packed], context: Context) -> Losses:
         model = self.format.model

@@ -16,7 +16,15 @@ from jaxrl.objectives.custom_loss import Arrays, CustomLoss
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.format import ADVANTAGES, IS_FRESH, SAMPLER_LOGPS
 
-TERM = "policy"
+_POLICY, _ENTROPY = "policy", "entropy"
+
+
+def term_weights(config: GRPOConfig, completions: int, tokens: int, share_of_tokens: float) -> dict[str, float]:
+    """What each term of a step is divided by. `share_of_tokens` is the rollout's tokens, split as its prompts are."""
+    # As in TRL, a token weighs the same in all steps of a rollout, except under bnpo.
+    is_even = config.variant.per == "token" and config.loss_type != "bnpo"
+    weight = share_of_tokens if is_even else config.variant.weight(completions, tokens, config.max_completion_length)
+    return {_POLICY: float(weight)} | ({_ENTROPY: float(tokens)} if config.entropy_coef else {})
 
 
 def load_custom_loss(config: GRPOConfig) -> CustomLoss | None:
@@ -88,7 +96,8 @@ def policy_loss(
     metrics["sampling/sampling_logp_difference/max"] = Largest(jnp.where(is_compared, drift, 0.0).max())
     if ref_logps is not None:
         metrics["kl"] = masked_sum(kl_to_reference(terms, ref_logps), mask)
-    return Losses({TERM: loss}, metrics)
+    bonus = {_ENTROPY: masked_sum(-config.entropy_coef * scores.entropy, packed.trained)} if config.entropy_coef else {}
+    return Losses({_POLICY: loss} | bonus, metrics)
 
 
 def _clip_metrics(loss_type: str, t: PolicyTerms) -> dict[str, Statistic]:

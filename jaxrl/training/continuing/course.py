@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from jaxrl.data.batching.order import Order
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.objectives.base import REFERENCE
+from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.feed import TrainerState
 from jaxrl.training.continuing.forking import Fork, Source, origin_of, plan_fork
 from jaxrl.training.continuing.manifest import Manifest, manifest_of
@@ -14,7 +15,7 @@ from jaxrl.training.job import Job
 @dataclass(frozen=True)
 class Course:
     order: Order
-    updates_per_batch: int
+    objective: ObjectiveConfig
     first_step: int
     """0, or the step from which the run was forked."""
     batch_offset: int
@@ -23,11 +24,13 @@ class Course:
     manifest: Manifest
     """What the run records when it starts."""
 
-    def examples_of(self, batch: int) -> list[int]:
-        return self.order[batch + self.batch_offset]
+    def batches_of(self, rollout: int) -> list[list[int]]:
+        """The examples of each of that rollout's batches, which may lie on both sides of an epoch's end."""
+        count = self.objective.batches_per_rollout
+        return [self.order[rollout * count + batch + self.batch_offset] for batch in range(count)]
 
     def progress(self, step: int) -> TrainerState:
-        batches = step / self.updates_per_batch + self.batch_offset
+        batches = step / self.objective.updates_per_batch + self.batch_offset
         return TrainerState(step, self.steps, batches / self.order.steps_per_epoch)
 
 
@@ -43,4 +46,4 @@ def plan_course(job: Job, train: Dataset, source: Source | None, resumed: Manife
     first_step, offset = (origin.step, origin.batch_offset) if origin else (0, 0)
     steps = job.config.steps(order.steps_per_epoch, offset)
     manifest |= {"steps": steps, "forked_from": origin and origin._asdict()}
-    return Course(order, job.config.objective.updates_per_batch, first_step, offset, steps, fork, manifest)
+    return Course(order, job.config.objective, first_step, offset, steps, fork, manifest)

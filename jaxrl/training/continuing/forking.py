@@ -24,7 +24,7 @@ logger = leader_logger(__name__)
 KEY = "train.resume_from_checkpoint"
 _FIXED = ("objective.name", "optimizer.name", "model.lora", "model.freeze_vision", "model.from_scratch")
 """These decide what a checkpoint holds, or what it means."""
-_READ_BY_THE_UPDATE_ALONE = ("optimizer.", "objective.beta")
+_READ_BY_THE_UPDATE_ALONE = ("optimizer.", "objective.beta", "objective.entropy_coef")
 _DIGESTS = {
     "reference": "the reference is another model",
     "tokenizer": "the tokenizer or its chat template differs",
@@ -115,7 +115,7 @@ def plan_fork(source: Source, job: Job, train: Dataset, new: Manifest) -> Fork:
             _warn_of_another_split(after)
     else:
         remarks.append("the training data is new, so it starts from its beginning, and train.epochs counts from here")
-    offset = place - source.step // after.objective.updates_per_batch
+    offset = place - after.objective.batch_after(source.step)
     origin = Origin(os.fspath(source.run.path), source.step, offset)
     return Fork(source, origin, remarks or ["what is learnt from, and how, is the same"], is_on_course)
 
@@ -179,7 +179,7 @@ def _place_in_the_data(source: Source, config: Config, examples: int, batch_size
     """The source's next batch, or if the batches are now others, the one that holds its first example."""
     old_examples, old_size = source.manifest.get("examples", examples), config.train.batch_size
     origin = origin_of(source.manifest)
-    batches = source.step // config.objective.updates_per_batch + (origin.batch_offset if origin else 0)
+    batches = config.objective.batch_after(source.step) + (origin.batch_offset if origin else 0)
     epoch, batch = divmod(batches, math.ceil(old_examples / old_size))
     position = batch * old_size * examples // old_examples
     return epoch * math.ceil(examples / batch_size) + position // batch_size

@@ -20,7 +20,10 @@ from tests.objectives.gradients import Outcome, assert_same, nudged
 from tests.training.processes import finish, hosts
 from tests.training.runs import assert_same_run, interrupted
 
-REWARDS = "def uneven(completion_ids, n, **kwargs): return [sum(x) % 7 + m for x, m in zip(completion_ids, n)]"
+REWARDS = """
+def uneven(completion_ids, n, **kwargs): return [sum(x) % 7 + m for x, m in zip(completion_ids, n)]
+def only_odd(completion_ids, n, **kwargs): return [sum(x) * (m % 2) for x, m in zip(completion_ids, n)]
+"""
 # With a quarter of the vocabulary as stop ids, completions end at all lengths, and some do not.
 STOPS = list(range(4, 264, 4))
 
@@ -76,15 +79,15 @@ def plain_gradient(config, seen, *, stale=False):
     def logps(params):
         hidden, _ = model.forward(params, ids, jnp.broadcast_to(jnp.arange(32), ids.shape), jnp.full_like(ids, 32))
         every = jax.nn.log_softmax(hidden @ params["lm_head"]["weight"].T / options.temperature)
-        return every[np.arange(12)[:, None], starts[:, None] + np.arange(5), targets]
+        at = np.arange(12)[:, None], starts[:, None] + np.arange(5)
+        return every[*at, targets], -(jnp.exp(every) * every).sum(-1)[at]
 
     def loss(params):
         advantages = group_advantages(np.reshape(seen["rewards"], (3, 4))).ravel()
-        policy, frozen = logps(params), logps(reference)
+        (policy, entropy), (frozen, _) = logps(params), logps(reference)
         named = options.model_dump(include={"beta", "loss_type", "importance_sampling_level"})
-        return grpo_loss(
-            policy, frozen if stale else policy, advantages, targets >= 0, ref_logps=frozen, **named
-        ).mean()
+        own = grpo_loss(policy, frozen if stale else policy, advantages, targets >= 0, ref_logps=frozen, **named)
+        return own.mean() - options.entropy_coef * entropy.mean(where=targets >= 0)
 
     return jax.jit(jax.value_and_grad(loss))(nudged(reference))
 
@@ -93,7 +96,7 @@ def plain_gradient(config, seen, *, stale=False):
 @pytest.mark.parametrize(
     ("overrides", "iteration"),
     [
-        (["objective.temperature=0.5", "objective.beta=0.3"], 0),
+        (["objective.temperature=0.5", "objective.beta=0.3", "objective.entropy_coef=0.1"], 0),
         (["objective.loss_type=dr_grpo", "objective.mask_truncated_completions=true", "data.row_length=32"], 0),
         (["objective.loss_type=grpo", "objective.importance_sampling_level=sequence", "objective.num_iterations=2"], 1),
     ],
@@ -200,6 +203,8 @@ def test_resume_is_bit_identical_and_each_program_compiles_once(configure, grpo,
 @pytest.mark.slow
 @pytest.mark.long
 def test_two_hosts_sample_and_learn_as_one_process_does(config_path, configure, grpo, tmp_path):
+    large = "dynamic_sampling=true", "steps_per_generation=2", "concurrent_rewards=true"
+    grpo = *grpo, f"objective.rewards={tmp_path}/rewards.py:only_odd", *(f"objective.{key}" for key in large)
     jaxrl.train(configure(*grpo, f"output_dir={tmp_path / 'alone'}"))
     with hosts(config_path, *grpo, "mesh.fsdp=4", count=2, devices=2) as processes:
         finish(processes, 0, 0)
@@ -256,6 +261,10 @@ def test_constant_rewards_and_cut_completions_warn_and_the_optimiser_still_steps
         ("objective.rewards=regex", "needs a pattern"),
         ("objective.rewards=[{name: length, column: x}]", "column has no effect"),
         ("objective.rewards=[{name: length, taget_length: 1}]", "Did you mean .*target"),
+        ("objective.rewards=soft_overlong_punishment", "needs a length"),
+        ("objective.rewards=[{name: soft_overlong_punishment, soft_punish_cache: 6}]", "over max_completion_length"),
+        ("objective.rewards=[{name: length, options: {a: 1}}]", "options has no effect"),
+        ("objective.max_sampling_rounds=3", "no effect with dynamic_sampling=false"),
         ("objective.reward_weights=[1,2]", "one weight for each"),
         ("objective.loss_type=cispo", "epsilon_high"),
         ("objective.max_completion_length=48", "cannot hold a prompt"),

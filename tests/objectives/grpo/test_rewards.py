@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import sys
 from fractions import Fraction
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.rewards.answers import final_number
 from jaxrl.objectives.grpo.rewards.scoring import Rewards
 from jaxrl.objectives.rollout import pass_at
+from jaxrl.training.config import resume_settings
 from tests.tiny import assistant
 
 PLACES = ["f line 1"] * 2 + ["f line 7"] * 2
@@ -62,6 +64,64 @@ def test_built_in_rewards():
         [0, 1, 0, 0],
         [0.75, 1, 0.75, 0.5],
     ]
+
+
+def test_the_soft_overlong_punishment_is_dapos_equation_13():
+    punishment = rewards(rewards={"name": "soft_overlong_punishment", "soft_punish_cache": 2})
+    assert punishment(COLUMNS, PLACES, None)[0] == [[0, 0, -0.5, -1]]
+
+
+WITH_OPTIONS = """
+def scaled(completion_ids, factor, **kwargs): return [factor * len(ids) for ids in completion_ids]
+def make(factor=5): return lambda completion_ids: scaled(completion_ids, factor)
+def makes_nothing(factor): return 1 / factor
+class Scaled:
+    def __init__(self, factor, **kwargs): self.factor = factor
+    def __call__(self, completion_ids): return scaled(completion_ids, self.factor)
+"""
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    (tmp_path / "our_rewards").mkdir()
+    (tmp_path / "our_rewards" / "lengths.py").write_text(WITH_OPTIONS)
+    (tmp_path / "our_rewards" / "broken.py").write_text("import not_installed")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    for name in ("our_rewards", "our_rewards.lengths"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("name", ["scaled", "make", "Scaled"])
+def test_a_reward_in_a_module_takes_options_or_is_made_from_them(installed, name):
+    chosen = rewards(rewards={"name": f"our_rewards.lengths:{name}", "options": {"factor": 2}})
+    chosen.check_columns(["answer"])
+    assert (list(chosen.functions), chosen(COLUMNS, PLACES, None)[0]) == ([name], [[2, 4, 6, 8]])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "columns", "message"),
+    [
+        ("lengths:scaled", {"factr": 2}, [], "no parameter 'factr'. Did you mean 'factor'"),
+        ("lengths:scaled", None, [], "scaled needs factor, which is neither a column"),
+        ("lengths:scaled", {"factor": 2}, ["factor"], "the data has that column"),
+        ("lengths:makes_nothing", {"factor": 2}, [], "returned 0.5 for its options"),
+        ("lengths:makes_nothing", {"factor": 0}, [], "raised ZeroDivisionError.*Check its options"),
+        ("absent:f", None, [], "there is no module our_rewards.absent"),
+        ("broken:f", None, [], "loading our_rewards.broken raised ModuleNotFoundError.*not_installed"),
+    ],
+)
+def test_a_reward_that_cannot_be_called_is_refused_before_any_completion(installed, name, options, columns, message):
+    with pytest.raises(UserError, match=message):
+        rewards(rewards={"name": f"our_rewards.{name}", "options": options}).check_columns(columns)
+
+
+def test_a_resume_compares_the_options(configure):
+    def settings(factor):
+        objective = f"objective={{name: grpo, max_completion_length: 4, rewards: [{{name: 'a:b', options: {factor}}}]}}"
+        return resume_settings(configure(objective))
+
+    assert settings({"factor": 1}) == settings({"factor": 1}) != settings({"factor": 2})
 
 
 def test_asynchronous_rewards_overlap_even_inside_a_running_event_loop():

@@ -118,7 +118,8 @@ class Math(Match):
 
     def _match(self, completions: list[str], answers: list[Any], log: Callable[[str, float], None]) -> list[bool]:
         verdicts = self._verifier.compare([as_text(answer) for answer in answers], completions)
-        log(_TIMED_OUT, verdicts.count(None) / max(len(verdicts), 1))
+        if verdicts:
+            log(_TIMED_OUT, verdicts.count(None) / len(verdicts))
         return [bool(verdict) for verdict in verdicts]
 
 
@@ -128,3 +129,8 @@ MATCHES: dict[str, Callable[[str], Match]] = {match.name: match for match in (Ex
 def closeness_of_length(tokens: int, target: int, limit: int) -> float:
     """1 at the target, and 0 a whole limit away from it."""
     return 1 - abs(tokens - target) / limit
+
+
+def overlong_punishment(tokens: int, cache: int, limit: int) -> float:
+    """0 until `cache` tokens before the limit, and from there down to -1 (Yu et al. 2025, equation 13)."""
+    return min(max((limit - cache - tokens) / cache, -1.0), 0.0)

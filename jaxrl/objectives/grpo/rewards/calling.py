@@ -17,6 +17,7 @@ from jaxrl.user_code import accepted_by
 FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 """All that a reward can raise, apart from an interruption of the run itself."""
 _SECONDS_TO_ANSWER = 1.0
+_LOOP_LOCK = threading.Lock()
 
 
 class Call:
@@ -59,8 +60,13 @@ async def _awaited(result: Awaitable[Any]) -> Any:
     return await result
 
 
-@functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
+    with _LOOP_LOCK:
+        return _running_loop()
+
+
+@functools.cache
+def _running_loop() -> asyncio.AbstractEventLoop:
     """One loop for the whole run, since clients bind to theirs, and on its own thread, since notebooks have one."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=_keep_running, args=[loop.run_forever], daemon=True).start()
@@ -70,7 +76,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 def _abandon_a_blocked_loop() -> None:
     """A coroutine that blocks holds up its loop, so later calls get a new one."""
     if not wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _event_loop())], _SECONDS_TO_ANSWER).done:
-        _event_loop.cache_clear()
+        _running_loop.cache_clear()
 
 
 def _keep_running(run_loop: Callable[[], None]) -> None:

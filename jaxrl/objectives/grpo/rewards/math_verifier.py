@@ -14,8 +14,8 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from jaxrl.errors import RunError, UserError
@@ -91,8 +91,8 @@ class MathVerifier:
     def __init__(self) -> None:
         if importlib.util.find_spec("math_verify") is None:
             raise UserError("objective.rewards: math needs the math-verify package. Install it, or jaxrl's math extra.")
-        self._workers: list[_Worker] = []
-        self._lock = threading.Lock()
+        self._idle: list[_Worker] = []
+        self._permits = threading.Semaphore(min(os.cpu_count() or 1, _MOST_WORKERS))
         self.can_read = functools.lru_cache(2**16)(self._can_read)
 
     def _can_read(self, answer: str) -> bool:
@@ -110,20 +110,31 @@ class MathVerifier:
     def _ask(self, questions: Sequence[Question]) -> list[bool | None]:
         distinct = list(dict.fromkeys(questions))
         verdicts: dict[Question, bool | None] = {}
-        count = min(len(distinct) // _PAIRS_FOR_A_WORKER + 1, os.cpu_count() or 1, _MOST_WORKERS)
-        with self._lock:
+        with self._borrowed(len(distinct) // _PAIRS_FOR_A_WORKER + 1) as workers:
+            for start in range(0, len(distinct), len(workers)):
+                turns = list(zip(workers, distinct[start : start + len(workers)], strict=False))
+                for worker, question in turns:
+                    worker.ask(question)
+                for worker, question in turns:
+                    verdicts[question] = worker.reply()
+        return [verdicts[question] for question in questions]
+
+    @contextmanager
+    def _borrowed(self, most: int) -> Iterator[list[_Worker]]:
+        """Waits for one worker, and takes further ones that other threads leave free."""
+        workers: list[_Worker] = []
+        with ExitStack() as permits:
             try:
-                while len(self._workers) < count:
-                    self._workers.append(_Worker())
-                for start in range(0, len(distinct), len(self._workers)):
-                    turns = list(zip(self._workers, distinct[start : start + len(self._workers)], strict=False))
-                    for worker, question in turns:
-                        worker.ask(question)
-                    for worker, question in turns:
-                        verdicts[question] = worker.reply()
+                while len(workers) < most and self._permits.acquire(blocking=not workers):
+                    permits.callback(self._permits.release)
+                    try:
+                        workers.append(self._idle.pop())
+                    except IndexError:
+                        workers.append(_Worker())
+                yield workers
             except BaseException:
                 # Their next replies would be to the questions that were interrupted.
-                while self._workers:
-                    self._workers.pop().stop()
+                for worker in workers:
+                    worker.stop()
                 raise
-        return [verdicts[question] for question in questions]
+            self._idle.extend(workers)

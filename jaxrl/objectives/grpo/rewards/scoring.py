@@ -6,18 +6,19 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import CancelledError
 from typing import Any
 
 import numpy as np
 
 from jaxrl.data.records.record import Record
-from jaxrl.errors import UserError
+from jaxrl.errors import UserError, suggest
 from jaxrl.objectives.feed import TrainerState
-from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.grpo.config import TRAINER_ARGUMENTS, GRPOConfig
 from jaxrl.objectives.grpo.rewards import built_in
 from jaxrl.objectives.grpo.rewards.calling import FAILURES, Call
-from jaxrl.objectives.grpo.rewards.loading import load_reward
+from jaxrl.objectives.grpo.rewards.loading import keywords_of, load_reward
 from jaxrl.objectives.rollout import TIME_METRICS
 from jaxrl.objectives.setup import RewardFunction
 from jaxrl.user_code import Unavailable, accepted_by, describe, is_mistake
@@ -38,7 +39,7 @@ class Notes:
 
     def __init__(self) -> None:
         self.metrics: list[tuple[str, float]] = []
-        self.extra: dict[str, list[str]] = {}
+        self.extra: dict[str, list[str | None]] = {}
 
     def log_metric(self, name: str, value: float) -> None:
         if name in _OWN_METRICS:
@@ -61,6 +62,15 @@ class Rewards:
                 raise UserError(f"The reward {function!r:.60} is not a function. Give functions with TRL's signature.")
             self.functions[f"{name}_{number}" if name in self.functions else name] = function
         self.weights = np.array(config.weights_of(list(self.functions)))
+        self._options = {option for reward in configs for option in reward.options or ()}
+        is_users = [True] * len(functions or ()) + [bool(reward.user_code) for reward in configs]
+        # The other built-ins take no time, and only on the main thread can an endless `regex` be broken into.
+        self.by_group = [
+            name
+            for (name, function), own in zip(self.functions.items(), is_users, strict=True)
+            if isinstance(function, built_in.Match) or (own and config.concurrent_rewards)
+        ]
+        """The functions that are called on single groups, in the background."""
 
     @property
     def may_log_metrics(self) -> bool:
@@ -80,10 +90,35 @@ class Rewards:
             if isinstance(function, built_in.Match):
                 function.check(record)
 
+    def check_columns(self, columns: Collection[str]) -> None:
+        """Refuses a function that needs an argument which nothing gives, or whose option a column would replace."""
+        given = [*TRAINER_ARGUMENTS, *columns]
+        for name, function in self.functions.items():
+            bound = function.keywords if isinstance(function, functools.partial) else {}
+            if clash := next((option for option in bound if option in self._options and option in columns), None):
+                raise UserError(
+                    f"The reward {name} has an option {clash}, and the data has that column. Rename either."
+                )
+            # A decorator may supply arguments of the function that it wraps.
+            for parameter in keywords_of(function, follow_wrapped=False):
+                if parameter.default is parameter.empty and parameter.name not in given:
+                    raise UserError(
+                        f"The reward {name} needs {parameter.name}, which is neither a column of the data nor one of "
+                        f"its options. {suggest(parameter.name, given)}"
+                    )
+
     def __call__(
-        self, columns: RewardColumns, places: list[str], state: TrainerState
+        self,
+        columns: RewardColumns,
+        places: list[str],
+        state: TrainerState,
+        names: Sequence[str] | None = None,
+        is_wanted: Callable[[], bool] = lambda: True,
     ) -> tuple[list[list[float | None]], Notes]:
-        """Each function's rewards, and what the functions logged. `places` says where each prompt came from."""
+        """The rewards of the functions with these `names`, or of all, and what they logged.
+
+        `places` says where each prompt came from. A failed call is made again only while the result `is_wanted`.
+        """
 
         def start(name: str, rows: slice = slice(None)) -> tuple[Call, Notes]:
             # A copy, since a function may edit its arguments, and the records serve again next epoch.
@@ -92,7 +127,7 @@ class Rewards:
             return Call(self.functions[name], arguments | extras, self._timeout), own
 
         # All are started before any is awaited, so that asynchronous ones overlap.
-        running = {name: start(name) for name in self.functions}
+        running = {name: start(name) for name in (self.functions if names is None else names)}
         rewards, notes = [], Notes()
         for name, (call, own) in running.items():
             for retry in itertools.count():
@@ -100,11 +135,15 @@ class Rewards:
                     values = call.result()
                     break
                 except FAILURES as error:
+                    if not is_wanted():
+                        raise
                     if retry == self._retries:
                         raise _failure(name, error, functools.partial(start, name), places) from error
                     seconds = min(FIRST_WAIT_SECONDS * 4 ** min(retry, 10), _LONGEST_WAIT_SECONDS)
                     logger.warning(f"The reward {name} raised {describe(error)}. Trying again in {seconds:g} s.")
                 time.sleep(seconds)
+                if not is_wanted():
+                    raise CancelledError
                 call, own = start(name)
             rewards.append(_checked(name, values, places))
             notes.metrics += own.metrics
@@ -122,10 +161,10 @@ def _failure(
             f"{problem} on {_batch_of(places)}. Check what it depends on, "
             "or raise objective.reward_retries or objective.reward_timeout."
         )
-    for place in dict.fromkeys(places):
-        first = places.index(place)
+    for place, members in itertools.groupby(range(len(places)), places.__getitem__):
+        rows = list(members)
         try:
-            start(slice(first, first + places.count(place)))[0].result()
+            start(slice(rows[0], rows[-1] + 1))[0].result()
         except FAILURES:
             return UserError(f"{problem} on {place}. Mend it.")
     return UserError(f"{problem} on {_batch_of(places)}. Mend it.")
