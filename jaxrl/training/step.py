@@ -11,14 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jaxrl.data.batching.packing import MicrobatchShape
-from jaxrl.devices import stopping
+from jaxrl.devices import replicas, stopping
 from jaxrl.devices.placement import abstract_like, on_devices, replicated, row_sharding, shardings_of
 from jaxrl.devices.platform import platform_of
+from jaxrl.losses.weighted import Largest, Smallest, Statistic
 from jaxrl.models.base import Params, merge
+from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.base import AnyObjective
 from jaxrl.objectives.batches import Batch, Carry, Context, Losses, Microbatch, evaluation_key, training_keys
 
@@ -41,6 +43,7 @@ class FrozenParams(NamedTuple):
 class Accumulator(NamedTuple):
     loss: Float[Array, ""]
     grads: Params
+    """With a first axis for the replicas, if `Programs.sums_by_replica`."""
     carry: Carry
     """The objective's, which outlasts the step."""
 
@@ -66,7 +69,11 @@ class Programs:
         params, _ = model.split(model.abstract_params(mesh))
         self.abstract_state = State(params, self._abstract_optimizer(params))
         scalar: Any = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.everywhere)
-        self.abstract_accumulator = Accumulator(scalar, params, objective.format.abstract_carry(mesh))
+        # A replica then takes its rows as a microbatch of their own. That would change other models' dropout masks.
+        is_separable = isinstance(model, LanguageModel) and not objective.config.needs_whole_batch
+        self.sums_by_replica = is_separable and mesh.shape["data"] > 1
+        grads = replicas.one_for_each_replica(params) if self.sums_by_replica else params
+        self.abstract_accumulator = Accumulator(scalar, grads, objective.format.abstract_carry(mesh))
         _, frozen = model.split(model.abstract_params(mesh, model.dtype))
         held = {name: self.abstract_auxiliary(name) for name, each in self.auxiliary.items() if not each.precompute}
         self.abstract_frozen = FrozenParams(frozen, held)
@@ -89,6 +96,8 @@ class Programs:
             donate_argnums=(0, 1),
             compiler_options=in_place,
         )
+        # Not part of `update`, so that the totals can take the place of the replicas' sums.
+        self.exchange = jit(self._exchange, out_shardings=accumulator, donate_argnums=0, compiler_options=in_place)
         self.start_carry = jit(lambda: self._start_accumulator().carry, out_shardings=accumulator.carry)
         self.evaluate = jit(self._evaluate, out_shardings=(accumulator.carry, self.everywhere))
         self.precompute = {
@@ -115,6 +124,8 @@ class Programs:
         blanks = [Microbatch(each, shared) for each in self.objective.format.blanks_like(rows, shape)]
         calls = [(accumulator, state, frozen, *self._inputs(batch, blank, 0, 0)) for blank in blanks]
         stopping.compile_each(self.accumulate, calls)
+        if self.sums_by_replica:
+            stopping.compile_once(self.exchange, accumulator)
 
     def add_batch(
         self, accumulator: Accumulator, state: State, frozen: FrozenParams, batch: Batch[object], step: int = 0
@@ -132,7 +143,7 @@ class Programs:
             jax.block_until_ready(self._queued)
             self._queued = losses
             parts.append(losses)
-        return accumulator, parts
+        return self.exchange(accumulator) if self.sums_by_replica else accumulator, parts
 
     def abstract_microbatch(self, rows: object, shared: Mapping[str, Any]) -> Microbatch[object]:
         """The shapes of all hosts' microbatch as a step gets it, with the scores of the models that are not held."""
@@ -170,6 +181,37 @@ class Programs:
         number: Int[Array, "2"],
     ) -> tuple[Accumulator, Losses]:
         """`number` is that of the step and of its microbatch."""
+        if not self.sums_by_replica:
+            return self._add_gradient(accumulator, state.params, frozen, microbatch, weights, number)
+
+        def own_rows(sums: Params, params: Params, frozen: FrozenParams, *inputs: Any) -> tuple[Params, Any]:
+            trained = replicas.specs_of(self.abstract_state.params)
+            specs = trained, trained, replicas.specs_of(self.abstract_frozen)
+            sums, params, frozen = jax.lax.with_sharding_constraint((replicas.own_entry(sums), params, frozen), specs)
+            (loss, sums, _), losses = self._add_gradient(
+                Accumulator(jnp.zeros(()), sums, None), params, frozen, *inputs
+            )
+            sums = jax.lax.with_sharding_constraint(sums, trained)
+            losses = jax.tree.map(_over_replicas, losses, is_leaf=lambda node: isinstance(node, Statistic))
+            return jax.tree.map(lambda x: x[None], sums), (jax.lax.psum(loss, replicas.REPLICA), losses)
+
+        own, same = PartitionSpec(replicas.REPLICA), PartitionSpec()
+        add = replicas.in_each_replica(own_rows, (own, same, same, Microbatch(own, same), same, same), (own, same))
+        grads, (loss, losses) = add(accumulator.grads, state.params, frozen, microbatch, weights, number)
+        return Accumulator(accumulator.loss + loss, grads, None), losses
+
+    def _exchange(self, accumulator: Accumulator) -> Accumulator:
+        return accumulator._replace(grads=replicas.exchanged(accumulator.grads, self.abstract_state.params))
+
+    def _add_gradient(
+        self,
+        accumulator: Accumulator,
+        params: Params,
+        frozen: FrozenParams,
+        microbatch: Microbatch[object],
+        weights: Mapping[str, Float[Array, ""]],
+        number: Int[Array, "2"],
+    ) -> tuple[Accumulator, Losses]:
         key, dropout_key = training_keys(self.objective.setup.seed, number[0])
         context = Context({}, key, jax.random.fold_in(dropout_key, number[1]), accumulator.carry)
         loss_of = self._loss_function(frozen, microbatch, context)
@@ -179,7 +221,7 @@ class Programs:
             shares = [term._replace(weight=weights[name]).mean() for name, term in losses.terms.items()]
             return jnp.stack(shares).sum(), losses
 
-        loss, pull_back, losses = jax.vjp(share_of_loss, state.params, has_aux=True)
+        loss, pull_back, losses = jax.vjp(share_of_loss, params, has_aux=True)
         # Each layer's gradient is added in place, so no second copy of the whole gradient is ever held.
         sums = jax.tree.map(jax.new_ref, accumulator.grads)
         pull_back.with_refs(sums)(jnp.ones_like(loss))  # type: ignore[attr-defined]
@@ -209,6 +251,8 @@ class Programs:
         self, state: State, accumulator: Accumulator, step: Int[Array, ""]
     ) -> tuple[State, Accumulator, Update]:
         loss, grads, carry = accumulator
+        if self.sums_by_replica:
+            grads = replicas.totals(grads, self.abstract_state.params)
         grad_norm, rate = optax.tree.norm(grads), jnp.asarray(self.schedule(step), jnp.float32)
 
         direction, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
@@ -227,3 +271,9 @@ class Programs:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return jax.tree.map_with_path(describe, jax.eval_shape(self.optimizer.init, params))
+
+
+def _over_replicas(statistic: Statistic) -> Statistic:
+    if isinstance(statistic, Smallest):
+        return jax.lax.pmin(statistic, replicas.REPLICA)
+    return (jax.lax.pmax if isinstance(statistic, Largest) else jax.lax.psum)(statistic, replicas.REPLICA)

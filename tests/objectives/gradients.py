@@ -35,7 +35,8 @@ def first_batch(config, rows=None, *, prepare=nudged):
     accumulator, parts = jax.device_get(programs.add_batch(programs.start_accumulator(), state, fixed, batch))
     for name, weight in batch.weights.items():
         assert sum(part.terms[name].weight for part in parts) == weight
-    return Outcome(float(accumulator.loss), accumulator.grads, pool(x.metrics for x in parts), len(parts), shape.length)
+    grads = jax.tree.map(lambda x: x[-1], accumulator.grads) if programs.sums_by_replica else accumulator.grads
+    return Outcome(float(accumulator.loss), grads, pool(x.metrics for x in parts), len(parts), shape.length)
 
 
 def assert_same(outcome, expected):

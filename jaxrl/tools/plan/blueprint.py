@@ -6,13 +6,11 @@ import jax
 import numpy as np
 
 from jaxrl.data.batching.packing import MicrobatchShape
-from jaxrl.devices.placement import abstract_like
 from jaxrl.devices.sharding import bytes_on_a_device, shard_count
 from jaxrl.devices.slices import Slice
 from jaxrl.devices.tpu_compiler import slice_devices
 from jaxrl.models.base import merge
 from jaxrl.objectives.base import REFERENCE
-from jaxrl.objectives.batches import Microbatch
 from jaxrl.training.config import Config
 from jaxrl.training.job import Job
 
@@ -63,25 +61,19 @@ class Blueprint:
         programs, resident = self.programs, self.resident()
         state, accumulator, frozen = programs.abstract_state, programs.abstract_accumulator, programs.abstract_frozen
         rows, shared = self.batch.microbatches[0]
-        rows = abstract_like(self.feed.abstract_rows(rows), programs.by_rows)
-        unscored = Microbatch(rows, abstract_like(shared, programs.everywhere))
-        scoring = {
-            name: program.lower(
-                programs.whole_auxiliary(name, programs.abstract_auxiliary(name), frozen.policy), unscored
-            )
-            for name, program in programs.precompute.items()
-        }
-        scores = {name: lowered.out_info for name, lowered in scoring.items()}
-        microbatch = Microbatch(rows, abstract_like({**shared, **scores}, programs.everywhere))
+        microbatch = programs.abstract_microbatch(self.feed.abstract_rows(rows), shared)
         weights = {name: np.float32(weight) for name, weight in self.batch.weights.items()}
 
         number, held = np.zeros(2, np.uint32), self.feed.held_bytes
         yield "accumulate", programs.accumulate.lower(accumulator, state, frozen, microbatch, weights, number), held
+        if programs.sums_by_replica:
+            yield "exchange", programs.exchange.lower(accumulator), sum(resident.values()) - resident["gradients"]
         yield "update", programs.update.lower(state, accumulator, np.int32(0)), bytes_on_a_device(frozen) + held
         for name, lowered in self.feed.lowered(merge(state.params, frozen.policy)):
             yield name, lowered, sum(resident.values()) - resident["weights"]
         if self.feed.evaluates_loss and (self.job.config.data.eval or self.job.config.data.eval_fraction):
             lowered = programs.evaluate.lower(accumulator.carry, state.params, frozen, microbatch, number[0])
             yield "evaluate", lowered, resident["optimizer"] + resident["gradients"] + held
-        for name, lowered in scoring.items():
-            yield name, lowered, 0
+        unscored = microbatch._replace(shared={name: microbatch.shared[name] for name in shared})
+        for name, program in programs.precompute.items():
+            yield name, program.lower(programs.abstract_scorer(name), unscored), 0
