@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh
 from pydantic import model_validator
 
 from jaxrl.devices.hosts import leader_logger
+from jaxrl.devices.rings import in_rings, longest_hops
 from jaxrl.devices.sharding import MESH_AXES
 from jaxrl.errors import UserError
 from jaxrl.settings import Section
@@ -84,6 +85,12 @@ def _arrange_slices(sizes: Sequence[int], devices: Sequence[jax.Device]) -> np.n
 
 
 def _arrange_slice(sizes: Sequence[int], devices: Sequence[jax.Device]) -> np.ndarray:
+    """JAX's order, unless rings bring the chips closer: along `tensor` above all, and then along `fsdp`."""
+    order, rings = _order_of_jax(sizes, devices), in_rings(sizes, devices)
+    return order if rings is None else min(order, rings, key=lambda mesh: longest_hops(mesh)[::-1])
+
+
+def _order_of_jax(sizes: Sequence[int], devices: Sequence[jax.Device]) -> np.ndarray:
     try:
         return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
     except (TypeError, ValueError):

@@ -60,8 +60,25 @@ def test_every_mesh_builds_on_the_devices_of_the_compiler(name):
     check_every_mesh(compiler_chips_of(name))
 
 
-@pytest.mark.parametrize("name", ["v4-64", "v5e-16", "v5p-128", "v6e-8", "v6e-16"])
-def test_where_jax_has_an_order_it_is_used(name):
+def is_ring(chips):
+    pairs = zip(chips, np.roll(chips, 1), strict=True)
+    return len(chips) == 1 or all(math.dist(first.coords, second.coords) == 1 for first, second in pairs)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if parse_slice(name).chips <= 32])
+def test_on_a_small_slice_the_innermost_axis_runs_around_rings_of_neighbours(name):
+    for (_, fsdp, tensor), mesh in meshes_of(chips_of(name)):
+        assert all(map(is_ring, mesh.devices.reshape(-1, tensor if tensor > 1 else fsdp)))
+
+
+def test_v6e_8_gets_the_ring_around_its_edge_and_v5e_16_keeps_the_ring_of_jax():
+    assert [chip.id for chip in make_mesh(MeshConfig(), chips_of("v6e-8")).devices.flat] == [0, 2, 4, 6, 7, 5, 3, 1]
+    mesh = make_mesh(MeshConfig(), chips := chips_of("v5e-16"))
+    assert mesh.devices.tolist() == jax.make_mesh((1, 16, 1), mesh.axis_names, devices=chips).devices.tolist()
+
+
+@pytest.mark.parametrize("name", ["v4-128", "v5p-256", "v6e-256"])
+def test_on_a_large_slice_the_order_of_jax_is_used(name):
     chips, compared = chips_of(name), 0
     for sizes, mesh in meshes_of(chips):
         try:
