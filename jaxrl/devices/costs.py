@@ -14,8 +14,8 @@ def microbatch_overhead(mesh: Mesh) -> float:
     """The tokens that a device could compute in the time that a microbatch spends on moving weights."""
     if (chip := chip_of(mesh.devices.flat[0].device_kind)) is None:
         return _PASS_OVER_WEIGHTS
-    fsdp, data = mesh.shape["fsdp"], mesh.shape["data"]
-    # A weight is gathered twice in bfloat16. Replicas also sum each shard of its gradient, in float32, around a ring.
-    moved = 2 * 2 * (fsdp - 1) / fsdp + 2 * 4 * (data - 1) / data / fsdp
+    fsdp = mesh.shape["fsdp"]
+    # A weight is gathered twice in bfloat16. A decoder's replicas exchange their gradients only once a step.
+    moved = 2 * 2 * (fsdp - 1) / fsdp
     seconds = moved / (2 * chip.link_bytes_per_second)
     return _PASS_OVER_WEIGHTS + seconds * chip.peak_flops / _FLOPS_PER_WEIGHT
