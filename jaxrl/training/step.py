@@ -18,6 +18,7 @@ from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.devices import replicas, stopping
 from jaxrl.devices.placement import abstract_like, on_devices, replicated, row_sharding, shardings_of
 from jaxrl.devices.platform import platform_of
+from jaxrl.devices.tuning import step_options
 from jaxrl.losses.weighted import Largest, Smallest, Statistic
 from jaxrl.models.base import Params, merge
 from jaxrl.models.decoder.model import LanguageModel
@@ -80,8 +81,8 @@ class Programs:
         state, accumulator = shardings_of(self.abstract_state), shardings_of(self.abstract_accumulator)
 
         # XLA may skip a rounding to bfloat16 in the policy and not in its reference, and the two then differ by noise.
-        exact = {"xla_allow_excess_precision": False} if self.auxiliary and model.dtype != jnp.float32 else None
-        jit = partial(model.jit, mesh=mesh, compiler_options=exact)
+        exact = {"xla_allow_excess_precision": False} if self.auxiliary and model.dtype != jnp.float32 else {}
+        jit = partial(model.jit, mesh=mesh, compiler_options=step_options(mesh) | exact)
         self.start_optimizer = jit(optimizer.init, out_shardings=state.optimizer)
         self.start_accumulator = jit(self._start_accumulator, out_shardings=accumulator)
         # The optimiser's state is passed in unused, so that the compiler knows how much memory is really free.
