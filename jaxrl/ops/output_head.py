@@ -298,7 +298,8 @@ def _backward(
         return _walk_backward(_Tiles(*arrays, cap, split), given, trained=trained is not None)
 
     rows, width = split.by_rows, split.by_width
-    return *split.on_each_device(own_rows, ((rows, width, rows), rows), (rows, width))(arrays, given), None
+    d_hidden, d_unembedding = split.on_each_device(own_rows, ((rows, width, rows), rows), (rows, width))(arrays, given)
+    return d_hidden, d_unembedding, None
 
 
 def _walk_backward(

@@ -197,7 +197,9 @@ class Programs:
             return jax.tree.map(lambda x: x[None], sums), (jax.lax.psum(loss, replicas.REPLICA), losses)
 
         own, same = PartitionSpec(replicas.REPLICA), PartitionSpec()
-        add = replicas.in_each_replica(own_rows, (own, same, same, Microbatch(own, same), same, same), (own, same))
+        add = replicas.in_each_replica(
+            own_rows, (own, same, same, Microbatch._make([own, same]), same, same), (own, same)
+        )
         grads, (loss, losses) = add(accumulator.grads, state.params, frozen, microbatch, weights, number)
         return Accumulator(accumulator.loss + loss, grads, None), losses
 
