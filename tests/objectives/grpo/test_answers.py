@@ -178,6 +178,12 @@ def test_math_gives_no_stale_verdict_after_an_interruption(math):
     assert score(math, [("2", "$1+1$")]) == [1]
 
 
+def test_math_gives_each_of_many_threads_its_own_verdicts(math):
+    with ThreadPoolExecutor(8) as pool:
+        verdicts = pool.map(lambda n: score(math, [(str(n), f"${m}+0$") for m in range(8)]), range(8))
+    assert list(verdicts) == [[n == m for m in range(8)] for n in range(8)]
+
+
 def test_without_math_verify_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
     with pytest.raises(UserError, match="math extra"):

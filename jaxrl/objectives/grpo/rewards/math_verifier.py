@@ -37,6 +37,10 @@ _OPENING = re.compile(r"\$|\\[(\[]")
 
 Question = tuple[str, str | None]
 
+# A reward's pool that forks while another thread starts a worker would inherit a pipe whose end `Popen` waits for.
+_STARTING = threading.Lock()
+os.register_at_fork(before=_STARTING.acquire, after_in_parent=_STARTING.release, after_in_child=_STARTING.release)
+
 
 def for_parsing(text: str) -> str:
     """The text's answer, spelt so that math-verify reads all of it."""
@@ -67,7 +71,8 @@ class _Worker:
         # `-P` keeps the worker's folder, whose modules have common names, off its path.
         command = [sys.executable, "-P", os.fspath(Path(__file__).with_name("math_worker.py")), str(CPU_SECONDS)]
         pipe = subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
+        with _STARTING:
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
         self.stop = weakref.finalize(self, _stop, self._process, os.getpid())
 
     def ask(self, question: Question) -> None:
