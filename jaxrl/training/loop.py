@@ -17,11 +17,12 @@ from jaxrl.devices import stopping
 from jaxrl.devices.hosts import from_leader, is_leader, leader_logger, run_on_all_hosts
 from jaxrl.devices.runtime import compiling_into
 from jaxrl.devices.slices import chip_of
-from jaxrl.errors import Stopped, UserError, suggest
+from jaxrl.errors import Stopped
 from jaxrl.harmless import harmless
 from jaxrl.models.base import Params, merge
 from jaxrl.objectives.batches import Batch
 from jaxrl.objectives.feed import Pending
+from jaxrl.runs.best import Best
 from jaxrl.runs.checkpoints import Checkpoint, Trees, restore_newest
 from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.history import Metrics
@@ -37,9 +38,7 @@ from jaxrl.training.callbacks.report import Report
 from jaxrl.training.callbacks.runner import Callbacks
 from jaxrl.training.continuing.course import Course
 from jaxrl.training.continuing.resuming import BY_CALLBACK, BY_PATIENCE
-from jaxrl.training.evaluation import score_dataset
-from jaxrl.training.evaluation.answering import Answerer
-from jaxrl.training.evaluation.best_metric import choose_best_metric
+from jaxrl.training.evaluation.evaluator import Evaluator
 from jaxrl.training.job import Job
 from jaxrl.training.loggers import Loggers
 from jaxrl.training.metrics import Meter
@@ -73,9 +72,8 @@ class Loop:
         self.shape = job.microbatch_shape(*datasets.values())
         self.feed = job.objective.make_feed(job.mesh, self.shape, list(datasets.values()))
         checks.require_hosts_to_agree(job, datasets, self.shape)
-        self.best = choose_best_metric(self.settings, self._held_out, self.programs, self.feed, self.shape)
+        self._evaluator = Evaluator(job, folder, course, self.programs, self.feed, self.shape, self._held_out)
         self.log: Log | None = None
-        self._answerer = Answerer(job)
         self._user_callbacks = callbacks
         self._updates = course.objective.steps_per_rollout
         self._is_compiled = False
@@ -108,7 +106,11 @@ class Loop:
     def generator(self) -> Callable[..., list[str]]:
         """`generate` with the current weights, and the run's own options for prompts."""
         self._checkpoint()
-        return self._answerer.generator(self._policy)
+        return self._evaluator.answerer.generator(self._policy)
+
+    @property
+    def best(self) -> Best | None:
+        return self._evaluator.best
 
     @property
     def _held_out(self) -> dict[str, Dataset]:
@@ -125,6 +127,7 @@ class Loop:
         cache = self.folder.shared_cache(settings.cache_dir)
         self.frozen, scored = load_frozen(job, self.programs, self.shape, list(self.datasets.values()), cache)
         self.datasets = dict(zip(self.datasets, scored, strict=True))
+        self._evaluator.held_out = self._held_out
         tokens = self._restore_or_load()
 
         chip = chip_of(job.mesh.devices.flat[0].device_kind)
@@ -132,7 +135,7 @@ class Loop:
         self.meter = Meter(job.objective, tokens, peak_flops, min(settings.max_nonfinite_steps, self.steps))
         saved = 0 if self.course.fork else self.step
         manifest = from_leader(self.folder.manifest)
-        self.best = self.best and self.best.resumed(manifest.get("best"), saved)
+        self._evaluator.best = self.best and self.best.resumed(manifest.get("best"), saved)
         self.log = run_on_all_hosts(lambda: Log(self.folder.path, saved) if is_leader() else None)
         keep = Keep(settings.keep_checkpoints, settings.save_every, self.best, manifest.get("kept_steps", ()))
         self.saver = Saver(self.folder.checkpoints, saved, keep)
@@ -197,9 +200,8 @@ class Loop:
         owed = {hook for hook in self.callbacks.user_hooks if returned.get(hook) != self.step}
         if "on_save" in owed and self.step > self.course.first_step:
             self._call_and_note("on_save")
-        is_logged = from_leader(lambda: self.log and self.log.has_an_evaluation(self.step))
-        is_ranked = not self._competes or (self.best and self.step in self.best.values)
-        if self._evaluation_is_due and ("on_evaluate" in owed or not (is_logged and is_ranked)):
+        is_done = self._evaluator.is_done(self.step, self.log)
+        if self._evaluation_is_due and ("on_evaluate" in owed or not is_done):
             self._evaluate()
         self._stop_if_out_of_patience()
 
@@ -290,38 +292,12 @@ class Loop:
 
     def _evaluate(self) -> None:
         self._checkpoint()
-        metrics: Metrics = {}
-        predictions, completions = [], []
-        params, progress = self.state.params, self.course.progress(self.step)
-        for split, dataset in self._held_out.items():
-            scored = score_dataset(self.programs, self.feed, dataset, params, self.frozen, progress).of_set(split)
-            shown = scored.completions[: self.job.config.objective.logged_completions]
-            metrics |= scored.metrics
-            predictions += scored.predictions
-            completions += shown
-            self._log_completions(split, shown)
-        answers = []
-        if self.settings.sample_prompts:
-            stopping.check()
-            answers = stopping.anywhere(lambda: self._answerer.answer_samples(self._policy))
-        if self.log:
-            self.log.write_evaluation(self.step, metrics, predictions, completions, answers)
-        self._rank(metrics)
+        metrics = self._evaluator.evaluate(self.step, self.state.params, self.frozen, self.log, self._log_completions)
+        self._stop_if_out_of_patience()
         self._call_and_note("on_evaluate", metrics)
 
-    def _rank(self, metrics: Metrics) -> None:
-        """Notes how this evaluation did, and stops the run if that has used up its patience."""
-        if not (self._competes and (best := self.best)):
-            return
-        if best.metric not in metrics:
-            hint = suggest(best.metric, metrics)
-            raise UserError(f"train.metric_for_best_model: the evaluation gave no {best.metric}. {hint}")
-        best.add(self.step, metrics[best.metric], is_regular=self.step % (self.settings.eval_every or 1) == 0)
-        from_leader(lambda: self.folder.update_manifest(best=best.to_json()))
-        self._stop_if_out_of_patience()
-
     def _stop_if_out_of_patience(self) -> None:
-        if self.best and self.best.is_out_of(self.settings.early_stopping_patience):
+        if self._evaluator.is_out_of_patience:
             self.stop(BY_PATIENCE)
 
     def _export(self) -> None:
@@ -374,19 +350,12 @@ class Loop:
             self._latest = Checkpoint(self.step, trees, self.meter.tokens, self._rollout)
         return self._latest
 
-    @property
-    def _competes(self) -> bool:
-        """Whether this step can be the best. The run's starting point is no result of it."""
-        return self.best is not None and self.step > self.course.first_step
-
-    def _is_due(self, every: int | None) -> bool:
-        return self.step >= self.last_step or (every is not None and self.step % every == 0)
+    def _is_due(self, every: int) -> bool:
+        return self.step >= self.last_step or self.step % every == 0
 
     @property
     def _evaluation_is_due(self) -> bool:
-        if self.step == self.course.first_step:
-            return self.settings.eval_on_start
-        return bool(self._held_out or self.settings.sample_prompts) and self._is_due(self.settings.eval_every)
+        return self._evaluator.is_due(self.step, self.last_step)
 
     def _is_time_to_save(self) -> bool:
         minutes = self.settings.save_every_minutes

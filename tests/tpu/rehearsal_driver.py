@@ -23,9 +23,9 @@ def take_the_tpus_path():
 
 def announce_evaluations():
     """Tells the rehearsal when to preempt the run, and whether the evaluation was cut short."""
-    from jaxrl.training import loop
+    from jaxrl.training.evaluation import evaluator
 
-    score_dataset = loop.score_dataset
+    score_dataset = evaluator.score_dataset
 
     def announced(*arguments, **options):
         print(EVALUATION_BEGINS)
@@ -33,7 +33,7 @@ def announce_evaluations():
         print(EVALUATION_ENDS)
         return scores
 
-    loop.score_dataset = announced
+    evaluator.score_dataset = announced
 
 
 def have_no_credentials():
