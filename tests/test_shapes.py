@@ -9,7 +9,10 @@ from jaxtyping import Array, Float
 import jaxrl
 from jaxrl.collate import rows, seq2seq
 from jaxrl.devices.mesh import MeshConfig, make_mesh
-from jaxrl.inference import sampler
+from jaxrl.inference.completions import Sampling
+from jaxrl.inference.engine.engine import traced_programs
+from jaxrl.inference.engine.programs import EnginePrograms, PromptRows
+from jaxrl.inference.engine.shape import engine_shape
 from jaxrl.inference.loaded import Engine
 from jaxrl.inference.search import search
 from jaxrl.inference.search.config import Search
@@ -74,8 +77,11 @@ def score_and_sample(model, params, image_inputs=None):
         return rows.sum_by_answer(logps, packed, 2, GROUP).sum() + rows.by_answer(logps, packed, GROUP, STEPS).sum()
 
     jax.grad(loss)(params)
-    sampling = sampler.Sampling(STEPS, top_k=9, top_p=0.9, min_p=0.1)
-    sampler.sample(model, sampling, (2,), params, ids, ints(ROWS), keys(ROWS, GROUP), image_inputs)
+    mesh = make_mesh(MeshConfig(fsdp=1), jax.devices())
+    sizes = {"prompts": ROWS, "prompt_width": LENGTH, "group": GROUP, "new_tokens": STEPS, "has_turns": True}
+    sampling = Sampling(STEPS, top_k=9, top_p=0.9, min_p=0.1)
+    programs = EnginePrograms(model, mesh, engine_shape(model, mesh, **sizes), sampling, (2,))
+    list(traced_programs(programs, model.abstract_params(mesh), PromptRows(ids, ints(ROWS), image_inputs)))
 
 
 def decoder(family, kernel):
@@ -126,7 +132,7 @@ PROGRAMS = [
     partial(vision, "idefics3"),
     partial(vision, "llava_next"),
     partial(encoder_decoder, "flan", {"num_beams": GROUP}),
-    partial(encoder_decoder, "bart", {"sampling": sampler.Sampling(STEPS)}),
+    partial(encoder_decoder, "bart", {"sampling": Sampling(STEPS)}),
     xlnet,
     loaded_model,
 ]

@@ -135,18 +135,25 @@ def generate(
     chat_template_kwargs: Annotated[
         str | None, Option(metavar="JSON", help='Variables for the chat template, such as {"enable_thinking": false}.')
     ] = None,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the answer here; may be repeated.")] = None,
 ) -> None:
-    """Print a model's answer to a prompt."""
+    """Print a model's answer to a prompt, as it is drawn."""
     from jaxrl.devices import hosts, runtime
-    from jaxrl.inference import generation, loaded
+    from jaxrl.inference import generation, loaded, stop_strings
 
     # Before the weights load.
     generation.check_sampling(temperature, top_k, top_p, min_p)
     template_options = generation.read_template_options(chat_template_kwargs)
+    stops = stop_strings.read_stop_strings(stop)
     if not model:
         raise UserError("MODEL is empty. Give a hub id or a folder.")
     runtime.start_runtime()
-    (answer,) = generation.generate(
+
+    def show(text: str, end: str = "") -> None:
+        if hosts.is_leader():
+            print(plain(text), end=end, flush=True)
+
+    generation.generate(
         loaded.load_for_answers(model, adapter),
         [prompt],
         images=[image] if image else None,
@@ -161,9 +168,10 @@ def generate(
         src_lang=src_lang,
         tgt_lang=tgt_lang,
         chat_template_kwargs=template_options,
+        stop_strings=stops,
+        on_text=show,
     )
-    if hosts.is_leader():
-        print(plain(answer))
+    show("", end="\n")
 
 
 @app.command()

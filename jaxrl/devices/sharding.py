@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, DTypeLike
 
 MESH_AXES = ("data", "fsdp", "tensor")
+SPREAD = "spread"
+"""A decoding mesh's last axis: the part of tensor parallelism that the key heads do not divide."""
 
 RULES: dict[str | None, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
@@ -20,10 +22,20 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "mlp": ("tensor",),
     # Tables are split along the width alone, because the loss walks through their vocabulary in blocks.
     "table": ("fsdp", "tensor"),
-    # In decoding, each matrix is split along its other axis, and the few tokens travel in its place.
+    # In a beam search, each matrix is split along its other axis, and the few tokens travel in its place.
     "decode": ("fsdp", "tensor"),
+    # In sampling, the output head is split along the vocabulary, and its logits then by slot.
+    "vocabulary": ("tensor",),
+    "slots": ("data", "tensor"),
     None: (),
 }
+
+
+def decoding_mesh(mesh: Mesh, kv_heads: int) -> Mesh:
+    """The same devices in the same order, with each replica's all tensor parallel, so that no token gathers weights."""
+    replicas, chips = mesh.shape["data"], mesh.size // mesh.shape["data"]
+    by_heads = math.gcd(chips, kv_heads)
+    return Mesh(mesh.devices.reshape(replicas, 1, by_heads, -1), (*MESH_AXES, SPREAD), (AxisType.Auto,) * 4)
 
 
 def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:
@@ -38,6 +50,8 @@ def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Sequence[st
     """
 
     def dividing(size: int, names: tuple[str, ...]) -> tuple[str, ...] | None:
+        if names[-1:] == ("tensor",) and SPREAD in mesh.axis_names:
+            names = (*names, SPREAD)
         while size % math.prod(mesh.shape[name] for name in names):
             names = names[:-1]
         return names or None

@@ -1,8 +1,7 @@
 """Answering prompts with a loaded model, as text."""
 
 import json
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,11 +12,22 @@ from jaxrl.data.records.record import Content
 from jaxrl.data.seq2seq.encoding import Seq2SeqEncoder
 from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
-from jaxrl.inference import sampler
 from jaxrl.inference.completions import Completions, Sampling
+from jaxrl.inference.engine.engine import SamplingEngine
+from jaxrl.inference.engine.programs import EnginePrograms, PromptRows
+from jaxrl.inference.engine.scheduler import Hooks, Request, Scheduler
+from jaxrl.inference.engine.shape import engine_shape
 from jaxrl.inference.loaded import Engine, LoadedModel, unpack
 from jaxrl.inference.meshes import outside_explicit_mesh
-from jaxrl.inference.prompts import Images, Prompts, check_prompts, check_sources, encode_prompts, encode_sources
+from jaxrl.inference.prompts import (
+    Images,
+    Prompts,
+    check_prompts,
+    check_sources,
+    encode_prompts,
+    encode_sources,
+    prompt_rows,
+)
 from jaxrl.inference.search.config import GenerationConfig, Search, read_search
 from jaxrl.inference.search.inputs import (
     compiled_search,
@@ -27,11 +37,13 @@ from jaxrl.inference.search.inputs import (
     search_inputs,
     source_width,
 )
+from jaxrl.inference.stop_strings import StopStrings, read_stop_strings
 from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.seq2seq.model import EncoderDecoder
 
 DEFAULT_NEW_TOKENS = 128
+_SLOTS_ON_A_DEVICE = 64
 
 
 def generate(
@@ -51,6 +63,8 @@ def generate(
     src_lang: str | None = None,
     tgt_lang: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    stop_strings: str | Sequence[str] | None = None,
+    on_text: Callable[[str], None] | None = None,
 ) -> list[str]:
     """Answers each prompt. Every host calls it with the same arguments.
 
@@ -70,38 +84,52 @@ def generate(
         src_lang: The language of the prompts, for mBART.
         tgt_lang: The language of the answers, for mBART.
         chat_template_kwargs: The chat template's variables, such as `enable_thinking` or `tools`.
+        stop_strings: A decoder's answer ends with the token that completes one of these.
+        on_text: Gets each new piece of the answer to a single prompt, as it is drawn.
 
     Returns:
         The text of each answer, without special tokens.
     """
     check_prompts(prompts, images)
     options = read_options(max_new_tokens, temperature, top_k, top_p, min_p, num_beams)
+    stops = read_stop_strings(stop_strings)
+    if on_text and len(prompts) > 1:
+        raise UserError(f"on_text streams one answer, but there are {len(prompts)} prompts. Give one at a time.")
+    stream = _Stream(on_text) if on_text else None
     with outside_explicit_mesh():
         engine, params = unpack(model, params)
         if isinstance(engine.model, EncoderDecoder):
             check_sources(prompts, images, chat_template_kwargs)
-            return _search(engine, engine.model, params, prompts, options, seed, src_lang, tgt_lang) if prompts else []
-
-        decoder = require_decoder(engine)
-        if num_beams or src_lang or tgt_lang:
-            raise UserError("Beams and languages apply to encoder-decoder models only. Leave them out.")
-        if not prompts:
-            return []
-        sampling = Sampling(max_new_tokens or DEFAULT_NEW_TOKENS, temperature, top_k, top_p, min_p)
-        encoded = encode_prompts(
-            engine.pretrained,
-            decoder,
-            prompts,
-            images=images,
-            raw=raw,
-            chat_template_kwargs=chat_template_kwargs,
-            new_tokens=sampling.max_new_tokens,
-        )
-        drawn = complete(engine, decoder, params, encoded, sampling, jax.random.key(seed), group=1)
-    # The stop token is cut off, since it need not be special to the tokenizer.
-    ends = drawn.lengths[:, 0] - drawn.finished[:, 0]
-    answers = [tokens[:end].tolist() for tokens, end in zip(drawn.tokens[:, 0], ends, strict=True)]
-    return [str(model.tokenizer.decode(answer, skip_special_tokens=True)) for answer in answers]
+            if stops:
+                raise UserError("Stop strings apply to decoders only. Leave them out.")
+            answers = (
+                _search(engine, engine.model, params, prompts, options, seed, src_lang, tgt_lang) if prompts else []
+            )
+        else:
+            decoder = require_decoder(engine)
+            if num_beams or src_lang or tgt_lang:
+                raise UserError("Beams and languages apply to encoder-decoder models only. Leave them out.")
+            if not prompts:
+                return []
+            sampling = Sampling(max_new_tokens or DEFAULT_NEW_TOKENS, temperature, top_k, top_p, min_p)
+            encoded = encode_prompts(
+                engine.pretrained,
+                decoder,
+                prompts,
+                images=images,
+                raw=raw,
+                chat_template_kwargs=chat_template_kwargs,
+                new_tokens=sampling.max_new_tokens,
+            )
+            hooks = Hooks(
+                find_stop=StopStrings(model.tokenizer, stops) if stops else None,
+                on_tokens=(lambda tokens: stream.grown_to(_answer(engine, tokens))) if stream else None,
+            )
+            drawn = complete(engine, decoder, params, encoded, sampling, jax.random.key(seed), 1, hooks)
+            answers = [_answer(engine, x[0, : n[0]].tolist()) for x, n in zip(drawn.tokens, drawn.lengths, strict=True)]
+    if stream and answers:
+        stream.settled_at(answers[0])
+    return answers
 
 
 def check_answerable(
@@ -185,13 +213,52 @@ def complete(
     sampling: Sampling,
     key: Key[Array, ""],
     group: int,
+    hooks: Hooks,
 ) -> Completions:
-    """Draws `group` completions of each prompt, and brings them to every host."""
-    draw = partial(sampler.sample, model, sampling, engine.pretrained.stop_ids)
-    replicated = jax.NamedSharding(engine.mesh, jax.P())
-    program = engine.program(sampling, lambda: model.jit(draw, engine.mesh, out_shardings=replicated))
-    keys = jax.random.split(key, (len(prompts.tokens), group))
-    return jax.device_get(program(params, prompts.tokens, prompts.lengths, keys, prompts.image_inputs))
+    """Draws `group` completions of each prompt. Every host gets all of them."""
+    examples, stop_ids, key_impl = prompts.examples, engine.pretrained.stop_ids, jax.random.key_impl(key)
+    shape = engine_shape(
+        model,
+        engine.mesh,
+        prompts=len(examples),
+        prompt_width=prompts.width,
+        group=group,
+        new_tokens=sampling.max_new_tokens,
+        prompts_at_once=max(_SLOTS_ON_A_DEVICE // group, 1),
+    )
+    programs = engine.program(
+        (shape, sampling, key_impl), lambda: EnginePrograms(model, engine.mesh, shape, sampling, stop_ids, key_impl)
+    )
+    keys = jax.device_get(jax.random.key_data(jax.random.split(key, (len(examples), group))))
+    requests = [Request(n, len(example.prompt), range(group), keys[n]) for n, example in enumerate(examples)]
+    rows, tiles = shape.prefill_rows, max(example.tiles for example in examples)
+
+    def rows_of(part: int) -> PromptRows:
+        return prompt_rows(examples[part * rows :], range(rows), prompts.width, prompts.images, tiles)
+
+    return Scheduler(SamplingEngine(programs, params), stop_ids, requests, rows_of, hooks).run()
+
+
+def _answer(engine: Engine, tokens: Sequence[int]) -> str:
+    """A completion's text. Its stop token is cut off, since that need not be special to the tokenizer."""
+    kept = tokens[:-1] if tokens[-1] in engine.pretrained.stop_ids else tokens
+    return str(engine.pretrained.tokenizer.decode(list(kept), skip_special_tokens=True))
+
+
+class _Stream:
+    """Hands on what is new in a growing text."""
+
+    def __init__(self, on_text: Callable[[str], None]) -> None:
+        self._on_text, self._sent = on_text, 0
+
+    def grown_to(self, text: str) -> None:
+        # The next token may yet complete a character, or take away a space.
+        self.settled_at(text.rstrip("\N{REPLACEMENT CHARACTER} "))
+
+    def settled_at(self, text: str) -> None:
+        if len(text) > self._sent:
+            self._on_text(text[self._sent :])
+            self._sent = len(text)
 
 
 def _search(

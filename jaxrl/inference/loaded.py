@@ -4,12 +4,11 @@ import os
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jax.stages import Wrapped
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxrl.devices.mesh import MeshConfig, make_mesh
@@ -31,6 +30,8 @@ from jaxrl.storage import locate, reading
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Engine:
@@ -39,10 +40,10 @@ class Engine:
     pretrained: Pretrained
     model: AnyModel
     mesh: Mesh
-    _programs: dict[Hashable, Wrapped] = field(default_factory=dict)
+    _programs: dict[Hashable, Any] = field(default_factory=dict)
 
-    def program(self, key: Hashable, make: Callable[[], Wrapped]) -> Wrapped:
-        """The jitted function that `make` gave for `key` the first time. A new one would compile again."""
+    def program(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The programs that `make` gave for `key` the first time. New ones would compile again."""
         if key not in self._programs:
             self._programs[key] = make()
         return self._programs[key]

@@ -5,9 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
-from jaxrl.collate.rows import ImageInputs
 from jaxrl.data.batching.packing import round_up
 from jaxrl.data.config import DataConfig
 from jaxrl.data.example import Example, check_vocabulary
@@ -20,6 +18,7 @@ from jaxrl.data.text.drafts import Draft
 from jaxrl.data.text.encoding import Encoder
 from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
+from jaxrl.inference.engine.programs import PromptRows
 from jaxrl.models.base import Spec
 from jaxrl.models.decoder.model import LanguageModel
 
@@ -32,11 +31,24 @@ _NO_TEMPLATE = "chat_template_kwargs has no effect on a prompt that is read as p
 
 
 class Prompts(NamedTuple):
-    """Prompts as the sampler takes them, padded on the right."""
+    """A decoder's prompts, which rows of `width` hold."""
 
-    tokens: Int[np.ndarray, "prompts width"]
-    lengths: Int[np.ndarray, " prompts"]
-    image_inputs: ImageInputs | None
+    examples: list[Example]
+    width: int
+    images: ImageReader | None
+
+
+def prompt_rows(
+    prompts: Sequence[Example], rows: Sequence[int], width: int, images: ImageReader | None, tiles: int
+) -> PromptRows:
+    """Those `rows` of the arrays that hold one of `prompts` in each row, and then filler."""
+    members = [prompts[row : row + 1] for row in rows]
+    tokens, lengths = np.zeros((len(rows), width), np.int32), np.zeros(len(rows), np.int32)
+    for row, member in enumerate(members):
+        for example in member:
+            lengths[row] = len(example.prompt)
+            tokens[row, : lengths[row]] = example.prompt
+    return PromptRows(tokens, lengths, images.image_inputs(members, tokens, tiles) if images and tiles else None)
 
 
 def check_prompts(prompts: Sequence[Content], images: Images | None = None) -> None:
@@ -76,13 +88,8 @@ def encode_prompts(
         content = [turn("user", prompt)] if isinstance(prompt, str) and text_is_a_turn else as_messages(prompt)
         rows.append({"prompt": content, "images": images[number] if images else None})
     examples = _encode(rows, encoder, draft, model.spec, new_tokens)
-
-    lengths = np.array([len(example.prompt) for example in examples])
-    width = round_up(lengths.max(), max(model.length_multiple, _WIDTH_MULTIPLE))
-    tokens = np.stack([np.pad(example.prompt, (0, width - len(example.prompt))) for example in examples])
-    tiles = max(example.tiles for example in examples)
-    image_inputs = reader.image_inputs([[example] for example in examples], tokens, tiles) if reader and tiles else None
-    return Prompts(tokens, lengths, image_inputs)
+    longest = max(len(example.prompt) for example in examples)
+    return Prompts(examples, round_up(longest, max(model.length_multiple, _WIDTH_MULTIPLE)), reader)
 
 
 def check_sources(

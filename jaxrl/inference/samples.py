@@ -12,10 +12,12 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from jaxrl.data.records.record import Content
 from jaxrl.errors import UserError
 from jaxrl.inference.completions import Completions, Sampling
+from jaxrl.inference.engine.scheduler import Hooks
 from jaxrl.inference.generation import DEFAULT_NEW_TOKENS, complete, read_options, require_decoder
 from jaxrl.inference.loaded import LoadedModel, unpack
 from jaxrl.inference.meshes import outside_explicit_mesh
 from jaxrl.inference.prompts import Prompts, check_prompts, encode_prompts
+from jaxrl.inference.stop_strings import StopStrings, read_stop_strings
 from jaxrl.models.base import Params
 from jaxrl.ops.masking import IGNORE
 
@@ -47,6 +49,7 @@ def sample(
     min_p: float = 0.0,
     raw: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    stop_strings: str | Sequence[str] | None = None,
 ) -> Samples:
     """Draws completions from a decoder, as arrays to train on. Every host calls it with the same arguments.
 
@@ -66,6 +69,7 @@ def sample(
         min_p: Skips tokens below this share of the likeliest one's probability.
         raw: Continues text as it is, without the chat template.
         chat_template_kwargs: The chat template's variables, such as `enable_thinking` or `tools`.
+        stop_strings: A completion ends with the token that completes one of these.
 
     Returns:
         A pytree of NumPy arrays with a row for each completion, those of the first prompt first.
@@ -85,6 +89,8 @@ def sample(
         raise UserError(f"num_generations is {num_generations!r}. Give a whole number of 1 or more.")
     read_options(max_new_tokens, temperature, top_k, top_p, min_p)
     sampling = Sampling(max_new_tokens, temperature, top_k, top_p, min_p)
+    stops = read_stop_strings(stop_strings)
+    hooks = Hooks(find_stop=StopStrings(model.tokenizer, stops) if stops else None)
     with outside_explicit_mesh():
         engine, params = unpack(model, params)
         decoder = require_decoder(engine)
@@ -97,7 +103,7 @@ def sample(
             chat_template_kwargs=chat_template_kwargs,
             new_tokens=max_new_tokens,
         )
-        drawn = complete(engine, decoder, params, encoded, sampling, _read_key(key), num_generations)
+        drawn = complete(engine, decoder, params, encoded, sampling, _read_key(key), num_generations, hooks)
     pad_ids = model.tokenizer.pad_token_id, model.tokenizer.eos_token_id, 0
     return _as_samples(encoded, drawn, next(id for id in pad_ids if id is not None))
 
@@ -114,10 +120,10 @@ def _read_key(key: Array) -> Key[Array, ""]:
 def _as_samples(prompts: Prompts, drawn: Completions, pad_id: int) -> Samples:
     """Lays each completion after its prompt, which is moved to the right so that no padding lies between them."""
     _, group, new_tokens = drawn.tokens.shape
-    width = prompts.tokens.shape[1]
-    is_prompt = np.arange(width) >= width - prompts.lengths[:, None]
-    prompt_ids = np.full(prompts.tokens.shape, pad_id, np.int32)
-    prompt_ids[is_prompt] = prompts.tokens[is_prompt[:, ::-1]]
+    width, lengths = prompts.width, np.array([len(example.prompt) for example in prompts.examples])
+    is_prompt = np.arange(width) >= width - lengths[:, None]
+    prompt_ids = np.full(is_prompt.shape, pad_id, np.int32)
+    prompt_ids[is_prompt] = np.concatenate([example.prompt for example in prompts.examples])
     is_drawn = np.arange(new_tokens) < drawn.lengths.reshape(-1, 1)
     completion_ids = np.where(is_drawn, drawn.tokens.reshape(-1, new_tokens), pad_id)
 

@@ -16,9 +16,10 @@ from jaxrl.devices.slices import parse_slice
 from jaxrl.errors import UserError
 from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.pretrained import Pretrained
-from jaxrl.inference.sampler import Sampling, sample
+from jaxrl.inference.completions import Sampling
 from jaxrl.models.undivided import sharding_warnings
 from tests.devices.chips import chips_of
+from tests.inference.engines import draw
 from tests.models.loading import TOKENS, load
 
 SHAPES = Path(__file__).parents[2] / "configs/tpu/shapes"
@@ -131,11 +132,10 @@ def test_weights_that_are_split_along_their_other_side_give_the_same_gradient_an
 
         def run(params, ids):
             rows = decoder_rows(Packed(ids, jnp.zeros_like(ids), jnp.full_like(ids, -1), ids >= 0))
-            keys = jax.random.split(jax.random.key(0), (3, 2))
-            drawn = sample(model, Sampling(3), (2,), params, ids, jnp.full(3, 8), keys)
-            return jax.grad(lambda params: model.score(params, rows).logps.sum())(params), drawn.tokens
+            return jax.grad(lambda params: model.score(params, rows).logps.sum())(params)
 
-        return params, jax.device_get(model.jit(run, mesh)(params, np.reshape(TOKENS, (3, 8))))
+        drawn = draw((model, params, mesh), Sampling(3))
+        return params, (jax.device_get(model.jit(run, mesh)(params, np.reshape(TOKENS, (3, 8)))), drawn.tokens)
 
     params, split = results(MeshConfig(fsdp=3, tensor=2))
     assert params["layers"]["mlp"]["up_proj"]["weight"].addressable_shards[0].data.shape == (2, 48 // 6, 32)

@@ -5,19 +5,12 @@ import pytest
 from scipy import stats
 
 from jaxrl.devices.mesh import MeshConfig
-from jaxrl.inference.sampler import Sampling, keep_likely, sample
-from tests.models.loading import TOKENS, load
-
-PROMPTS = [TOKENS[:9], TOKENS[9:11], TOKENS[11:16], []]
-
-
-def draw(loaded, sampling, stop_ids=(), group=3, prompts=PROMPTS):
-    model, params, mesh = loaded
-    padded, lengths = np.array([x + [5] * (16 - len(x)) for x in prompts]), np.array([len(x) for x in prompts])
-    keys = jax.random.split(jax.random.key(0), (len(prompts), group))
-    return jax.device_get(
-        model.jit(lambda *x: sample(model, sampling, stop_ids, *x), mesh)(params, padded, lengths, keys)
-    )
+from jaxrl.inference.completions import Sampling
+from jaxrl.inference.drawing import keep_likely
+from jaxrl.inference.engine.scheduler import Hooks
+from tests.inference.engines import PROMPTS, ScriptedTurns, draw
+from tests.models.families import write_family
+from tests.models.loading import load
 
 
 def uncached_logps(loaded, tokens, temperature=1.0):
@@ -28,7 +21,7 @@ def uncached_logps(loaded, tokens, temperature=1.0):
         hidden, _ = model.forward(params, ids, jnp.arange(ids.size)[None], jnp.full_like(ids, ids.size))
         return jax.nn.log_softmax(hidden[0] @ model.bind(params).unembedding.T / temperature)
 
-    return np.asarray(model.jit(run, mesh)(params, np.array([[*tokens] + [0] * (24 - len(tokens))])))[: len(tokens)]
+    return np.asarray(model.jit(run, mesh)(params, np.array([[*tokens] + [0] * (48 - len(tokens))])))[: len(tokens)]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +31,7 @@ def loaded(model_dir):
 
 @pytest.mark.slow
 def test_greedy_takes_the_likeliest_token_after_prompts_of_mixed_length(loaded):
-    for prompt, tokens in zip(PROMPTS[:3], draw(loaded, Sampling(6, temperature=0.0)).tokens[:, 0], strict=False):
+    for prompt, tokens in zip(PROMPTS, draw(loaded, Sampling(6, temperature=0.0)).tokens[:, 0], strict=False):
         logps = uncached_logps(loaded, [*prompt, *tokens[:-1]])[len(prompt) - 1 :]
         assert logps.argmax(-1).tolist() == tokens.tolist()
 
@@ -58,14 +51,34 @@ def test_any_stop_id_ends_a_completion_and_is_part_of_it(loaded):
     stops = (int(free[0, 0, 1]), int(free[1, 0, 3]))
     drawn = draw(loaded, Sampling(4), stops)
     assert drawn.tokens[0, 0].tolist() == [*free[0, 0, :2], 0, 0]
-    assert drawn.lengths[:, 0].tolist() == [2, 4, 4, 0]
-    assert drawn.finished[:3, 0].tolist() == [True, True, False]
+    assert drawn.lengths[:, 0].tolist() == [2, 4, 4]
+    assert drawn.finished[:, 0].tolist() == [True, True, False]
 
 
 @pytest.mark.slow
-def test_a_mesh_draws_the_same_tokens(loaded, model_dir):
-    sharded = draw(load(model_dir, MeshConfig(data=2, fsdp=2, tensor=2)), Sampling(4))
-    np.testing.assert_array_equal(sharded.tokens, draw(loaded, Sampling(4)).tokens)
+def test_turns_windows_and_evictions_give_the_logps_of_an_uncached_pass_on_any_mesh(tmp_path):
+    folder, sampling, stops = write_family(tmp_path, "gemma3_text"), Sampling(36), tuple(range(0, 264, 6))
+
+    def converse(loaded, delay, **sizes):
+        turns = ScriptedTurns(sampling.max_new_tokens, delay)
+        return draw(loaded, sampling, stops, hooks=Hooks(turns=turns), has_turns=True, **sizes)
+
+    loaded = load(folder)
+    drawn = converse(loaded, delay=0)
+    assert (drawn.sampled.sum(-1) < drawn.lengths).sum() > 4
+    for row, member in np.ndindex(drawn.lengths.shape):
+        prompt, length = PROMPTS[row], drawn.lengths[row, member]
+        tokens, sampled = drawn.tokens[row, member, :length], drawn.sampled[row, member, :length]
+        logps = uncached_logps(loaded, [*prompt, *tokens[:-1]])[len(prompt) - 1 :][np.arange(length), tokens]
+        np.testing.assert_allclose(drawn.logps[row, member, :length], logps * sampled, atol=1e-4)
+
+    # Two replicas, each with two key heads over four devices, few slots and the least cache.
+    split, tight = load(folder, MeshConfig(data=2, fsdp=2, tensor=2)), {"cache_tokens": 2, "slots": 2}
+    crowded = converse(split, delay=0, **tight)
+    np.testing.assert_array_equal(crowded.tokens, drawn.tokens)
+    np.testing.assert_allclose(crowded.logps, drawn.logps, atol=1e-4)
+    # When the replies come changes no bit.
+    jax.tree.map(np.testing.assert_array_equal, converse(split, delay=5, **tight), crowded)
 
 
 @pytest.mark.slow

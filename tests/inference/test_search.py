@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxrl import UserError
-from jaxrl.inference.sampler import Sampling
+from jaxrl.inference.completions import Sampling
 from jaxrl.inference.search.config import GenerationConfig, Search, read_search
 from jaxrl.inference.search.rules import apply_rules
 from jaxrl.inference.search.search import _largest

@@ -12,12 +12,13 @@ from jaxrl.collate.rows import decoder_rows
 from jaxrl.data.batching.packing import fill_rows
 from jaxrl.data.example import Example
 from jaxrl.devices.mesh import MeshConfig
-from jaxrl.inference.sampler import Sampling, sample
+from jaxrl.inference.completions import Sampling
 from jaxrl.models import layers
 from jaxrl.models.decoder.gemma3 import Gemma3Text
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.decoder.spec import read_spec
 from tests import tiny
+from tests.inference.engines import draw
 from tests.models.families import FAMILIES, RECORDED, write_family
 from tests.models.loading import TOKENS, load
 
@@ -60,10 +61,8 @@ def test_the_tpu_kernel_on_a_mesh_with_rematerialisation_gives_the_same_gradient
 def test_sampler_and_scorer_divide_the_capped_logits_by_the_temperature(tmp_path, model_type, on_cpu, monkeypatch):
     monkeypatch.setattr(layers, "runs_on_cpu", lambda: on_cpu)
     model, params, mesh = load(write_family(tmp_path, model_type))
-    prompts, lengths, keys = np.array([TOKENS[:8]] * 2), np.array([8, 2]), jax.random.split(jax.random.key(0), (2, 2))
-    draw = model.jit(lambda *x: sample(model, Sampling(9, temperature=0.5), (), *x), mesh)
-    drawn = jax.device_get(draw(params, prompts, lengths, keys))
-    groups = [example(TOKENS[:length], *tokens) for length, tokens in zip(lengths, drawn.tokens, strict=True)]
+    drawn = draw((model, params, mesh), Sampling(9, temperature=0.5), group=2, prompts=[TOKENS[:8], TOKENS[:2]])
+    groups = [example(TOKENS[:length], *tokens) for length, tokens in zip([8, 2], drawn.tokens, strict=True)]
     rows = decoder_rows(packed := fill_rows(groups, [[0, 1]], 48))
 
     def by_definition_and_scored(params):

@@ -13,11 +13,11 @@ import jaxrl
 from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.export import write_model
 from jaxrl.hub.pretrained import Pretrained
-from jaxrl.inference.sampler import Sampling
+from jaxrl.inference.completions import Sampling
 from jaxrl.models.decoder.spec import read_spec
 from jaxrl.training.job import Job
 from tests import tiny
-from tests.inference.test_sampler import PROMPTS, draw
+from tests.inference.engines import PROMPTS, draw
 from tests.models.families import FAMILIES, YARN
 from tests.models.loading import TOKENS, load
 
@@ -73,7 +73,7 @@ def test_logits(family):
 def test_greedy_output_after_prompts_shorter_and_longer_than_the_window(family):
     folder, theirs = family
     drawn = draw(load(folder), Sampling(12, temperature=0.0), group=1)
-    for prompt, tokens, logps in zip(PROMPTS[:3], drawn.tokens[:, 0], drawn.logps[:, 0], strict=False):
+    for prompt, tokens, logps in zip(PROMPTS, drawn.tokens[:, 0], drawn.logps[:, 0], strict=False):
         whole = theirs.generate(torch.tensor([prompt]), max_new_tokens=12, eos_token_id=None)[0].tolist()
         assert prompt + tokens.tolist() == whole
         np.testing.assert_allclose(logps, their_logps(theirs, whole)[-12:], atol=1e-4)

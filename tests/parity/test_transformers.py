@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.inference.sampler import Sampling, keep_likely
+from jaxrl.inference.completions import Sampling
+from jaxrl.inference.drawing import keep_likely
 from jaxrl.tools.demo import MODEL
 from jaxrl.training.optimizer import OptimizerConfig, make_schedule
 from tests import tiny

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from jaxrl.errors import UserError
-from jaxrl.inference.sampler import Sampling
+from jaxrl.inference.completions import Sampling
 from jaxrl.models.seq2seq.spec import EncoderDecoderSpec
 from jaxrl.settings import Section
 

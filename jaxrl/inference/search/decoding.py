@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.devices.sharding import constrain
-from jaxrl.inference.decode_sharding import output_head_for_decode, shard_for_decode, split_layers
+from jaxrl.inference.search.sharding import output_head_for_decode, shard_for_decode, split_layers
 from jaxrl.models.base import Params
 from jaxrl.models.layers import dropout_keys, gathered
 from jaxrl.models.seq2seq.model import EncoderDecoder

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxrl.collate.seq2seq import Padded
-from jaxrl.inference.sampler import draw_token, in_blocks, keep_likely
+from jaxrl.inference.drawing import draw_token, in_blocks, keep_likely
 from jaxrl.inference.search.config import Search
 from jaxrl.inference.search.decoding import Cache, Stepper
 from jaxrl.inference.search.rules import apply_rules

@@ -1,6 +1,6 @@
 """The one decoder, of which every family is a variation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -179,23 +179,22 @@ class Decoder(nnx.Module):
         input_ids: Int[Array, "rows length"],
         positions: Int[Array, "rows length"],
         attend: Attend[Cache],
-        stacks: Sequence[tuple[DecoderLayer, Cache]],
+        layer_at: Callable[[Int[Array, ""]], DecoderLayer],
+        caches: Cache,
         *,
         dtype: DTypeLike,
-    ) -> tuple[Hidden, list[KeyValues]]:
-        """Runs a few tokens through `stacks`, which are equal segments of the layers with their KV caches."""
+    ) -> tuple[Hidden, KeyValues]:
+        """Runs a few tokens through the layers that `layer_at` gives by number, with their stacked `caches`."""
         inputs_of, kinds = self._layer_inputs(positions)
 
-        def apply_layer(x: Hidden, scanned: tuple[DecoderLayer, Cache, Array]) -> tuple[Hidden, KeyValues]:
-            layer, cache, kind = scanned
-            return layer(x, inputs_of(kind), attend, cache)
+        def apply_layer(x: Hidden, scanned: tuple[Array, Cache, Array]) -> tuple[Hidden, KeyValues]:
+            number, cache, kind = scanned
+            return layer_at(number)(x, inputs_of(kind), attend, cache)
 
-        x = self._embed(input_ids, dtype)
-        new = []
-        for stack, stack_kinds in zip(stacks, jnp.split(kinds, len(stacks)), strict=True):
-            x, key_values = jax.lax.scan(apply_layer, x, (*stack, stack_kinds))
-            new.append(key_values)
-        return self.norm(x), new
+        x, key_values = jax.lax.scan(
+            apply_layer, self._embed(input_ids, dtype), (jnp.arange(len(kinds)), caches, kinds)
+        )
+        return self.norm(x), key_values
 
     def _embed(self, input_ids: Int[Array, "rows length"], dtype: DTypeLike) -> Hidden:
         # The scale is rounded to `dtype`, as it was when Gemma was trained.

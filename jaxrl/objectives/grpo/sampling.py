@@ -1,129 +1,162 @@
-"""Sampling a group of completions for each of a batch's prompts, with one compiled program."""
+"""Sampling a group of completions for each of a batch's prompts, on the engine."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Int, Key
+from jaxtyping import Array, Int, UInt32
 
-from jaxrl.collate.rows import ImageInputs
 from jaxrl.data.batching.order import in_batches
 from jaxrl.data.batching.packing import round_up
 from jaxrl.data.example import Example
 from jaxrl.data.store.dataset import Dataset
-from jaxrl.devices import stopping
-from jaxrl.devices.placement import local_rows, on_devices, replicated, row_sharding
-from jaxrl.devices.sharding import shard_count
+from jaxrl.devices.placement import local_rows, on_devices, row_sharding
+from jaxrl.devices.sharding import bytes_on_a_device, shard_count
 from jaxrl.inference.completions import Completions, Sampling, Turns
-from jaxrl.inference.sampler import cache_bytes, sample
+from jaxrl.inference.engine.engine import SamplingEngine, traced_programs
+from jaxrl.inference.engine.programs import EnginePrograms, PromptRows
+from jaxrl.inference.engine.scheduler import Hooks, Request, Scheduler
+from jaxrl.inference.engine.shape import engine_shape
+from jaxrl.inference.prompts import prompt_rows
+from jaxrl.inference.stop_strings import StopStrings
 from jaxrl.models.base import Params
 from jaxrl.objectives.feed import KVCache
 from jaxrl.objectives.grpo.config import Draw, GRPOConfig
 from jaxrl.objectives.grpo.format import GroupFormat
 
-
-class SamplerInputs(NamedTuple):
-    ids: Int[ArrayLike, "prompts length"]
-    lengths: Int[ArrayLike, " prompts"]
-    image_inputs: ImageInputs | None
+SamplerInputs = PromptRows
+_NARROWEST = 128
+"""Prefilling fewer tokens than this saves less than another program costs."""
 
 
 class GroupSampler:
-    """It takes a batch in parts of `rows` prompts, each `width` tokens wide and with room for `tiles` image tiles."""
+    """It prefills a batch in parts of `rows` prompts, up to `width` tokens wide and with room for `tiles` tiles."""
 
     def __init__(
-        self, config: GRPOConfig, draw: Draw, row_format: GroupFormat, mesh: Mesh, datasets: Sequence[Dataset]
+        self,
+        config: GRPOConfig,
+        draw: Draw,
+        row_format: GroupFormat,
+        mesh: Mesh,
+        datasets: Sequence[Dataset],
+        *,
+        has_turns: bool = False,
+        has_environment: bool = False,
     ) -> None:
-        """With no datasets, as in planning, it is sized by the config's limits."""
-        self._config, self._setup, self._mesh = config, row_format.setup, mesh
-        self._draw = draw
-        model, shards = row_format.model, shard_count(mesh, "batch")
+        """With no datasets, as in planning, it is sized by the config's limits.
+
+        Only with `has_turns` may `draw` get `turns`, and only with `has_environment` a prompt for each member.
+        """
+        self._setup, self._mesh = row_format.setup, mesh
+        model, limit = row_format.model, self._setup.max_prompt_length or 1
+        self._hooks = Hooks()
         if datasets:
             longest = max(int(dataset.prompt_lengths.max()) for dataset in datasets)
             self.tiles = max(int(dataset.tiles.max()) for dataset in datasets)
-            self._stop_ids = self._setup.pretrained.stop_ids
+            stop_ids = self._setup.pretrained.stop_ids
+            if getattr(config, "stop_strings", ()):
+                self._hooks = Hooks(find_stop=StopStrings(self._setup.pretrained.tokenizer, config.stop_strings))
         else:
-            longest = self._setup.max_prompt_length or 1
-            self.tiles = row_format.tiles_per_row(None, longest)
+            longest, self.tiles = limit, row_format.tiles_per_row(None, limit)
             # The stop ids are constants of the program, and their values change no size.
-            self._stop_ids = (0,)
-        share = round_up(self._setup.batch_size, shards) // shards
-        at_once = min(share, config.sampling_microbatch_size or share)
-        self.rows = shards * at_once
-        self.width = round_up(longest, model.length_multiple)
-        self.program = model.jit(self._sample, mesh, out_shardings=replicated(mesh))
-
-        group, tokens = draw.generations, config.max_completion_length
-        key = "num_generations" if group == config.num_generations else "num_generations_eval"
-        advice = (
-            f"The KV cache grows with objective.{key} ({group}) times "
-            f"objective.max_completion_length ({tokens}). Lower either."
+            stop_ids = (0,)
+        self.width = round_up(limit if has_environment else longest, model.length_multiple)
+        shape = engine_shape(
+            model,
+            mesh,
+            prompts=self._setup.batch_size,
+            prompt_width=self.width,
+            group=draw.generations,
+            new_tokens=config.max_completion_length,
+            prompts_at_once=config.sampling_microbatch_size,
+            cache_tokens=config.kv_cache_tokens,
+            has_turns=has_turns,
+            splits_groups=has_environment,
         )
-        size = cache_bytes(model, mesh, self.rows, group, self.width, tokens)
+        self.rows = shape.prefill_rows
+        sampling = Sampling(config.max_completion_length, draw.temperature, config.top_k, config.top_p, config.min_p)
+        self._programs = EnginePrograms(model, mesh, shape, sampling, stop_ids)
+
+        advice = (
+            f"The KV cache has room for {shape.replicas * shape.page * shape.pages.max()} tokens. "
+            "Lower objective.kv_cache_tokens, or else objective.max_completion_length."
+        )
+        size, at_once = bytes_on_a_device(self._programs.abstract_cache), self.rows // shard_count(mesh, "batch")
         self.kv_cache = KVCache(size, advice, "objective.sampling_microbatch_size", at_once)
 
-    def parts(self, prompts: Sequence[Example]) -> list[SamplerInputs]:
+    def parts(self, prompts: Sequence[Example]) -> list[PromptRows]:
         """This host's rows of each part of `prompts`. Safe on a prefetching thread."""
         own = local_rows(self._mesh, self.rows)
-        return [self._inputs(part, own) for part in in_batches(prompts, self.rows)]
+        return [
+            prompt_rows(part, own, self._width_for(part), self._setup.images, self.tiles)
+            for part in in_batches(prompts, self.rows)
+        ]
+
+    def blank_part(self) -> PromptRows:
+        """All hosts' rows of a part with no prompts."""
+        return prompt_rows([], range(self.rows), self.width, self._setup.images, self.tiles)
 
     def draw(
         self,
         params: Params,
-        prompts: Sequence[Example],
+        prompts: Sequence[Example | Sequence[Example]],
         number: int,
         *,
         training: bool,
         first: int = 0,
-        parts: Sequence[SamplerInputs] | None = None,
+        parts: Sequence[PromptRows] | None = None,
         turns: Turns | None = None,
         on_group: Callable[[int, Completions], None] | None = None,
     ) -> Completions:
         """A group of completions for each of `prompts`, which are the `number`-th batch's from its `first` on.
 
-        `parts` are those of `prompts`, if they are at hand. `on_group` gets each group as it ends, and must not block.
+        A group has one prompt, or one for each member. `parts` are those of single `prompts`, if they are at hand.
+        `on_group` gets each group as it ends, and must not block.
         """
-        drawn = []
-        for index, part in enumerate(self.parts(prompts) if parts is None else parts):
-            start = first + index * self.rows
-            seeds = np.array([(self._setup.seed, training, number, start + n) for n in range(self.rows)], np.uint32)
-            inputs = on_devices(part, row_sharding(self._mesh))
-            drawn.append(stopping.fetch(stopping.launch(self.program, params, inputs, seeds)))
-        completions = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(prompts)], *drawn)
-        for index in range(len(prompts) if on_group else 0):
-            on_group(index, Completions(*(array[index] for array in completions)))
-        return completions
+        group = self._programs.shape.group
+        assert turns is None or self._programs.shape.has_turns
+        requests, distinct = [], []
+        for index, prompt in enumerate(prompts):
+            seeds = np.array([self._setup.seed, training, number, first + index], np.uint32)
+            keys = np.asarray(_group_keys(seeds, group))
+            for example, members in _by_prompt([prompt] * group if isinstance(prompt, Example) else prompt):
+                requests.append(Request(index, len(example.prompt), members, keys[members]))
+                distinct.append(example)
 
-    def lowered(self, name: str, params: Params, part: SamplerInputs) -> Iterator[tuple[str, jax.stages.Lowered]]:
-        yield name, self.program.lower(params, part, np.zeros((self.rows, 4), np.uint32))
+        def rows_of(index: int) -> PromptRows:
+            part = parts[index] if parts else self.parts(distinct[index * self.rows :][: self.rows])[0]
+            return on_devices(part, row_sharding(self._mesh))
 
-    def blank_part(self) -> SamplerInputs:
-        """All hosts' rows of a part with no prompts."""
-        return self._inputs([], range(self.rows))
+        hooks = self._hooks._replace(turns=turns, on_group=on_group)
+        return Scheduler(
+            SamplingEngine(self._programs, params), self._programs.stop_ids, requests, rows_of, hooks
+        ).run()
 
-    def _inputs(self, prompts: Sequence[Example], rows: Sequence[int]) -> SamplerInputs:
-        members = [prompts[row : row + 1] for row in rows]
-        ids, lengths = np.zeros((len(rows), self.width), np.int32), np.zeros(len(rows), np.int32)
-        for row, member in enumerate(members):
-            for example in member:
-                lengths[row] = len(example.prompt)
-                ids[row, : lengths[row]] = example.prompt
-        images = self._setup.images
-        image_inputs = images.image_inputs(members, ids, self.tiles) if images and self.tiles else None
-        return SamplerInputs(ids, lengths, image_inputs)
+    def lowered(self, name: str, params: Params, part: PromptRows) -> Iterator[tuple[str, jax.stages.Lowered]]:
+        """The engine's programs, each with the bytes that sampling holds on a device beside its arguments."""
+        for program, traced, _ in traced_programs(self._programs, params, part):
+            yield name if program == "decode" else f"{name}_{program}", traced.lower()
 
-    def _sample(self, params: Params, inputs: SamplerInputs, seeds: Int[Array, "prompts 4"]) -> Completions:
-        config, draw = self._config, self._draw
+    def _width_for(self, prompts: Sequence[Example]) -> int:
+        """The whole width, or a half or a quarter of it. Rows with images keep their one shape."""
+        multiple, longest = self._setup.model.length_multiple, max(len(example.prompt) for example in prompts)
+        narrower = () if self.tiles else (round_up(self.width // share, multiple) for share in (4, 2))
+        return next((width for width in narrower if width >= max(longest, _NARROWEST)), self.width)
 
-        def keys_of(seeds: Int[Array, "4"]) -> Key[Array, " group"]:
-            key = jax.random.key(seeds[0])
-            for seed in seeds[1:]:
-                key = jax.random.fold_in(key, seed)
-            return jax.random.split(key, draw.generations)
 
-        sampling = Sampling(config.max_completion_length, draw.temperature, config.top_k, config.top_p, config.min_p)
-        ids, lengths, image_inputs = jax.tree.map(jax.numpy.asarray, inputs)
-        keys = jax.vmap(keys_of)(seeds)
-        return sample(self._setup.model, sampling, self._stop_ids, params, ids, lengths, keys, image_inputs)
+def _by_prompt(members: Sequence[Example]) -> list[tuple[Example, list[int]]]:
+    """Each distinct prompt of a group, with the members that have it."""
+    found: dict[bytes, tuple[Example, list[int]]] = {}
+    for member, example in enumerate(members):
+        found.setdefault(example.prompt.tobytes(), (example, []))[1].append(member)
+    return list(found.values())
+
+
+@jax.jit(static_argnums=1)
+def _group_keys(seeds: Int[Array, "4"], group: int) -> UInt32[Array, "group key"]:
+    """From the run's seed, whether this is training, the batch's number and the prompt's. So no mesh changes a key."""
+    key = jax.random.key(seeds[0])
+    for seed in seeds[1:]:
+        key = jax.random.fold_in(key, seed)
+    return jax.random.key_data(jax.random.split(key, group))

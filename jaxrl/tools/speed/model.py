@@ -17,7 +17,12 @@ from jaxrl.data.batching.packing import MicrobatchShape, fill_rows
 from jaxrl.data.example import Example
 from jaxrl.devices.placement import abstract_like, local_rows, on_devices, shardings_of
 from jaxrl.errors import RunError
-from jaxrl.inference.sampler import Completions, Sampling, sample
+from jaxrl.inference.completions import Sampling
+from jaxrl.inference.engine.engine import SamplingEngine, traced_programs
+from jaxrl.inference.engine.programs import EnginePrograms, PromptRows
+from jaxrl.inference.engine.scheduler import Hooks, Request, Scheduler
+from jaxrl.inference.engine.shape import engine_shape
+from jaxrl.inference.prompts import prompt_rows
 from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.batches import Batch, Microbatch
@@ -56,6 +61,12 @@ class RandomModel:
         self.shape = MicrobatchShape(
             job.microbatch_rows, workload.row_length, local_rows(job.mesh, job.microbatch_rows)
         )
+        length, prompts = workload.new_tokens, self.shape.rows * workload.prompts
+        shape = engine_shape(
+            self.model, self.mesh, prompts=prompts, prompt_width=length, group=workload.completions, new_tokens=length
+        )
+        # With no stop token, every completion runs to its limit.
+        self._engine = EnginePrograms(self.model, self.mesh, shape, Sampling(length), stop_ids=())
         self._compiled: dict[str, Future[jax.stages.Compiled]] = {}
 
     def traced(self) -> Iterator[tuple[str, jax.stages.Traced]]:
@@ -77,7 +88,8 @@ class RandomModel:
             )
             yield f"{name} update", programs.update.trace(state, accumulator, np.int32(0))
         jit = partial(self.model.jit, mesh=self.mesh, out_shardings=programs.everywhere)
-        yield "sample", jit(self._sample).trace(state.params, *self._abstract_rows(self._prompts()))
+        for name, traced, _ in traced_programs(self._engine, state.params, self._abstract_rows(self._prompts())):
+            yield name, traced
         yield "compare", jit(self._compare_dtypes).trace(state.params, self._abstract_rows(self._short_rows()))
 
     def compile(self) -> None:
@@ -97,20 +109,23 @@ class RandomModel:
         return Rounding(float(mean), float(largest))
 
     def time_decoding(self) -> Throughput:
-        prompts, lengths = on_devices(self._prompts(), self.programs["sft"].by_rows)
-        params, program = self.params, self._compiled["sample"].result()
+        programs, params, length = self._engine, self.params, self.workload.new_tokens
+        for name in ("prefill", "store", "decode"):
+            setattr(programs, name, self._compiled[name].result())
+        rows = on_devices(self._prompts(), self.programs["sft"].by_rows)
+        count, group = programs.shape.prefill_rows, programs.shape.group
+        keys = np.random.default_rng(0).integers(2**32, size=(count, group, 2), dtype=np.uint32)
+        requests = [Request(number, length, range(group), keys[number]) for number in range(count)]
         drawn = []
 
-        def decode() -> Completions:
-            drawn.append(program(params, prompts, lengths))
-            return drawn[-1]
+        def decode() -> None:
+            drawn.append(Scheduler(SamplingEngine(programs, params), (), requests, lambda _: rows, Hooks()).run())
 
         seconds = median_seconds(decode)
-        completions = jax.device_get(drawn[-1])
-        _require_finite(completions.logps, "sampled log-probabilities")
-        length, tokens = self.workload.new_tokens, int(completions.lengths.sum())
-        attended = prompts.size * length // 2 + tokens * (length + length // 2)
-        flops = self.model.forward_flops(prompts.size + tokens, tokens, attended)
+        _require_finite(drawn[-1].logps, "sampled log-probabilities")
+        tokens = int(drawn[-1].lengths.sum())
+        attended = count * length * length // 2 + tokens * (length + length // 2)
+        flops = self.model.forward_flops(count * length + tokens, tokens, attended)
         return Throughput(seconds, tokens, flops, peak_memory())
 
     def time_step(self, name: str) -> Throughput:
@@ -151,12 +166,10 @@ class RandomModel:
         examples = self._random_examples(self.shape.rows, 1, length - 1)
         return fill_rows(examples, [[row] for row in self.shape.local_rows], length)
 
-    def _prompts(self) -> tuple[Int[np.ndarray, "prompts length"], Int[np.ndarray, " prompts"]]:
-        """This host's prompts, and their lengths."""
+    def _prompts(self) -> PromptRows:
+        """This host's prompts."""
         count, length = self.shape.rows * self.workload.prompts, self.workload.new_tokens
-        examples = self._random_examples(count, length)
-        ids = np.stack([examples[row].prompt for row in local_rows(self.mesh, count)])
-        return ids, np.full(len(ids), length, np.int32)
+        return prompt_rows(self._random_examples(count, length), local_rows(self.mesh, count), length, None, tiles=0)
 
     def _abstract_rows(self, own_rows: Any) -> Any:
         """The shapes of all hosts' rows together."""
@@ -191,14 +204,6 @@ class RandomModel:
             rounded = replace(self.model, dtype=jnp.dtype("bfloat16")).score(params, rows).logps
         distances, scored = jnp.abs(rounded - exact), rows.targets != IGNORE
         return distances.mean(where=scored), distances.max(where=scored, initial=0.0)
-
-    def _sample(
-        self, params: Params, prompts: Int[Array, "prompts length"], lengths: Int[Array, " prompts"]
-    ) -> Completions:
-        keys = jax.random.split(jax.random.key(0), (len(prompts), self.workload.completions))
-        # No token has this id, so every completion runs to its limit.
-        stop_ids = (self.workload.vocabulary,)
-        return sample(self.model, Sampling(self.workload.new_tokens), stop_ids, params, prompts, lengths, keys)
 
 
 def _require_finite(values: Any, name: str) -> None:

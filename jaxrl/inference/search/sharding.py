@@ -1,4 +1,4 @@
-"""Weights laid out for decoding, where each is used once for every token, and on few tokens at a time."""
+"""Weights laid out for a beam search, where each is used once for every token, and on few tokens at a time."""
 
 from operator import itemgetter
 from typing import TypeVar

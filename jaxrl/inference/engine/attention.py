@@ -1,0 +1,170 @@
+"""Attention over the paged cache, which visits only the pages that hold a visible key.
+
+A query's softmax has three parts: its prompt, which a group reads together, its completion so far, and the tokens of
+this pass. Pages are visited in their sequence's order, so where they lie, and beside whose, changes no bit.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxrl.devices.sharding import SPREAD
+from jaxrl.inference.engine.cache import BY_REPLICA, PAGES, PagedCache, Slots
+from jaxrl.inference.engine.shape import EngineShape
+from jaxrl.models.decoder.transformer import KeyValues, Window
+from jaxrl.models.layers import Heads
+from jaxrl.ops.masking import MASKED
+from jaxrl.ops.soft_cap import soft_capped
+
+Queries = Float[Array, "rows kv_heads queries dim"]
+"""A row's tokens times the query heads of one key head."""
+
+
+class LayerPages(NamedTuple):
+    """Where a layer finds its pages."""
+
+    kind: Int[ArrayLike, "*layers"]
+    first: Int[ArrayLike, "*layers"]
+
+
+class _Softmax(NamedTuple):
+    """A softmax over some of the keys, before it is divided by its total."""
+
+    peak: Float[Array, "rows kv_heads queries 1"]
+    total: Float[Array, "rows kv_heads queries 1"]
+    mixed: Float[Array, "rows kv_heads queries dim"]
+
+
+class _Runs(NamedTuple):
+    """Runs of cached tokens, each with the queries that read it."""
+
+    q: Queries
+    places: Int[Array, "rows queries"]
+    """Each query's own index, counted from the run's first token; -1 for none."""
+    lengths: Int[Array, " rows"]
+    pages: Int[Array, "rows pages"]
+
+
+def attend_cached(
+    shape: EngineShape,
+    cap: float | None,
+    cache: PagedCache,
+    slots: Slots,
+    counts: Int[Array, " slots"],
+    q: Heads,
+    new: KeyValues,
+    window: Window,
+    layer: LayerPages,
+) -> Heads:
+    """Attention for the first `counts` tokens of each slot, whose own keys and values are `new` and not yet cached."""
+    heads = PartitionSpec("data", None, "tensor")
+    inputs = PAGES, BY_REPLICA, BY_REPLICA, heads, heads, PartitionSpec(), PartitionSpec()
+    attend = jax.shard_map(partial(_attend, shape, cap), in_specs=inputs, out_specs=heads, check_vma=False)
+    return attend(cache, slots, counts, q, new, window, layer)
+
+
+def _attend(
+    shape: EngineShape,
+    cap: float | None,
+    cache: PagedCache,
+    slots: Slots,
+    counts: Int[Array, " slots"],
+    q: Heads,
+    new: KeyValues,
+    window: Window,
+    layer: LayerPages,
+) -> Heads:
+    """One device's share of `attend_cached`."""
+    rows, length, heads, dim = q.shape
+    kv_heads, (prompts, group) = new.keys.shape[2], slots.readers.shape
+    queries = q.reshape(rows, length, kv_heads, -1, dim).swapaxes(1, 2).reshape(rows, kv_heads, -1, dim)
+    steps = jnp.arange(length).repeat(heads // kv_heads)
+    places = jnp.where(steps < counts[:, None], slots.written[:, None] + steps, -1)
+    read = partial(_read_runs, shape.page, cap, cache, window)
+
+    def by_prompt(x: Float[Array, "rows kv_heads queries dim"]) -> Float[Array, "prompts kv_heads readers dim"]:
+        return x[slots.readers].swapaxes(1, 2).reshape(prompts, kv_heads, -1, dim)
+
+    def by_slot(x: Float[Array, "prompts kv_heads readers last"]) -> Float[Array, "rows kv_heads queries last"]:
+        return x.reshape(prompts, kv_heads, group, len(steps), -1)[slots.seats // group, :, slots.seats % group]
+
+    after_prompt = jnp.where(slots.readers[..., None] >= 0, places[slots.readers], -1).reshape(prompts, -1)
+    positions = jnp.where(after_prompt >= 0, after_prompt + slots.prompt_lengths[:, None], -1)
+    prompt_pages = slots.prompt_pages[:, layer.kind] + layer.first
+    in_prompts = _Runs(by_prompt(queries), positions, slots.prompt_lengths, prompt_pages)
+    in_completions = _Runs(queries, places, slots.written, slots.pages[:, layer.kind] + layer.first)
+    cached = _joined(
+        jax.tree.map(by_slot, read(in_prompts, max(shape.tiling.slots // group, 1))),
+        read(in_completions, shape.tiling.slots),
+    )
+    fresh = _softmax(queries, new, _sees(steps[None], jnp.arange(length)[None], window), cap)
+    whole = _joined(_of_all_devices(cached), fresh)
+    mixed = (whole.mixed / whole.total).astype(q.dtype)
+    return mixed.reshape(rows, kv_heads, length, -1, dim).swapaxes(1, 2).reshape(q.shape)
+
+
+def _read_runs(page: int, cap: float | None, cache: PagedCache, window: Window, runs: _Runs, at_once: int) -> _Softmax:
+    """Takes up to `at_once` neighbouring runs together, for as many pages as the longest of them needs."""
+    rows, kv_heads, _, dim = runs.q.shape
+    own_tokens = cache.keys.shape[1]
+    in_page = lax.axis_index(SPREAD) * own_tokens + jnp.arange(own_tokens)
+
+    def read_block(runs: _Runs) -> _Softmax:
+        is_query = runs.places >= 0
+        first = jnp.zeros_like(runs.lengths)
+        if window is not None:
+            earliest = runs.places.min(1, where=is_query, initial=jnp.iinfo(jnp.int32).max)
+            first = jnp.maximum(earliest - window + 1, 0) // page
+        counts = jnp.where(is_query.any(1), (runs.lengths + page - 1) // page - first, 0)
+
+        def add_page(step: Int[Array, ""], so_far: _Softmax) -> _Softmax:
+            numbers = (first + step)[:, None]
+            pages = jnp.take_along_axis(runs.pages, numbers, axis=1, mode="clip")[:, 0]
+            cached = [x.at[pages].get(mode="clip").reshape(len(pages), own_tokens, kv_heads, dim) for x in cache]
+            keys = numbers * page + in_page
+            visible = _sees(runs.places, keys, window) & (keys < runs.lengths[:, None])[:, None]
+            return _joined(so_far, _softmax(runs.q, KeyValues(*cached), visible, cap))
+
+        zeros = jnp.zeros((*runs.q.shape[:3], 1))
+        return lax.fori_loop(0, counts.max(), add_page, _Softmax(zeros + MASKED, zeros, jnp.zeros(runs.q.shape)))
+
+    size = max(size for size in range(1, at_once + 1) if rows % size == 0)
+    blocks = lax.map(read_block, jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), runs))
+    return jax.tree.map(lambda x: x.reshape(rows, *x.shape[2:]), blocks)
+
+
+def _sees(
+    queries: Int[Array, "rows queries"], keys: Int[Array, "rows keys"], window: Window
+) -> Bool[Array, "rows queries keys"]:
+    age = queries[:, :, None] - keys[:, None]
+    return age >= 0 if window is None else (age >= 0) & (age < window)
+
+
+def _softmax(q: Queries, cached: KeyValues, visible: Bool[Array, "#rows queries keys"], cap: float | None) -> _Softmax:
+    keys, values = (x.swapaxes(1, 2) for x in cached)
+    scores = jnp.einsum("rhqd,rhkd->rhqk", q, keys, preferred_element_type=jnp.float32)
+    scores = jnp.where(visible[:, None], soft_capped(scores, cap), MASKED)
+    peak = scores.max(-1, keepdims=True)
+    weights = jnp.where(visible[:, None], jnp.exp(scores - peak), 0.0)
+    mixed = jnp.einsum("rhqk,rhkd->rhqd", weights.astype(q.dtype), values, preferred_element_type=jnp.float32)
+    return _Softmax(peak, weights.sum(-1, keepdims=True), mixed)
+
+
+def _joined(a: _Softmax, b: _Softmax) -> _Softmax:
+    peak = jnp.maximum(a.peak, b.peak)
+    of_a, of_b = jnp.exp(a.peak - peak), jnp.exp(b.peak - peak)
+    return _Softmax(peak, a.total * of_a + b.total * of_b, a.mixed * of_a + b.mixed * of_b)
+
+
+def _of_all_devices(own: _Softmax) -> _Softmax:
+    """Joins the parts of the devices that split each page."""
+    if lax.axis_size(SPREAD) == 1:
+        return own
+    peak = lax.pmax(own.peak, SPREAD)
+    scale = jnp.exp(own.peak - peak)
+    return _Softmax(peak, *lax.psum((own.total * scale, own.mixed * scale), SPREAD))

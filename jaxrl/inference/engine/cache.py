@@ -1,0 +1,93 @@
+"""The paged KV cache on the devices: one array of pages for all layers, and writing to it.
+
+A replica's devices split the key heads, and any that are left over split each page's tokens. So even one long
+sequence lies evenly on all of them.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxrl.devices.sharding import SPREAD
+from jaxrl.inference.engine.shape import EngineShape
+from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.models.decoder.transformer import KeyValues
+
+NO_PAGE = -1
+PAGES = PartitionSpec("data", SPREAD, "tensor")
+BY_REPLICA = PartitionSpec("data")
+
+
+class PagedCache(NamedTuple):
+    """A token's heads lie side by side, so that a TPU pads nothing and writing a token is writing a row."""
+
+    keys: Float[Array, "pages page width"]
+    values: Float[Array, "pages page width"]
+
+
+class Slots(NamedTuple):
+    """Where the sequences of one pass lie in the cache. Each replica's slots and prompts follow the last one's."""
+
+    written: Int[ArrayLike, " slots"]
+    """The completion's tokens that the cache holds."""
+    pages: Int[ArrayLike, "slots kinds own_pages"]
+    seats: Int[ArrayLike, " slots"]
+    """Where the slot stands in its replica's flattened `readers`."""
+    readers: Int[ArrayLike, "prompts group"]
+    """The slots of its replica that read each prompt; -1 for none."""
+    prompt_lengths: Int[ArrayLike, " prompts"]
+    prompt_pages: Int[ArrayLike, "prompts kinds prompt_pages"]
+
+
+def abstract_cache(model: LanguageModel, shape: EngineShape, mesh: Mesh) -> PagedCache:
+    """The cache on a decoding `mesh`, with nothing allocated."""
+    size = shape.replicas * shape.all_pages, shape.page, model.spec.kv_heads * model.spec.head_dim
+    pages = jax.ShapeDtypeStruct(size, model.dtype, sharding=NamedSharding(mesh, PAGES))
+    return PagedCache(pages, pages)
+
+
+def write_prompts(
+    shape: EngineShape, cache: PagedCache, prompts: KeyValues, pages: Int[Array, "rows kinds prompt_pages"]
+) -> PagedCache:
+    """Writes the `[layers, rows, length, heads, dim]` keys and values of whole prompts, a page at a time."""
+
+    def in_pages(x: Float[Array, "layers rows length heads dim"]) -> Float[Array, "layers rows pages page width"]:
+        x = x.reshape(*x.shape[:3], -1)
+        x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % shape.page), (0, 0)))
+        return x.reshape(*x.shape[:2], -1, shape.page, x.shape[-1])
+
+    def write(cache: PagedCache, new: PagedCache, pages: Int[Array, "rows kinds prompt_pages"]) -> PagedCache:
+        pages = _of_each_layer(shape, pages[..., : new.keys.shape[2]])
+        return jax.tree.map(lambda old, x: old.at[pages].set(x, mode="drop"), cache, new)
+
+    inputs = PAGES, PartitionSpec(None, "data", None, SPREAD, "tensor"), BY_REPLICA
+    on_each_device = jax.shard_map(write, in_specs=inputs, out_specs=PAGES, check_vma=False)
+    return on_each_device(cache, PagedCache(*map(in_pages, prompts)), pages)
+
+
+def write_tokens(
+    shape: EngineShape, cache: PagedCache, new: KeyValues, slots: Slots, counts: Int[Array, " slots"]
+) -> PagedCache:
+    """Adds the first `counts` of each slot's `[layers, slots, length, heads, dim]` keys and values."""
+
+    def write(cache: PagedCache, new: KeyValues, slots: Slots, counts: Int[Array, " slots"]) -> PagedCache:
+        steps, own_tokens = jnp.arange(new.keys.shape[2]), cache.keys.shape[1]
+        page, offset = jnp.divmod(slots.written[:, None] + steps, shape.page)
+        device, offset = jnp.divmod(offset, own_tokens)
+        is_own = (steps < counts[:, None]) & (device == jax.lax.axis_index(SPREAD))
+        pages = jnp.take_along_axis(slots.pages, page[:, None], axis=2, mode="clip")
+        pages = _of_each_layer(shape, jnp.where(is_own[:, None], pages, NO_PAGE))
+        rows = [x.reshape(*x.shape[:3], -1) for x in new]
+        return PagedCache(*(old.at[pages, offset].set(x, mode="drop") for old, x in zip(cache, rows, strict=True)))
+
+    inputs = PAGES, PartitionSpec(None, "data", None, "tensor"), BY_REPLICA, BY_REPLICA
+    return jax.shard_map(write, in_specs=inputs, out_specs=PAGES, check_vma=False)(cache, new, slots, counts)
+
+
+def _of_each_layer(shape: EngineShape, pages: Int[Array, "rows kinds count"]) -> Int[Array, "layers rows count"]:
+    """The pages' places in the cache. `NO_PAGE` lies past its end, where a write is dropped."""
+    pages = pages.swapaxes(0, 1)[shape.layer_kinds]
+    return jnp.where(pages == NO_PAGE, shape.all_pages, pages + shape.first_pages[:, None, None])

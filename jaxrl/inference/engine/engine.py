@@ -1,0 +1,161 @@
+"""The sampling engine: a KV cache on the devices, and the four things that can be done with it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int, UInt32
+
+from jaxrl.devices import stopping
+from jaxrl.devices.sharding import bytes_on_a_device
+from jaxrl.inference.engine.cache import NO_PAGE, Slots
+from jaxrl.inference.engine.pages import PageTable, all_free
+from jaxrl.inference.engine.programs import EnginePrograms, PromptRows, Stretch
+from jaxrl.inference.engine.sequences import CachedPrompt, Seating, TokenSequence, slots_of
+from jaxrl.inference.engine.shape import EngineShape
+from jaxrl.models.base import Params
+
+GroupKeys = UInt32[np.ndarray, "members key"]
+"""The data of a random key for each of a prompt's completions."""
+
+
+class SamplingEngine:
+    """It holds a cache and a layout of `params` while it lives. Every host makes the same calls.
+
+    A sequence's pages for the tokens that `decode` or `append` will write are reserved by the caller.
+    """
+
+    def __init__(self, programs: EnginePrograms, params: Params) -> None:
+        self.shape, self._programs, self._params = programs.shape, programs, params
+        self._weights = programs.weights.lay_out(params)
+        self._cache = stopping.launch(programs.allocate)
+        self._free = [all_free(self.shape) for _ in range(self.shape.replicas)]
+        self._prompts: set[CachedPrompt] = set()
+
+    def prefill(
+        self, rows: Callable[[], PromptRows], lengths: Sequence[int], keys: Sequence[GroupKeys]
+    ) -> list[list[TokenSequence]] | None:
+        """Reads prompts, and starts each of their completions with a token. None if the cache lacks room."""
+        shape = self.shape
+        if (prompts := self._reserve_prompts(lengths)) is None:
+            return None
+        pages = _blank_prompt_pages(shape)
+        all_keys = np.zeros((shape.prefill_rows, shape.group, keys[0].shape[1]), np.uint32)
+        for row, (prompt, own) in enumerate(zip(prompts, keys, strict=True)):
+            pages[row], all_keys[row, : len(own)], prompt.readers = prompt.table.pages, own, len(own)
+        prefilled = stopping.launch(self._programs.prefill, self._params, rows())
+        self._cache, drawn = stopping.launch(
+            self._programs.store, self._weights, self._cache, prefilled, pages, all_keys
+        )
+        tokens, logps = (x.tolist() for x in stopping.fetch(drawn))
+
+        def start(row: int, member: int) -> TokenSequence:
+            table = PageTable(shape, self._free[prompts[row].replica], shape.new_tokens)
+            return TokenSequence(
+                prompts[row], keys[row][member], table, [tokens[row][member]], [logps[row][member]], [True]
+            )
+
+        return [[start(row, member) for member in range(len(own))] for row, own in enumerate(keys)]
+
+    def decode(self, seating: Seating, steps: int, least_live: int) -> None:
+        """Adds up to `steps` tokens to each sequence, and returns early when fewer than `least_live` go on."""
+        slots, stretch = _decode_inputs(self.shape, seating, steps, least_live)
+        self._cache, *results = stopping.launch(self._programs.decode, self._weights, self._cache, slots, stretch)
+        (tokens, logps), counts = stopping.fetch(results)
+        for slot, sequence in enumerate(_flat(seating)):
+            if sequence:
+                sequence.extend(tokens[slot, : counts[slot]].tolist(), logps[slot, : counts[slot]].tolist())
+                sequence.written += int(counts[slot])
+
+    def append(self, seating: Seating) -> None:
+        """Caches up to `append_tokens` more of the tokens that were added to each sequence from outside."""
+        slots, tokens, counts = _append_inputs(self.shape, seating)
+        self._cache = stopping.launch(self._programs.append, self._weights, self._cache, slots, tokens, counts)
+        for sequence, count in zip(_flat(seating), counts.tolist(), strict=True):
+            if sequence:
+                sequence.written += count
+
+    def release(self, sequence: TokenSequence) -> None:
+        """Frees a sequence's pages, and its prompt's if it was the last to read them."""
+        sequence.table.release()
+        sequence.prompt.readers -= 1
+        if not sequence.prompt.readers:
+            sequence.prompt.table.release()
+            self._prompts.remove(sequence.prompt)
+
+    def _reserve_prompts(self, lengths: Sequence[int]) -> list[CachedPrompt] | None:
+        shape, prompts = self.shape, []
+        for row, length in enumerate(lengths):
+            replica = row * shape.replicas // shape.prefill_rows
+            prompts.append(CachedPrompt(replica, length, PageTable(shape, self._free[replica], shape.prompt_width)))
+        is_reserved = all(prompt.table.reserve(prompt.length, prompt.length) for prompt in prompts)
+        # A prompt cannot be evicted, so all of them must leave room for one completion to reach the limit.
+        room = np.tile(shape.pages - shape.completion_pages, (shape.replicas, 1))
+        for prompt in (*self._prompts, *prompts):
+            room[prompt.replica] -= prompt.table.counts
+        if is_reserved and (room >= 0).all():
+            self._prompts.update(prompts)
+            return prompts
+        for prompt in prompts:
+            prompt.table.release()
+        return None
+
+
+def traced_programs(
+    programs: EnginePrograms, params: Params, rows: PromptRows
+) -> Iterator[tuple[str, jax.stages.Traced, int]]:
+    """Each large program at its widest, and the bytes of weights and cache on a device beside its arguments."""
+    shape, weights, cache = programs.shape, programs.weights.abstract, programs.abstract_cache
+    prefill = programs.prefill.trace(params, rows)
+    yield "prefill", prefill, bytes_on_a_device((weights, cache))
+
+    def placed(x: Any, sharding: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    own = bytes_on_a_device(params)
+    prefilled = jax.tree.map(placed, prefill.out_info, programs.prefilled_shardings)
+    keys = np.zeros((shape.prefill_rows, shape.group, _KEY_WORDS), np.uint32)
+    yield "store", programs.store.trace(weights, cache, prefilled, _blank_prompt_pages(shape), keys), own
+    empty = [[None] * shape.slots] * shape.replicas
+    yield "decode", programs.decode.trace(weights, cache, *_decode_inputs(shape, empty, 0, 0)), own
+    if shape.has_turns:
+        empty = [[None] * shape.tiling.append_rows] * shape.replicas
+        yield "append", programs.append.trace(weights, cache, *_append_inputs(shape, empty)), own
+
+
+_KEY_WORDS = 2
+"""Of JAX's default kind of key."""
+
+
+def _flat(seating: Seating) -> list[TokenSequence | None]:
+    return [sequence for own in seating for sequence in own]
+
+
+def _blank_prompt_pages(shape: EngineShape) -> Int[np.ndarray, "rows kinds prompt_pages"]:
+    return np.full((shape.prefill_rows, len(shape.windows), shape.pages_of(shape.prompt_width)), NO_PAGE, np.int32)
+
+
+def _decode_inputs(shape: EngineShape, seating: Seating, steps: int, least_live: int) -> tuple[Slots, Stretch]:
+    sequences = _flat(seating)
+    words = next((len(sequence.key) for sequence in sequences if sequence), _KEY_WORDS)
+    tokens, counts = np.zeros((2, len(sequences)), np.int32)
+    keys = np.zeros((len(sequences), words), np.uint32)
+    for slot, sequence in enumerate(sequences):
+        if sequence:
+            tokens[slot], keys[slot] = sequence.tokens[-1], sequence.key
+            counts[slot] = min(steps, shape.new_tokens - len(sequence.tokens))
+    slots = slots_of(shape, seating, shape.groups(len(seating[0])), min(shape.group, len(seating[0])))
+    return slots, Stretch(tokens, keys, counts, np.int32(least_live))
+
+
+def _append_inputs(
+    shape: EngineShape, seating: Seating
+) -> tuple[Slots, Int[np.ndarray, "slots length"], Int[np.ndarray, " slots"]]:
+    sequences, length = _flat(seating), shape.tiling.append_tokens
+    tokens, counts = np.zeros((len(sequences), length), np.int32), np.zeros(len(sequences), np.int32)
+    for slot, sequence in enumerate(sequences):
+        if sequence:
+            unread = sequence.tokens[sequence.written : -1][:length]
+            tokens[slot, : len(unread)], counts[slot] = unread, len(unread)
+    return slots_of(shape, seating, len(seating[0]), group=1), tokens, counts

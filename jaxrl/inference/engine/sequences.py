@@ -1,0 +1,73 @@
+"""What the host knows of a prompt and of each of its completions, and how a pass's slots are laid out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+from jaxtyping import UInt32
+
+from jaxrl.inference.engine.cache import NO_PAGE, Slots
+from jaxrl.inference.engine.pages import PageTable
+from jaxrl.inference.engine.shape import EngineShape
+
+
+@dataclass(eq=False)
+class CachedPrompt:
+    replica: int
+    length: int
+    table: PageTable
+    readers: int = 0
+    """Its sequences that have not been released."""
+
+
+@dataclass(eq=False)
+class TokenSequence:
+    """A completion in the making. Its last token is never cached, since decoding starts from it."""
+
+    prompt: CachedPrompt
+    key: UInt32[np.ndarray, " key"]
+    table: PageTable
+    tokens: list[int] = field(default_factory=list)
+    logps: list[float] = field(default_factory=list)
+    sampled: list[bool] = field(default_factory=list)
+    written: int = 0
+    """How many of its tokens the cache holds."""
+
+    def extend(self, tokens: Sequence[int], logps: Sequence[float] | None = None) -> None:
+        """Adds tokens, which were sampled if they have `logps`."""
+        self.tokens += tokens
+        self.logps += logps or [0.0] * len(tokens)
+        self.sampled += [logps is not None] * len(tokens)
+
+    def cut(self, length: int) -> None:
+        del self.tokens[length:], self.logps[length:], self.sampled[length:]
+
+
+Seating = Sequence[Sequence[TokenSequence | None]]
+"""Each replica's slots, with the sequence in each."""
+
+
+def slots_of(shape: EngineShape, seating: Seating, prompts: int, group: int) -> Slots:
+    """The arrays for a pass with room for that many `prompts` on a replica, each with a `group` of readers."""
+    return jax.tree.map(lambda *x: np.concatenate(x), *(_replica_slots(shape, own, prompts, group) for own in seating))
+
+
+def _replica_slots(shape: EngineShape, sequences: Sequence[TokenSequence | None], prompts: int, group: int) -> Slots:
+    count, kinds = len(sequences), len(shape.windows)
+    written, seats = np.zeros((2, count), np.int32)
+    pages = np.full((count, kinds, shape.pages_of(shape.new_tokens)), NO_PAGE, np.int32)
+    readers, prompt_lengths = np.full((prompts, group), -1, np.int32), np.zeros(prompts, np.int32)
+    prompt_pages = np.full((prompts, kinds, shape.pages_of(shape.prompt_width)), NO_PAGE, np.int32)
+
+    by_prompt: dict[CachedPrompt, list[int]] = {}
+    for slot, sequence in enumerate(sequences):
+        if sequence:
+            written[slot], pages[slot] = sequence.written, sequence.table.pages
+            by_prompt.setdefault(sequence.prompt, []).append(slot)
+    # Attention takes neighbours together, for as long as the longest needs.
+    for row, prompt in enumerate(sorted(by_prompt, key=lambda prompt: -prompt.length)):
+        members = by_prompt[prompt]
+        readers[row, : len(members)], seats[members] = members, row * group + np.arange(len(members))
+        prompt_lengths[row], prompt_pages[row] = prompt.length, prompt.table.pages
+    return Slots(written, pages, seats, readers, prompt_lengths, prompt_pages)

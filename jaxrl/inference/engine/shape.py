@@ -1,0 +1,190 @@
+"""An engine's static sizes: its slots, and the pages of its KV cache."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Int
+
+from jaxrl.devices.platform import platform_of
+from jaxrl.devices.sharding import SPREAD, decoding_mesh, shard_count
+from jaxrl.devices.slices import chip_of
+from jaxrl.models.decoder.model import LanguageModel
+
+MAX_STEPS = 32
+"""The most tokens that a slot decodes before the host looks at it."""
+_GROUPS_PER_FULL_GROUP = 4
+"""Slots may serve this many times the groups that would fill them, as a group's members end one by one."""
+_SHARE_OF_A_CHIP = 0.25
+_TOKENS_PER_CPU_SLOT = 256
+"""A CPU takes about as long to allocate a token's cache as to read it fifty times."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How much work one operation takes on."""
+
+    page: int
+    """A page's tokens on one device."""
+    slots: int
+    """The slots whose pages attention reads at once."""
+    append_rows: int
+    append_tokens: int
+
+
+_CPU_TILING = Tiling(page=32, slots=4, append_rows=1, append_tokens=32)
+_ACCELERATOR_TILING = Tiling(page=128, slots=64, append_rows=8, append_tokens=64)
+
+
+@dataclass(frozen=True)
+class EngineShape:
+    """Each of the `replicas` along `mesh.data` has its own slots and pages. Those counts are for one of them.
+
+    Layers with the same window are one kind, and have the same page numbers.
+    """
+
+    replicas: int
+    prompts: int
+    """The most that a replica gets in one run."""
+    prefill_rows: int
+    """The prompts that all replicas together prefill at once."""
+    prompt_width: int
+    group: int
+    new_tokens: int
+    slots: int
+    has_turns: bool
+    """Whether sequences pause for replies, and keep their pages meanwhile."""
+    splits_groups: bool
+    """Whether a group's members may each have a prompt of their own."""
+    page: int
+    tiling: Tiling
+    layer_windows: tuple[int | None, ...]
+    cache_tokens: int | None
+    """A bound on the cache, which gives way to `least_pages`."""
+
+    @cached_property
+    def windows(self) -> tuple[int | None, ...]:
+        """Of each kind of layer."""
+        return tuple(dict.fromkeys(self.layer_windows))
+
+    @cached_property
+    def layer_kinds(self) -> Int[np.ndarray, " layers"]:
+        return np.array([self.windows.index(window) for window in self.layer_windows], np.int32)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The numbers of slots that decoding is compiled for. With turns, timing would choose among them."""
+        narrower = () if self.has_turns else (self.slots // 2, self.slots // 4)
+        return self.slots, *(width for width in narrower if width >= self.tiling.slots)
+
+    def groups(self, slots: int) -> int:
+        """The most prompts that so many slots serve at once."""
+        if self.splits_groups:
+            return slots
+        return min(self.prompts, slots, _GROUPS_PER_FULL_GROUP * math.ceil(slots / self.group))
+
+    def pages_of(self, tokens: int) -> int:
+        return math.ceil(tokens / self.page)
+
+    @cached_property
+    def prompt_pages(self) -> Int[np.ndarray, " kinds"]:
+        """The most that a prompt holds."""
+        return self._held(self.prompt_width, ahead=0)
+
+    @cached_property
+    def completion_pages(self) -> Int[np.ndarray, " kinds"]:
+        """The most that a completion holds."""
+        return self._held(self.new_tokens, ahead=max(MAX_STEPS, self.tiling.append_tokens))
+
+    @property
+    def least_pages(self) -> Int[np.ndarray, " kinds"]:
+        """With these, one completion at a time can reach the limit."""
+        return self.prefill_rows // self.replicas * self.prompt_pages + self.completion_pages
+
+    @cached_property
+    def pages(self) -> Int[np.ndarray, " kinds"]:
+        """Those of one layer of each kind."""
+        completions = self.prompts * self.group
+        prompts = completions if self.splits_groups else self.prompts
+        if not self.has_turns:
+            prompts = min(prompts, self.groups(self.slots) + self.prefill_rows // self.replicas)
+            completions = self.slots
+        most = prompts * self.prompt_pages + completions * self.completion_pages
+        if self.cache_tokens is None:
+            return np.maximum(most, self.least_pages)
+        return np.maximum(np.minimum(self.cache_tokens // self.page, most), self.least_pages)
+
+    @cached_property
+    def first_pages(self) -> Int[np.ndarray, " layers"]:
+        """Where each layer's pages start in the cache."""
+        counts = self.pages[self.layer_kinds]
+        return (counts.cumsum() - counts).astype(np.int32)
+
+    @property
+    def all_pages(self) -> int:
+        return int(self.pages[self.layer_kinds].sum())
+
+    def _held(self, length: int, ahead: int) -> Int[np.ndarray, " kinds"]:
+        """The pages of a run of tokens whose next `ahead` have room. A window may start anywhere in a page."""
+        whole = self.pages_of(length)
+        return np.array([min(whole, self.pages_of(size + ahead) + 1) if size else whole for size in self.windows])
+
+
+def engine_shape(
+    model: LanguageModel,
+    mesh: Mesh,
+    *,
+    prompts: int,
+    prompt_width: int,
+    group: int,
+    new_tokens: int,
+    prompts_at_once: int | None = None,
+    cache_tokens: int | None = None,
+    has_turns: bool = False,
+    splits_groups: bool = False,
+) -> EngineShape:
+    """Sizes an engine for runs of up to that many `prompts`, each with a `group` of completions.
+
+    There are slots for the completions of `prompts_at_once` on each device that shares a batch, or else for all.
+    `cache_tokens` is for all replicas together.
+    """
+    shards, replicas = shard_count(mesh, "batch"), shard_count(mesh, "replica")
+    share = math.ceil(prompts / shards)
+    rows = shards * min(share, prompts_at_once or share)
+    whole_parts, rest = divmod(prompts, rows)
+    own_prompts = whole_parts * rows // replicas + min(rest, rows // replicas)
+    slots = min(own_prompts, rows // replicas) * group
+    tiling = _CPU_TILING if platform_of(mesh) == "cpu" else _ACCELERATOR_TILING
+    if cache_tokens:
+        cache_tokens //= replicas
+    elif platform_of(mesh) == "cpu":
+        cache_tokens = (slots if splits_groups else own_prompts) * (prompt_width + tiling.page)
+        cache_tokens += slots * _TOKENS_PER_CPU_SLOT
+    elif chip := chip_of(mesh.devices.flat[0].device_kind):
+        room = _SHARE_OF_A_CHIP * chip.usable_hbm_bytes * mesh.size / replicas
+        cache_tokens = int(room / (model.spec.layers * token_bytes(model)))
+    # A window that holds the longest sequence is none.
+    longest = prompt_width + new_tokens
+    windows = [kind.window if kind.window and kind.window < longest else None for kind in model.spec.layer_kinds]
+    return EngineShape(
+        replicas=replicas,
+        prompts=own_prompts,
+        prefill_rows=rows,
+        prompt_width=prompt_width,
+        group=group,
+        new_tokens=new_tokens,
+        slots=slots,
+        has_turns=has_turns,
+        splits_groups=splits_groups,
+        page=tiling.page * decoding_mesh(mesh, model.spec.kv_heads).shape[SPREAD],
+        tiling=tiling,
+        layer_windows=tuple(windows),
+        cache_tokens=cache_tokens,
+    )
+
+
+def token_bytes(model: LanguageModel) -> int:
+    """Of a token's key and value in one layer."""
+    return 2 * model.spec.kv_heads * model.spec.head_dim * np.dtype(model.dtype).itemsize
