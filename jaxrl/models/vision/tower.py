@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, DTypeLike, Float, Int
 from jaxrl.devices.sharding import constrain, shard_count
 from jaxrl.models.layers import LayerNorm, Linear, gathered, project
 from jaxrl.models.vision.spec import ACTIVATIONS, TowerSpec
-from jaxrl.ops.remat import Remat, rematerialised, save_for_backward
+from jaxrl.ops.remat import Remat, rematerialised, save_attention, save_for_backward
 
 Patches = Float[Array, "rows patches width"]
 
@@ -62,7 +62,7 @@ class Attention(nnx.Module):
         mixed = lax.map(
             jax.checkpoint(_attend, prevent_cse=False), tuple(map(by_head, (self.q_proj, self.k_proj, self.v_proj)))
         )
-        return self.out_proj(save_for_backward(mixed.transpose(1, 3, 2, 0, 4).reshape(x.shape)))
+        return self.out_proj(save_attention(mixed.transpose(1, 3, 2, 0, 4).reshape(x.shape)))
 
 
 def _attend(heads: tuple[Array, ...]) -> Float[Array, "rows heads patches dim"]:

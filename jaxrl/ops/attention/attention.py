@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxrl.devices.platform import runs_on_cpu
 from jaxrl.ops.attention import kernels, loops
 from jaxrl.ops.attention.tiles import Visibility
-from jaxrl.ops.remat import save_for_backward
+from jaxrl.ops.remat import save_attention
 
 Kernel = Literal["xla", "pallas", "interpreted"]
 """`interpreted` runs the TPU's Pallas kernels on any backend, slowly, to test them."""
@@ -119,7 +119,7 @@ def _attend_forward(
     q: Array, k: Array, v: Array, visibility: Visibility, cap: float | None, kernel: Kernel
 ) -> tuple[Array, tuple]:
     forward = loops.forward if kernel == "xla" else partial(kernels.forward, interpret=kernel == "interpreted")
-    out, logsumexp = map(save_for_backward, forward(q, k, v, visibility, cap))
+    out, logsumexp = map(save_attention, forward(q, k, v, visibility, cap))
     return out, (q, k, v, visibility, out, logsumexp)
 
 
