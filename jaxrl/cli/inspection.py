@@ -66,6 +66,10 @@ class _Screen:
             yield from self._row(row, row.title, _LONGEST_RUN)
             if row is it.rows[0]:
                 yield from _mask(row.mask)
+        for turn in it.tool_turns:
+            yield _heading("A turn that calls a tool", ", ".join(turn.tools))
+            yield from self._labelled("sampled", _text(turn.call.replace("\n", "↵"), _SHADES["sampled"][0]))
+            yield from self._labelled("only read", _text(turn.reply.replace("\n", "↵"), _SHADES["prompt"][0]))
         for row in it.flagged_rows:
             yield from self._row(row, f"Flagged: {row.title}", _LONGEST_FLAGGED_RUN)
         yield _heading("Lengths", f"in tokens, before any cut, over {counted(it.histograms[0].measured, 'example')}")

@@ -50,6 +50,7 @@ def objective_class(name: str, pretrained: Pretrained) -> type[AnyObjective]:
 def make_objective(config: ObjectiveConfig, setup: Setup[Any]) -> AnyObjective:
     """Builds the objective that `config` describes, and refuses settings that it would not read."""
     chosen = objective_class(config.name, setup.pretrained)
-    if setup.reward_funcs is not None and not isinstance(config, GRPOConfig):
-        raise UserError(f"reward_funcs has no effect on {config.name}. Leave it out, or use grpo.")
+    for name in ("reward_funcs", "tools", "environment_factory"):
+        if getattr(setup, name) is not None and not isinstance(config, GRPOConfig):
+            raise UserError(f"{name} has no effect on {config.name}. Leave it out, or use grpo.")
     return chosen(config, setup)

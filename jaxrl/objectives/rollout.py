@@ -19,6 +19,13 @@ class RolloutSeconds(NamedTuple):
     rewards: float = 0.0
 
 
+class ToolCounts(NamedTuple):
+    calls: int = 0
+    failures: int = 0
+    cuts: int = 0
+    """The results that were cut, or left out for want of room."""
+
+
 @dataclass(frozen=True)
 class Rollout:
     """A reward that does not apply is NaN."""
@@ -27,11 +34,14 @@ class Rollout:
     total: Float[np.ndarray, "prompts group"]
     advantages: Float[np.ndarray, "prompts group"]
     lengths: Int[np.ndarray, "prompts group"]
+    """In sampled tokens, which a tool's are not."""
     finished: Bool[np.ndarray, "prompts group"]
     logged: list[tuple[str, float]]
     """What the reward functions passed to `log_metric`, and the counts of dynamic sampling."""
     pass_threshold: float
     """The first reward from which a completion counts for pass@k."""
+    tool_counts: Sequence[ToolCounts] = ()
+    """Each completion's, if there are tools."""
 
     @property
     def warnings(self) -> list[str]:
@@ -72,17 +82,23 @@ def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
     metrics["completions/clipped_ratio"] = _mean(~finished)
     for kind, values in {"": lengths, "terminated_": lengths[finished] if finished.any() else np.zeros(1)}.items():
         metrics |= {f"completions/{f.__name__}_{kind}length": float(f(values)) for f in (np.mean, np.min, np.max)}
+    if counts := [each for rollout in rollouts for each in rollout.tool_counts]:
+        calls, failures, cuts = np.sum(counts, axis=0).tolist()
+        metrics["tools/call_frequency"] = calls / len(counts)
+        metrics["tools/failure_frequency"] = failures / max(calls, 1)
+        metrics["tools/cut_frequency"] = cuts / max(calls, 1)
     logged = defaultdict(list)
     for name, value in (entry for rollout in rollouts for entry in rollout.logged):
         logged[name].append(value)
     return {name: _mean(np.array(values)) for name, values in logged.items()} | metrics
 
 
-def rollout_metric_names(rewards: Iterable[str], group: int) -> frozenset[str]:
+def rollout_metric_names(rewards: Iterable[str], group: int, *, has_tools: bool = False) -> frozenset[str]:
     """The names in `rollout_metrics` for several groups of that size, less what the reward functions log."""
     ones = np.ones((2, group), int)
     values = ones.astype(float)
-    blank = Rollout(dict.fromkeys(rewards, values), values, values, ones, ones.astype(bool), [], 1.0)
+    tool_counts = [ToolCounts()] if has_tools else []
+    blank = Rollout(dict.fromkeys(rewards, values), values, values, ones, ones.astype(bool), [], 1.0, tool_counts)
     return frozenset(rollout_metrics([blank]))
 
 

@@ -1,6 +1,6 @@
 """What an objective is built from, beside its own settings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -14,6 +14,9 @@ from jaxrl.models.base import Model, Spec
 M = TypeVar("M", bound=Model[Spec], covariant=True)
 
 RewardFunction = Callable[..., Any]
+Tool = Callable[..., Any]
+EnvironmentFactory = Callable[[], Any]
+EnvironmentFactories = EnvironmentFactory | Mapping[str, EnvironmentFactory]
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,9 @@ class Setup(Generic[M]):
     now: datetime = field(default_factory=datetime.now)
     """The time for chat templates that write the date."""
     reward_funcs: Sequence[RewardFunction] | None = None
-    """Given from Python, in place of the config's."""
+    """Given from Python, in place of the config's. So are the next two."""
+    tools: Sequence[Tool] | None = None
+    environment_factory: EnvironmentFactories | None = None
 
     @cached_property
     def max_length(self) -> int:

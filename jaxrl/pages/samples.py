@@ -36,7 +36,7 @@ def completions(path: Path) -> list[Sample]:
     with whole_file(path) as log:
         for step, span in reversed(_steps_across(log, 2).items()):
             for place, group in _by_prompt(span, _PROMPTS, _COMPLETIONS):
-                written = [_written(_verdict(line), line["completion"]) for line in group]
+                written = [text for line in group for text in _completion(line, _verdict(line))]
                 samples.append(Sample(f"Step {step:,}, {place}", _turns(group[0]["prompt"]) + written))
     return samples
 
@@ -52,7 +52,8 @@ def held_out_completions(path: Path) -> dict[str | None, list[Sample]]:
                 for place, group in _by_prompt(lines, _HELD_OUT_PROMPTS, _HELD_OUT_COMPLETIONS):
                     prompt = group[0]["prompt"]
                     sample = samples.setdefault(json.dumps([name, place, prompt]), Sample(place, _turns(prompt)))
-                    sample.texts.extend(_written(f"step {step:,}", x["completion"], _verdict(x)) for x in group)
+                    for line in group:
+                        sample.texts.extend(_completion(line, f"step {step:,}", _verdict(line)))
                     by_set.setdefault(name, []).append(sample)
     return by_set
 
@@ -109,7 +110,31 @@ def _by_prompt(lines: Iterable[Line], prompts: int, each: int) -> Iterator[tuple
 def _turns(prompt: str | list[dict[str, Any]]) -> list[Text]:
     if isinstance(prompt, str):
         return [Text("prompt", _shortened(prompt))]
-    turns = [Text(str(turn.get("role", "")), _shortened(_text_of(turn.get("content")))) for turn in prompt]
+    return _thinned([Text(str(turn.get("role", "")), _shortened(_text_of(turn.get("content")))) for turn in prompt])
+
+
+def _completion(line: Line, label: str, note: str = "") -> list[Text]:
+    """A completion's text, or each of its turns if it had tools."""
+    if not isinstance(line.get("turns"), list):
+        return [_written(label, line["completion"], note)]
+    first, *later = line["turns"]
+    texts = [_written(label, _spoken(first), note)]
+    for turn in later:
+        if turn["role"] == "tool":
+            texts.append(Text("tool", _shortened(turn["content"]), note=_shortened(turn["name"])))
+        else:
+            texts.append(_written("assistant", _spoken(turn)))
+    return _thinned(texts)
+
+
+def _spoken(turn: dict[str, Any]) -> str:
+    """An assistant's reasoning, text and calls."""
+    functions = [call["function"] for call in turn.get("tool_calls", ())]
+    calls = [f"{each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions]
+    return "\n".join(str(text) for text in (turn.get("reasoning_content"), turn["content"], *calls) if text)
+
+
+def _thinned(turns: list[Text]) -> list[Text]:
     if len(turns) > _MOST_TURNS + 1:
         half = _MOST_TURNS // 2
         turns[half:-half] = [Text("", f"{len(turns) - _MOST_TURNS:,} more messages", "remark")]

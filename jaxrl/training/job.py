@@ -25,7 +25,7 @@ from jaxrl.hub.weights.loading import load_weights
 from jaxrl.models.base import Params
 from jaxrl.objectives import make_objective
 from jaxrl.objectives.base import REFERENCE
-from jaxrl.objectives.setup import RewardFunction, Setup
+from jaxrl.objectives.setup import EnvironmentFactories, RewardFunction, Setup, Tool
 from jaxrl.settings import listed
 from jaxrl.training.config import Config
 from jaxrl.training.geometry import Geometry
@@ -44,6 +44,8 @@ class Job:
         devices: Sequence[jax.Device],
         reward_funcs: RewardFunctions | None = None,
         now: datetime | None = None,
+        tools: Sequence[Tool] | None = None,
+        environment_factory: EnvironmentFactories | None = None,
     ) -> None:
         """`now` is the time for chat templates that write the date."""
         self.config = config
@@ -64,6 +66,8 @@ class Job:
             self.images,
             now or datetime.now(),
             listed(reward_funcs),
+            listed(tools),
+            environment_factory,
         )
         self.objective = make_objective(config.objective, setup)
 

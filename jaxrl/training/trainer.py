@@ -1,10 +1,11 @@
 """`jaxrl.train`: check everything, take the run folder, and run the loop."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 
 import jax
 
@@ -13,6 +14,7 @@ from jaxrl.devices.hosts import from_leader, leader_logger, run_on_all_hosts
 from jaxrl.devices.runtime import start_runtime
 from jaxrl.devices.stopping import Stop
 from jaxrl.errors import RunError, UserError
+from jaxrl.objectives.setup import EnvironmentFactories, Tool
 from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.history import Metrics
 from jaxrl.runs.log import last_line
@@ -52,6 +54,8 @@ def train(
     eval_data: EvalRecords | None = None,
     reward_funcs: RewardFunctions | None = None,
     callbacks: Sequence[CallbackLike] | None = None,
+    tools: Sequence[Tool] | None = None,
+    environment_factory: EnvironmentFactories | None = None,
 ) -> TrainResult:
     """Trains a model, or resumes the run in `output_dir`. A finished run goes on only if it is made longer.
 
@@ -63,6 +67,9 @@ def train(
         eval_data: The same in place of `data.eval`, or a dict of such sets by their names.
         reward_funcs: A function with TRL's signature, or a list of them, in place of `objective.rewards`.
         callbacks: Instances or subclasses of `Callback`. They are called after those of `train.callbacks`.
+        tools: Functions that the model may call in GRPO, in place of `objective.tools`.
+        environment_factory: Makes an environment for each of GRPO's completions, in place of `objective.environment`.
+            With a dict of them, a record's field `environment` chooses one.
 
     Returns:
         The run's `output_dir`, the tuned model's `model_dir`, and as `metrics` the last line of `metrics.jsonl`.
@@ -74,10 +81,11 @@ def train(
     """
 
     settings = load_config(config)
+    make_job = partial(Job, reward_funcs=reward_funcs, tools=tools, environment_factory=environment_factory)
     with Stop() as stop, ExitStack() as stack, _explained_if_out_of_memory():
         stop.anywhere(lambda: start_runtime(settings.distributed, settings.train.cache_dir))
         stop.anywhere(stop.include_other_hosts)
-        loop = stop.anywhere(lambda: _prepare(settings, train_data, eval_data, reward_funcs, listed(callbacks) or ()))
+        loop = stop.anywhere(lambda: _prepare(settings, train_data, eval_data, make_job, listed(callbacks) or ()))
         folder, job, best = loop.folder, loop.job, loop.best
         stop.anywhere(lambda: stack.enter_context(folder.held()))
         manifest = stop.anywhere(lambda: from_leader(lambda: begin(folder, job, loop.datasets, loop.course, best)))
@@ -97,7 +105,7 @@ def _prepare(
     config: Config,
     train_data: Records | None,
     eval_data: EvalRecords | None,
-    reward_funcs: RewardFunctions | None,
+    make_job: Callable[..., Job],
     callbacks: Sequence[CallbackLike],
 ) -> Loop:
     """Reads and checks all but the weights, and writes nothing in the run folder."""
@@ -110,7 +118,7 @@ def _prepare(
         config = with_the_reference_of(source.manifest if source else resumed, config)
     # A chat template may write the date, which must not change when the run resumes or is forked.
     started = datetime.fromisoformat(source.manifest["started"] if source else from_leader(folder.start_time))
-    job = run_on_all_hosts(lambda: Job(config, jax.devices(), reward_funcs, started))
+    job = run_on_all_hosts(lambda: make_job(config, jax.devices(), now=started))
     datasets = job.read("train", "eval", train_data=train_data, eval_data=eval_data)
     if "train" not in datasets:
         raise UserError("data.train is required. Set it to a data file.")

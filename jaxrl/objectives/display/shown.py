@@ -170,6 +170,18 @@ class Split:
 
 
 @dataclass(frozen=True)
+class ToolTurn:
+    """A stand-in for a turn that calls a tool."""
+
+    tools: list[str]
+    """The names of all that the prompt offers."""
+    call: str
+    """What the model writes, which is scored."""
+    reply: str
+    """What it then reads, which is not."""
+
+
+@dataclass(frozen=True)
 class Inspection:
     objective: str
     model: str
@@ -185,6 +197,7 @@ class Inspection:
     histograms: list[Histogram]
     layouts: list[LayoutCost]
     measured_steps: int
+    tool_turns: list[ToolTurn] = field(default_factory=list)
 
     @property
     def kinds(self) -> list[Kind]:

@@ -19,7 +19,7 @@ from jaxrl.data.text.encoding import Encoder
 from jaxrl.errors import UserError
 from jaxrl.objectives.batches import BatchStats, Microbatch, R
 from jaxrl.objectives.display.lengths import Lengths
-from jaxrl.objectives.display.shown import Histogram, Row
+from jaxrl.objectives.display.shown import Histogram, Row, ToolTurn
 from jaxrl.objectives.display.spelling import Member, Speller
 from jaxrl.objectives.setup import M, Setup
 
@@ -149,6 +149,10 @@ class RowFormat(ABC, Generic[M, R]):
     @abstractmethod
     def layouts(self, examples: Iterable[Example]) -> list[Layout]:
         """The layouts that are worth comparing on these examples."""
+
+    def tool_turns(self) -> list[ToolTurn]:
+        """How the model calls each set of tools, if it has any."""
+        return []
 
     @abstractmethod
     def _show(self, members: Sequence[Member], shape: MicrobatchShape, count: int) -> Iterator[list[Row]]:

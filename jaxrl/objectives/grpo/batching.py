@@ -24,7 +24,8 @@ from jaxrl.objectives.rollout import RolloutSeconds
 class Groups(NamedTuple):
     """All that the steps of one rollout train on."""
 
-    prompts: Sequence[Example]
+    prompts: Sequence[Sequence[Example]]
+    """Each completion's own. Those of a group differ only by what an environment has added."""
     completions: Completions
     advantages: Float[np.ndarray, "prompts group"]
 
@@ -41,6 +42,7 @@ class Batcher:
         config, prompts, advantages = self.config, groups.prompts[own], groups.advantages[own]
         all_lengths = self._lengths(groups.completions)
         lengths, count = all_lengths[own], advantages.shape[1]
+        scored = np.where(all_lengths, groups.completions.sampled.sum(-1), 0)
         # A built-in loss with no KL and no entropy bonus has no gradient in a group whose rewards are all equal. Single
         # completions never have one, and are scored for their metrics.
         is_scored = advantages.any(1) | bool(config.beta or config.entropy_coef or config.custom_loss or count == 1)
@@ -50,7 +52,7 @@ class Batcher:
             for number in np.flatnonzero(is_scored).tolist():
                 drawn = Completions(*(array[own][number, members] for array in groups.completions))
                 numbers = lengths[number, members], advantages[number, members]
-                rows = list(self.row_format.groups(prompts[number], drawn, *numbers, self.shape.length))
+                rows = list(self.row_format.groups(prompts[number][members], drawn, *numbers, self.shape.length))
                 examples += rows
                 owners += [number] * len(rows)
             microbatches, stats = self.row_format.collate(examples, self.shape)
@@ -65,8 +67,8 @@ class Batcher:
         microbatches = [microbatch for part, _ in slices for microbatch in part]
         stats = BatchStats(*map(sum, zip(*(part for _, part in slices), strict=True)))
         # What was skipped still counts in the denominator.
-        share_of_tokens = int(all_lengths.sum()) * len(prompts) / len(groups.prompts)
-        return Batch(microbatches, term_weights(config, lengths.size, int(lengths.sum()), share_of_tokens), stats)
+        share_of_tokens = int(scored.sum()) * len(prompts) / len(groups.prompts)
+        return Batch(microbatches, term_weights(config, lengths.size, int(scored[own].sum()), share_of_tokens), stats)
 
     def _lengths(self, completions: Completions) -> Int[np.ndarray, "prompts group"]:
         """0 for a completion that is masked."""

@@ -9,6 +9,7 @@ from jaxrl.data.config import DataConfig
 from jaxrl.errors import UserError, suggest
 from jaxrl.losses.grpo import VARIANTS, Variant, check_grpo_options
 from jaxrl.objectives.config import ObjectiveConfig
+from jaxrl.objectives.grpo.turns.config import ToolKeys
 from jaxrl.objectives.reference import ReferenceKeys
 from jaxrl.settings import Section, listed
 from jaxrl.user_code import UserCode, names_user_code
@@ -77,7 +78,7 @@ class Draw(NamedTuple):
     temperature: float
 
 
-class GRPOConfig(ReferenceKeys, ObjectiveConfig):
+class GRPOConfig(ToolKeys, ReferenceKeys, ObjectiveConfig):
     name: Literal["grpo"]
     rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(listed)] = ()
     """The reward functions. `reward_funcs`, from Python, takes their place."""
@@ -151,6 +152,7 @@ class GRPOConfig(ReferenceKeys, ObjectiveConfig):
         "reward_retries",
         "reward_timeout",
         "concurrent_rewards",
+        "tool_timeout",
         "pass_threshold",
         "sampling_microbatch_size",
         "kv_cache_tokens",
@@ -190,7 +192,7 @@ class GRPOConfig(ReferenceKeys, ObjectiveConfig):
     @property
     def user_code(self) -> list[UserCode]:
         rewards = [reward.user_code for reward in self.rewards]
-        return [code for code in (*rewards, self.custom_loss) if code]
+        return [code for code in (*rewards, self.custom_loss, *self.tool_code, self.environment_code) if code]
 
     def weights_of(self, names: list[str]) -> tuple[float, ...]:
         """The weights of the rewards with these names. No validator can check them, as Python may give the rewards."""

@@ -62,13 +62,17 @@ class RolloutFeed(Feed):
     ) -> None:
         """A plan, which judges nothing, gives no `rewards` and no `datasets`."""
         self._config, self._rewards, self._by_rows = config, rewards, row_sharding(mesh)
+        self._format = row_format
         if rewards:
             columns = list(dict.fromkeys(name for dataset in datasets for name in dataset.columns))
-            self._judge = Judge(config, row_format.setup, rewards, columns)
+            self._judge = Judge(config, row_format, rewards, columns)
         self._warned: Counter[str] = Counter()
-        self.sampler = self._eval_sampler = GroupSampler(config, config.training_draw, row_format, mesh, datasets)
+        turns = {"has_turns": row_format.has_turns, "has_environment": row_format.has_environment}
+        self.sampler = self._eval_sampler = GroupSampler(
+            config, config.training_draw, row_format, mesh, datasets, **turns
+        )
         if config.evaluation_draw != config.training_draw:
-            self._eval_sampler = GroupSampler(config, config.evaluation_draw, row_format, mesh, datasets)
+            self._eval_sampler = GroupSampler(config, config.evaluation_draw, row_format, mesh, datasets, **turns)
         self.kv_cache = max(self.sampler.kv_cache, self._eval_sampler.kv_cache, key=lambda cache: cache.bytes)
         self.evaluates_loss = config.evaluation_draw.temperature == config.temperature
         self._features = None
@@ -93,7 +97,8 @@ class RolloutFeed(Feed):
             omitted = _NEED_THE_POLICY
         elif count == 1:
             omitted = _NEED_A_GROUP
-        names = rollout_metric_names(self._rewards.functions, count) | self._rewards.built_in_metrics
+        names = rollout_metric_names(self._rewards.functions, count, has_tools=self._judge.has_tools)
+        names |= self._rewards.built_in_metrics
         return MetricNames(names, self._rewards.may_log_metrics, omitted)
 
     def abstract_rows(self, rows: Packed) -> Packed:
@@ -127,19 +132,22 @@ class RolloutFeed(Feed):
             # The last update may still be running, and its time is not the sampler's.
             jax.block_until_ready(params)
             known = from_bytes(stored) if stored else ()
-            rounds = Rounds(sampler, self._features, self._judge, params, state, number, training, known)
+            warn = functools.partial(self._warn, step=state.global_step + 1)
+            rounds = Rounds(
+                config, self._format, sampler, self._features, self._judge, params, state, number, training, known, warn
+            )
             encoded = rounds.encode(parts)
             rollout = trained = rounds.add(prompts, encoded, shown)
-            groups = Groups(prompts, rounds.judged[0].completions, rollout.advantages)
+            groups = Groups(rounds.prompts[: len(prompts)], rounds.judged[0].completions, rollout.advantages)
             if training and config.dynamic_sampling:
                 groups, trained, rollout = self._replace_equal_groups(rounds, rollout, iter(spares))
             for warning in trained.warnings if training else ():
-                self._warn(warning, state.global_step + 1)
+                warn(warning)
             samples = self._judge.samples(rollout, rounds.judged[0].verdicts, shown)
 
             def batch_of(own: slice) -> Batch[Packed]:
                 is_as_encoded = not self._features or len(batches) == len(rounds.judged) == 1
-                images = encoded if is_as_encoded else rounds.encode(sampler.parts(groups.prompts[own]))
+                images = encoded if is_as_encoded else rounds.encode(sampler.parts([x[0] for x in groups.prompts[own]]))
                 batch = self._batcher.batch(groups, own, images, has_rows=training or self.evaluates_loss)
                 return batch._replace(rollout=rollout, samples=samples)
 
@@ -156,14 +164,14 @@ class RolloutFeed(Feed):
 
         def draw(count: int) -> Varied:
             prompts = list(itertools.islice(spares, count))
-            return rounds.add(prompts, rounds.encode(self.sampler.parts(prompts)), shown=0).advantages.any(1)
+            return _varied(rounds.add(prompts, rounds.encode(self.sampler.parts(prompts)), shown=0))
 
-        is_varied = first.advantages.any(1)
+        is_varied = _varied(first)
         chosen = choose_groups(is_varied, draw, self._config.max_sampling_rounds)
         judged = select_groups(rounds.judged, chosen)
         trained = self._judge.rollout(*judged)
         if unfilled := float(np.mean(~trained.advantages.any(1))):
-            self._warn(_UNFILLED, rounds.state.global_step + 1)
+            rounds.warn(_UNFILLED)
         counts = {
             "dynamic_sampling/rounds": len(rounds.judged),
             "dynamic_sampling/extra_prompts": len(rounds.prompts) - len(chosen),
@@ -180,3 +188,7 @@ class RolloutFeed(Feed):
         self._warned[warning] += 1
         if str(count := self._warned[warning]).rstrip("0") == "1":
             logger.warning(f"Step {step}: {warning}" + (f" This has happened {count} times." if count > 1 else ""))
+
+
+def _varied(rollout: Rollout) -> Varied:
+    return np.asarray(rollout.advantages.any(1))

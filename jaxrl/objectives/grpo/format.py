@@ -1,9 +1,10 @@
 """GRPO's rows: a prompt with as many of its completions as fit, each token with its advantage."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxrl.collate.rows import Packed
 from jaxrl.data.batching.order import in_batches
@@ -16,9 +17,10 @@ from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.vision.model import VisionLanguageModel
 from jaxrl.objectives.batches import BatchStats, Microbatch
 from jaxrl.objectives.display.lengths import Lengths
-from jaxrl.objectives.display.shown import Histogram
+from jaxrl.objectives.display.shown import Histogram, ToolTurn
 from jaxrl.objectives.formats.decoder import PackedFormat
 from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.grpo.turns.toolbox import Toolbox, has_environment, has_turns, open_toolbox
 from jaxrl.objectives.setup import Setup
 
 ADVANTAGES, SAMPLER_LOGPS = "advantages", "sampler_logps"
@@ -38,11 +40,18 @@ class GroupFormat(PackedFormat):
         super().__init__(setup)
         self._config, self._completion = config, config.max_completion_length
         self.answer_names = [f"completion {number + 1}" for number in range(config.num_generations)]
+        self.has_turns, self.has_environment = has_turns(config, setup), has_environment(config, setup)
+
+    @cached_property
+    def toolbox(self) -> Toolbox | None:
+        """The tools and environments, if there are any. They need the tokenizer, which a plan may lack."""
+        return open_toolbox(self._config, self.setup)
 
     @property
     def encoding_key(self) -> str:
         # `reward_funcs` take the place of the built-in rewards, and so of their checks of each record.
-        return repr([self._config.model_dump(mode="json"), bool(self.setup.reward_funcs)])
+        settings = [self._config.model_dump(mode="json"), bool(self.setup.reward_funcs)]
+        return repr([*settings, self.has_environment, self.toolbox and self.toolbox.schemas])
 
     @property
     def rows_hold_pixels(self) -> bool:
@@ -61,11 +70,12 @@ class GroupFormat(PackedFormat):
 
     def slots(self, example: Example) -> int:
         """Room for the whole group if a row can be that wide, and for one completion at least."""
-        whole_group = len(example.prompt) + self._config.num_generations * self._completion
-        return max(len(example.prompt) + self._completion, min(whole_group, self.widest_row))
+        prompt = self._room_for_prompt(example)
+        whole_group = prompt + self._config.num_generations * self._completion
+        return max(prompt + self._completion, min(whole_group, self.widest_row))
 
     def checked(self, example: Example, record: Record) -> Example:
-        if (length := len(example.prompt) + self._completion) > self.model.spec.max_positions:
+        if (length := self._room_for_prompt(example) + self._completion) > self.model.spec.max_positions:
             raise UserError(
                 f"{record.place} and a completion take {length} tokens, but the model has "
                 f"{self.model.spec.max_positions} positions. Lower objective.max_completion_length or data.max_length."
@@ -74,19 +84,27 @@ class GroupFormat(PackedFormat):
 
     def groups(
         self,
-        prompt: Example,
+        prompts: Sequence[Example],
         drawn: Completions,
         lengths: Int[np.ndarray, " group"],
         advantages: Float[np.ndarray, " group"],
         row_length: int,
     ) -> Iterator[Example]:
-        """A prompt's completions, spilt over as few rows as they need. One of length 0 is masked."""
-        kept = np.flatnonzero(lengths)
-        for row in pack(lengths[kept].tolist(), row_length - len(prompt.prompt)):
-            members = kept[row]
-            answers = [np.asarray(drawn.tokens[member, : lengths[member]]) for member in members]
-            logps = np.concatenate([drawn.logps[member, : lengths[member]] for member in members])
-            yield _group(prompt, answers, advantages[members].repeat(lengths[members]), logps)
+        """A group's completions, each with its own of `prompts`, over as few rows as they need.
+
+        Those with equal prompts share one. A completion of length 0 is masked.
+        """
+        sharing: dict[bytes, list[int]] = {}
+        for member in np.flatnonzero(lengths).tolist():
+            sharing.setdefault(prompts[member].prompt.tobytes(), []).append(member)
+        for kept in map(np.array, sharing.values()):
+            prompt = prompts[kept[0]]
+            for row in pack(lengths[kept].tolist(), row_length - len(prompt.prompt)):
+                members = kept[row]
+                answers = [np.asarray(drawn.tokens[member, : lengths[member]]) for member in members]
+                exists = np.arange(drawn.tokens.shape[1]) < lengths[members, None]
+                logps, sampled = drawn.logps[members][exists], drawn.sampled[members][exists]
+                yield _group(prompt, answers, sampled, advantages[members].repeat(lengths[members]), logps)
 
     def collate(
         self, examples: Sequence[Example], shape: MicrobatchShape
@@ -106,17 +124,25 @@ class GroupFormat(PackedFormat):
         groups = []
         for answers in in_batches(blanks, (row_length - len(example.prompt)) // self._completion):
             zeros = np.zeros(len(answers) * self._completion)
-            groups.append(_group(example, answers, zeros, zeros))
+            groups.append(_group(example, answers, np.ones(len(zeros), bool), zeros, zeros))
         return groups
 
     def histograms(self, lengths: Lengths) -> list[Histogram]:
         room = self.model.spec.max_positions - self._completion
         return [lengths.against_limit("prompt", lengths.prompts, "max_prompt_length", room)]
 
+    def tool_turns(self) -> list[ToolTurn]:
+        return self.toolbox.examples if self.toolbox else []
+
+    def _room_for_prompt(self, example: Example) -> int:
+        """An environment may add to a prompt, up to the limit."""
+        return max(len(example.prompt), (self.setup.max_prompt_length or 0) if self.has_environment else 0)
+
 
 def _group(
     prompt: Example,
     answers: Sequence[Ids],
+    sampled: Bool[np.ndarray, " answer_tokens"],
     advantages: Float[np.ndarray, " answer_tokens"],
     logps: Float[np.ndarray, " answer_tokens"],
 ) -> Example:
@@ -126,7 +152,7 @@ def _group(
     return Example(
         prompt.prompt,
         tuple(answers),
-        np.ones(len(logps), bool),
+        sampled,
         token_extras={ADVANTAGES: after_prompt(advantages), SAMPLER_LOGPS: after_prompt(logps)},
         images=prompt.images,
         cuts=prompt.cuts,

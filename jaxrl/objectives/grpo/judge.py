@@ -1,5 +1,6 @@
 """From sampled completions to their rewards and advantages."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,14 +12,15 @@ from jaxrl.data.example import Example
 from jaxrl.data.images.placeholders import with_images_restored
 from jaxrl.inference.completions import Completions
 from jaxrl.losses.advantages import group_advantages
-from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.grpo.format import GroupFormat
 from jaxrl.objectives.grpo.judged import Verdict, rewards_in
 from jaxrl.objectives.grpo.rewards.built_in import as_text
 from jaxrl.objectives.grpo.rewards.scoring import RewardColumns, Rewards
 from jaxrl.objectives.grpo.rewards.share import Share
-from jaxrl.objectives.rollout import Rollout
-from jaxrl.objectives.setup import Setup
+from jaxrl.objectives.grpo.turns.config import ENVIRONMENTS
+from jaxrl.objectives.grpo.turns.episode import Episode
+from jaxrl.objectives.rollout import Rollout, ToolCounts
 
 _group_advantages = jax.jit(group_advantages, static_argnames=("scale_rewards", "leave_one_out"))
 
@@ -26,40 +28,61 @@ PerCompletion = Float[np.ndarray, "prompts group"]
 
 
 class Judge:
-    def __init__(
-        self, config: GRPOConfig, setup: Setup[LanguageModel], rewards: Rewards, columns: Sequence[str]
-    ) -> None:
+    def __init__(self, config: GRPOConfig, row_format: GroupFormat, rewards: Rewards, columns: Sequence[str]) -> None:
         """A reward function gets all of `columns`, whichever of them a batch's records have."""
-        self._config, self._setup, self.rewards, self._columns = config, setup, rewards, columns
-        rewards.check_columns([name for name in columns if name != "prompt"])
+        self._config, self._setup, self.rewards, self._columns = config, row_format.setup, rewards, columns
+        self.has_tools = bool(row_format.toolbox and row_format.toolbox.has_tools)
+        environments = [ENVIRONMENTS] if row_format.has_environment else []
+        rewards.check_columns([name for name in (*columns, *environments) if name != "prompt"])
 
-    def inputs(self, prompt: Example, group: Completions) -> tuple[RewardColumns, list[str]]:
-        """What the rewards get of one group, and for each completion where its prompt came from."""
-        assert prompt.record
+    def inputs(
+        self, prompts: Sequence[Example], group: Completions, episodes: Sequence[Episode] = ()
+    ) -> tuple[RewardColumns, list[str]]:
+        """What the rewards get of one group, and for each completion where its prompt came from.
+
+        Each completion has one of `prompts`, and with tools or an environment one of `episodes`.
+        """
+        assert prompts[0].record
         ids = [row[:length].tolist() for row, length in zip(group.tokens, group.lengths, strict=True)]
         # A stop token need not be a special one.
         without_stop = [own[:-1] if stopped else own for own, stopped in zip(ids, group.finished, strict=True)]
         texts = [self._setup.pretrained.tokenizer.decode(own, skip_special_tokens=True) for own in without_stop]
 
-        fields = self._fields(prompt)
-        columns: RewardColumns = {str(name): [fields.get(name)] * len(ids) for name in self._columns}
+        first = self._fields(prompts[0])
+        fields = [first if prompt is prompts[0] else self._fields(prompt) for prompt in prompts]
+        columns: RewardColumns = {str(name): [own.get(name) for own in fields] for name in self._columns}
         asked = columns.pop("prompt")
         is_chat = isinstance(asked[0], list | tuple)
-        answers = [[{"role": "assistant", "content": text}] if is_chat else text for text in texts]
+        answers: list[Any] = [[{"role": "assistant", "content": text}] if is_chat else text for text in texts]
+        for member, episode in enumerate(episodes):
+            answers[member] = episode.messages(ids[member]) or answers[member]
+        if environments := [episode.environment.instance for episode in episodes if episode.environment]:
+            columns[ENVIRONMENTS] = environments
         columns |= {"prompts": asked, "completions": answers, "completion_ids": ids}
-        return columns, [prompt.record.place] * len(ids)
+        return columns, [prompts[0].record.place] * len(ids)
 
-    def score(self, prompts: Sequence[Example], shown: int | None, share: Share) -> Verdict:
-        """Waits for the rewards of a `share` that has a group for each prompt. Keeps `shown` texts, or else all."""
+    def score(
+        self, prompts: Sequence[Example], shown: int | None, share: Share, episodes: Sequence[Episode] = ()
+    ) -> Verdict:
+        """Waits for the rewards of a `share`. It keeps the first `shown` texts, or else all.
+
+        `prompts` and any `episodes` are those of each completion of the share.
+        """
         columns, rewards, notes = share.finish()
         answers = columns["completions"]
-        records = [each.record for each in prompts if each.record for _ in range(len(answers) // len(prompts))]
+        records = [each.record for each in prompts if each.record]
         samples = [
             {name: values[n] for name, values in notes.extra.items() if n < len(values) and values[n] is not None}
             | {"source": record.place, "prompt": record.content("prompt"), "completion": as_text(answers[n])}
             for n, record in enumerate(records[:shown])
         ]
-        return Verdict(rewards=rewards, logged=notes.metrics, samples=samples)
+        verdict = Verdict(rewards=rewards, logged=notes.metrics, samples=samples)
+        if self.has_tools:
+            verdict["tool_counts"] = [episode.counts for episode in episodes]
+            for sample, messages in zip(samples, answers, strict=False):
+                # A call's arguments may hold NaN, which is not JSON.
+                sample["turns"] = json.loads(json.dumps(messages), parse_constant=str)
+        return verdict
 
     def rollout(self, completions: Completions, verdicts: Sequence[Verdict]) -> Rollout:
         """Joins the verdicts on a whole batch, and computes its advantages."""
@@ -82,10 +105,11 @@ class Judge:
             rewards=dict(zip(self.rewards.functions, rewards, strict=True)),
             total=total,
             advantages=advantages,
-            lengths=np.asarray(completions.lengths),
+            lengths=completions.sampled.sum(-1),
             finished=np.asarray(completions.finished),
             logged=[(name, value) for verdict in verdicts for name, value in verdict["logged"]],
             pass_threshold=self._config.pass_threshold,
+            tool_counts=[ToolCounts(*each) for verdict in verdicts for each in verdict.get("tool_counts", ())],
         )
 
     def samples(self, rollout: Rollout, verdicts: Sequence[Verdict], shown: int | None) -> list[dict[str, Any]]:

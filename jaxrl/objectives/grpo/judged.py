@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -18,6 +18,10 @@ class Verdict(TypedDict):
     """For each function, a reward for each completion."""
     logged: list[tuple[str, float]]
     samples: list[dict[str, Any]]
+    tool_counts: NotRequired[list[Sequence[int]]]
+    """With tools, the `ToolCounts` of each completion."""
+    observations: NotRequired[list[list[str]]]
+    """With an environment, what `reset` added to the prompt of each completion of each group."""
 
 
 class Judged(NamedTuple):

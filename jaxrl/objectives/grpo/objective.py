@@ -37,7 +37,8 @@ class GRPO(Objective[GRPOConfig, GroupFormat]):
 
     @cached_property
     def rewards(self) -> Rewards:
-        return Rewards(self.config, self.setup.reward_funcs)
+        toolbox = self.format.toolbox
+        return Rewards(self.config, self.setup.reward_funcs, toolbox.rewards if toolbox else ())
 
     def make_format(self) -> GroupFormat:
         return GroupFormat(self.setup, self.config)
@@ -45,17 +46,21 @@ class GRPO(Objective[GRPOConfig, GroupFormat]):
     def encode(self, record: Record) -> Draft:
         if clash := next((name for name in TRAINER_ARGUMENTS if name in record.fields), None):
             raise record.error(clash, "reward functions get an argument of that name from the trainer. Rename it.")
+        if toolbox := self.format.toolbox:
+            toolbox.complete(record)
         prompt = record.content("prompt")
         if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
             raise record.error("prompt", "it ends with the assistant's turn, which is to be sampled. Remove that turn.")
         self.rewards.check(record)
         record.used.update(record.fields)
+        if toolbox:
+            return toolbox.encode(self.format.encoder, record)
         return self.format.encoder.prompt(record, prompt).then(lambda example: replace(example, record=record))
 
     def term_weights(self, examples: Sequence[Example]) -> dict[str, float]:
         """For groups of which none was skipped. The feed weighs a rollout itself."""
         completions = sum(len(group.answers) for group in examples)
-        tokens = sum(len(group.trained) for group in examples)
+        tokens = sum(int(group.trained.sum()) for group in examples)
         return term_weights(self.config, completions, tokens, tokens)
 
     def loss(self, params: Params, microbatch: Microbatch[Packed], context: Context) -> Losses:
@@ -77,4 +82,6 @@ class GRPO(Objective[GRPOConfig, GroupFormat]):
         }
         if self._custom_loss:
             facts["losses"] = [self._custom_loss.version]
+        if self.format.toolbox:
+            facts["tools"] = self.format.toolbox.versions
         return facts

@@ -64,6 +64,7 @@ def inspect(config: Config, rows: int | None = None, lines: Sequence[int] = ()) 
         histograms=row_format.histograms(lengths["train"]),
         layouts=compare_layouts(job, shape, datasets, largest, batches),
         measured_steps=batches,
+        tool_turns=row_format.tool_turns(),
     )
 
 

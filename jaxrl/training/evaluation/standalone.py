@@ -1,6 +1,7 @@
 """`jaxrl.evaluate`: scoring a model or a checkpoint outside a run."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jaxrl.devices.runtime import start_runtime
 from jaxrl.errors import UserError
 from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.feed import TrainerState
+from jaxrl.objectives.setup import EnvironmentFactories, Tool
 from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.history import Metrics
 from jaxrl.runs.log import write_lines
@@ -33,6 +35,8 @@ def evaluate(
     eval_data: EvalRecords | None = None,
     reward_funcs: RewardFunctions | None = None,
     predictions: str | os.PathLike[str] | None = None,
+    tools: Sequence[Tool] | None = None,
+    environment_factory: EnvironmentFactories | None = None,
 ) -> Metrics:
     """Scores held-out data with `model.name`, or with a run's checkpoint. It changes nothing in the run's folder.
 
@@ -44,6 +48,9 @@ def evaluate(
             `DatasetDict`, gives named sets.
         reward_funcs: A function with TRL's signature, or a list of them, in place of `objective.rewards`.
         predictions: A file for all that seq2seq generates or GRPO samples, as JSON lines.
+        tools: Functions that the model may call in GRPO, in place of `objective.tools`.
+        environment_factory: Makes an environment for each of GRPO's completions, in place of `objective.environment`.
+            With a dict of them, a record's field `environment` chooses one.
 
     Returns:
         The metrics by their names, such as `loss`. Those of a named set are `NAME/loss` and so on.
@@ -59,7 +66,8 @@ def evaluate(
     scored = None if run is None else ScoredRun(run, step)
     if scored and settings.data.eval_fraction and eval_data is None:
         settings = scored.with_its_split(settings)
-    job = run_on_all_hosts(lambda: Job(settings, jax.devices(), reward_funcs, scored.started if scored else None))
+    started = scored.started if scored else None
+    job = run_on_all_hosts(lambda: Job(settings, jax.devices(), reward_funcs, started, tools, environment_factory))
     if not (datasets := job.read("eval", eval_data=eval_data)):
         raise UserError("data.eval is not set, so there is nothing to score. Set it, or data.eval_fraction.")
     programs = job.programs()

@@ -1,4 +1,4 @@
-"""Calling users' reward functions, which may be asynchronous, raise, exit or hang."""
+"""Calling users' rewards and tools, which may be asynchronous, raise, exit or hang."""
 
 import asyncio
 import functools
@@ -6,11 +6,11 @@ import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import CancelledError, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
 
-from jaxrl.interrupts import within
+from jaxrl.interrupts import in_background, within
 from jaxrl.objectives.setup import RewardFunction
 from jaxrl.user_code import accepted_by
 
@@ -21,7 +21,7 @@ _LOOP_LOCK = threading.Lock()
 
 
 class Call:
-    """One call of a reward, which starts at once. An asynchronous one goes on in the background."""
+    """One call of a reward or a tool, which starts at once. An asynchronous one goes on in the background."""
 
     def __init__(self, function: RewardFunction, arguments: dict[str, Any], timeout: float | None) -> None:
         arguments = accepted_by(function, arguments)
@@ -52,6 +52,19 @@ class Call:
             self._future.cancel()
 
 
+class _AbandonableThreads(ThreadPoolExecutor):
+    """For `asyncio.to_thread`, whose usual threads hold up an exit for as long as they hang."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        outcome: Future[Any] = Future()
+        # So that it cannot be cancelled, which a thread would not heed.
+        outcome.set_running_or_notify_cancel()
+        in_background(functools.partial(function, *arguments, **keywords)).add_done_callback(
+            lambda done: outcome.set_exception(e) if (e := done.exception()) else outcome.set_result(done.result())
+        )
+        return outcome
+
+
 def _whole(result: Any) -> Any:
     return list(result) if isinstance(result, Iterator) else result
 
@@ -69,6 +82,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 def _running_loop() -> asyncio.AbstractEventLoop:
     """One loop for the whole run, since clients bind to theirs, and on its own thread, since notebooks have one."""
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(_AbandonableThreads())
     threading.Thread(target=_keep_running, args=[loop.run_forever], daemon=True).start()
     return loop
 

@@ -19,6 +19,7 @@ from jaxrl.objectives.grpo.config import TRAINER_ARGUMENTS, GRPOConfig
 from jaxrl.objectives.grpo.rewards import built_in
 from jaxrl.objectives.grpo.rewards.calling import FAILURES, Call
 from jaxrl.objectives.grpo.rewards.loading import keywords_of, load_reward
+from jaxrl.objectives.grpo.turns.config import ENVIRONMENTS
 from jaxrl.objectives.rollout import TIME_METRICS
 from jaxrl.objectives.setup import RewardFunction
 from jaxrl.user_code import Unavailable, accepted_by, describe, is_mistake
@@ -51,19 +52,30 @@ class Notes:
 
 
 class Rewards:
-    def __init__(self, config: GRPOConfig, functions: Sequence[RewardFunction] | None) -> None:
+    def __init__(
+        self,
+        config: GRPOConfig,
+        functions: Sequence[RewardFunction] | None,
+        of_environments: Sequence[tuple[str, RewardFunction]] = (),
+    ) -> None:
+        """`functions` take the place of the config's. Those `of_environments` follow, each with a weight of 1."""
         configs = () if functions else config.rewards
         self._retries, self._timeout = config.reward_retries, config.reward_timeout
         named = [(_name_of(function), function) for function in functions or ()]
         named += [(reward.name.rpartition(":")[2], load_reward(reward, config)) for reward in configs]
+        weighted = len(named)
+        named += of_environments
         self.functions: dict[str, RewardFunction] = {}
         for number, (name, function) in enumerate(named, 1):
             if not callable(function):
                 raise UserError(f"The reward {function!r:.60} is not a function. Give functions with TRL's signature.")
             self.functions[f"{name}_{number}" if name in self.functions else name] = function
-        self.weights = np.array(config.weights_of(list(self.functions)))
+        needs_weights = weighted or config.reward_weights or not of_environments
+        weights = config.weights_of(list(self.functions)[:weighted]) if needs_weights else ()
+        self.weights = np.array([*weights, *[1.0] * len(of_environments)])
         self._options = {option for reward in configs for option in reward.options or ()}
         is_users = [True] * len(functions or ()) + [bool(reward.user_code) for reward in configs]
+        is_users += [True] * len(of_environments)
         # The other built-ins take no time, and only on the main thread can an endless `regex` be broken into.
         self.by_group = [
             name
@@ -122,7 +134,11 @@ class Rewards:
 
         def start(name: str, rows: slice = slice(None)) -> tuple[Call, Notes]:
             # A copy, since a function may edit its arguments, and the records serve again next epoch.
-            arguments, own = {key: copy.deepcopy(values[rows]) for key, values in columns.items()}, Notes()
+            arguments = {
+                key: values[rows] if key == ENVIRONMENTS else copy.deepcopy(values[rows])
+                for key, values in columns.items()
+            }
+            own = Notes()
             extras = {"trainer_state": state, "log_metric": own.log_metric, "log_extra": own.log_extra}
             return Call(self.functions[name], arguments | extras, self._timeout), own
 
