@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxrl.devices.sharding import SPREAD
+from jaxrl.devices.sharding import SPREAD, constrain
 from jaxrl.inference.engine.shape import EngineShape
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.decoder.transformer import KeyValues
@@ -52,12 +52,11 @@ def abstract_cache(model: LanguageModel, shape: EngineShape, mesh: Mesh) -> Page
 def write_prompts(
     shape: EngineShape, cache: PagedCache, prompts: KeyValues, pages: Int[Array, "rows kinds prompt_pages"]
 ) -> PagedCache:
-    """Writes the `[layers, rows, length, heads, dim]` keys and values of whole prompts, a page at a time."""
+    """Writes the `[layers, rows, length, width]` keys and values of whole prompts, a page at a time."""
 
-    def in_pages(x: Float[Array, "layers rows length heads dim"]) -> Float[Array, "layers rows pages page width"]:
-        x = x.reshape(*x.shape[:3], -1)
+    def in_pages(x: Float[Array, "layers rows length width"]) -> Float[Array, "layers rows pages page width"]:
         x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % shape.page), (0, 0)))
-        return x.reshape(*x.shape[:2], -1, shape.page, x.shape[-1])
+        return constrain(x.reshape(*x.shape[:2], -1, shape.page, x.shape[-1]), None, "replica", None, None, "heads")
 
     def write(cache: PagedCache, new: PagedCache, pages: Int[Array, "rows kinds prompt_pages"]) -> PagedCache:
         pages = _of_each_layer(shape, pages[..., : new.keys.shape[2]])

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 from jaxrl.collate.rows import ImageInputs
 from jaxrl.devices.placement import replicated, shardings_of
-from jaxrl.devices.sharding import constrain, decoding_mesh, moved
+from jaxrl.devices.sharding import constrain, decoding_mesh, moved, partition
 from jaxrl.inference.completions import Sampling
 from jaxrl.inference.drawing import draw_at
 from jaxrl.inference.engine.attention import LayerPages, attend_cached
@@ -37,6 +37,7 @@ class Prefilled(NamedTuple):
     last: Float[Array, "rows embed"]
     """The hidden state of each prompt's last token."""
     key_values: KeyValues
+    """Of shape `[layers, rows, length, width]`, with the heads side by side as in the cache."""
 
 
 class Drawn(NamedTuple):
@@ -84,7 +85,8 @@ class EnginePrograms:
         self.abstract_cache = abstract_cache(model, shape, self.mesh)
 
         cache, everywhere = shardings_of(self.abstract_cache), replicated(self.mesh)
-        by_heads = NamedSharding(self.mesh, PartitionSpec(None, "data", None, "tensor"))
+        size = 1, shape.prefill_rows, 1, self.abstract_cache.keys.shape[-1]
+        by_heads = NamedSharding(self.mesh, partition(self.mesh, size, (None, "replica", None, "heads")))
         self.prefilled_shardings = Prefilled(NamedSharding(self.mesh, BY_REPLICA), KeyValues(by_heads, by_heads))
         self.prefill = model.jit(self._prefill, mesh, out_shardings=self.prefilled_shardings)
         jit = partial(model.jit, mesh=self.mesh, keep_unused=True)
@@ -102,7 +104,7 @@ class EnginePrograms:
         until = jnp.where(positions < lengths, lengths, positions + 1)
         hidden, key_values = self.model.forward(params, tokens, positions, until, rows.image_inputs)
         last = jnp.take_along_axis(hidden, jnp.maximum(lengths - 1, 0)[..., None], axis=1)[:, 0]
-        by_rows = KeyValues(*(constrain(x, None, "batch", None, "heads", None) for x in key_values))
+        by_rows = KeyValues(*(constrain(x.reshape(*x.shape[:3], -1), None, "batch", None, "heads") for x in key_values))
         return Prefilled(constrain(last, "batch", None), by_rows)
 
     def _store(
