@@ -24,7 +24,7 @@ def draw(loaded, sampling, stop_ids=(), group=3, prompts=PROMPTS, hooks=None, **
     shape = engine_shape(
         model, mesh, prompts=len(prompts), prompt_width=16, group=group, new_tokens=sampling.max_new_tokens
     )
-    tiling = Tiling(page=2, slots=max(group, 3), append_rows=2, append_tokens=4)
+    tiling = Tiling(page=2, slots=max(group, 3), fewest_slots=64, append_rows=2, append_tokens=4)
     shape = replace(shape, page=2 * decoding_mesh(mesh, model.spec.kv_heads).shape[SPREAD], tiling=tiling, **sizes)
     keys = np.asarray(jax.random.key_data(jax.random.split(jax.random.key(0), (len(prompts), group))))
     return run(_programs(model, mesh, shape, sampling, stop_ids), params, prompts, keys, hooks or Hooks())

@@ -118,7 +118,7 @@ def shape_of(**sizes):
         "has_turns": False,
         "splits_groups": False,
         "page": 4,
-        "tiling": Tiling(page=4, slots=1, append_rows=2, append_tokens=3),
+        "tiling": Tiling(page=4, slots=1, fewest_slots=1, append_rows=2, append_tokens=3),
         "layer_windows": (None,),
         "cache_tokens": None,
     }

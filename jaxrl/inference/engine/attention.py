@@ -23,6 +23,7 @@ from jaxrl.ops.soft_cap import soft_capped
 
 Queries = Float[Array, "rows kv_heads queries dim"]
 """A row's tokens times the query heads of one key head."""
+Keys = Float[Array, "rows kv_heads keys dim"]
 
 
 class LayerPages(NamedTuple):
@@ -102,7 +103,8 @@ def _attend(
         jax.tree.map(by_slot, read(in_prompts, max(shape.tiling.slots // group, 1))),
         read(in_completions, shape.tiling.slots),
     )
-    fresh = _softmax(queries, new, _sees(steps[None], jnp.arange(length)[None], window), cap)
+    keys, values = (x.swapaxes(1, 2) for x in new)
+    fresh = _softmax(queries, keys, values, _sees(steps[None], jnp.arange(length)[None], window), cap)
     whole = _joined(_of_all_devices(cached), fresh)
     mixed = (whole.mixed / whole.total).astype(q.dtype)
     return mixed.reshape(rows, kv_heads, length, -1, dim).swapaxes(1, 2).reshape(q.shape)
@@ -110,8 +112,7 @@ def _attend(
 
 def _read_runs(page: int, cap: float | None, cache: PagedCache, window: Window, runs: _Runs, at_once: int) -> _Softmax:
     """Takes up to `at_once` neighbouring runs together, for as many pages as the longest of them needs."""
-    rows, kv_heads, _, dim = runs.q.shape
-    own_tokens = cache.keys.shape[1]
+    rows, own_tokens = len(runs.q), cache.keys.shape[2]
     in_page = lax.axis_index(SPREAD) * own_tokens + jnp.arange(own_tokens)
 
     def read_block(runs: _Runs) -> _Softmax:
@@ -125,10 +126,10 @@ def _read_runs(page: int, cap: float | None, cache: PagedCache, window: Window, 
         def add_page(step: Int[Array, ""], so_far: _Softmax) -> _Softmax:
             numbers = (first + step)[:, None]
             pages = jnp.take_along_axis(runs.pages, numbers, axis=1, mode="clip")[:, 0]
-            cached = [x.at[pages].get(mode="clip").reshape(len(pages), own_tokens, kv_heads, dim) for x in cache]
-            keys = numbers * page + in_page
-            visible = _sees(runs.places, keys, window) & (keys < runs.lengths[:, None])[:, None]
-            return _joined(so_far, _softmax(runs.q, KeyValues(*cached), visible, cap))
+            keys, values = (x.at[pages].get(mode="clip", wrap_negative_indices=False) for x in cache)
+            indices = numbers * page + in_page
+            visible = _sees(runs.places, indices, window) & (indices < runs.lengths[:, None])[:, None]
+            return _joined(so_far, _softmax(runs.q, keys, values, visible, cap))
 
         zeros = jnp.zeros((*runs.q.shape[:3], 1))
         return lax.fori_loop(0, counts.max(), add_page, _Softmax(zeros + MASKED, zeros, jnp.zeros(runs.q.shape)))
@@ -145,8 +146,9 @@ def _sees(
     return age >= 0 if window is None else (age >= 0) & (age < window)
 
 
-def _softmax(q: Queries, cached: KeyValues, visible: Bool[Array, "#rows queries keys"], cap: float | None) -> _Softmax:
-    keys, values = (x.swapaxes(1, 2) for x in cached)
+def _softmax(
+    q: Queries, keys: Keys, values: Keys, visible: Bool[Array, "#rows queries keys"], cap: float | None
+) -> _Softmax:
     scores = jnp.einsum("rhqd,rhkd->rhqk", q, keys, preferred_element_type=jnp.float32)
     scores = jnp.where(visible[:, None], soft_capped(scores, cap), MASKED)
     peak = scores.max(-1, keepdims=True)

@@ -17,15 +17,15 @@ from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.decoder.transformer import KeyValues
 
 NO_PAGE = -1
-PAGES = PartitionSpec("data", SPREAD, "tensor")
+PAGES = PartitionSpec("data", "tensor", SPREAD)
 BY_REPLICA = PartitionSpec("data")
 
 
 class PagedCache(NamedTuple):
-    """A token's heads lie side by side, so that a TPU pads nothing and writing a token is writing a row."""
+    """Within a page each head's tokens lie together, as attention multiplies them."""
 
-    keys: Float[Array, "pages page width"]
-    values: Float[Array, "pages page width"]
+    keys: Float[Array, "pages kv_heads page dim"]
+    values: Float[Array, "pages kv_heads page dim"]
 
 
 class Slots(NamedTuple):
@@ -44,7 +44,7 @@ class Slots(NamedTuple):
 
 def abstract_cache(model: LanguageModel, shape: EngineShape, mesh: Mesh) -> PagedCache:
     """The cache on a decoding `mesh`, with nothing allocated."""
-    size = shape.replicas * shape.all_pages, shape.page, model.spec.kv_heads * model.spec.head_dim
+    size = shape.replicas * shape.all_pages, model.spec.kv_heads, shape.page, model.spec.head_dim
     pages = jax.ShapeDtypeStruct(size, model.dtype, sharding=NamedSharding(mesh, PAGES))
     return PagedCache(pages, pages)
 
@@ -58,13 +58,14 @@ def write_prompts(
         x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % shape.page), (0, 0)))
         return constrain(x.reshape(*x.shape[:2], -1, shape.page, x.shape[-1]), None, "replica", None, None, "heads")
 
-    def write(cache: PagedCache, new: PagedCache, pages: Int[Array, "rows kinds prompt_pages"]) -> PagedCache:
+    def write(cache: PagedCache, new: KeyValues, pages: Int[Array, "rows kinds prompt_pages"]) -> PagedCache:
         pages = _of_each_layer(shape, pages[..., : new.keys.shape[2]])
-        return jax.tree.map(lambda old, x: old.at[pages].set(x, mode="drop"), cache, new)
+        by_head = [x.reshape(*x.shape[:-1], -1, cache.keys.shape[-1]).swapaxes(3, 4) for x in new]
+        return PagedCache(*(old.at[pages].set(x, mode="drop") for old, x in zip(cache, by_head, strict=True)))
 
     inputs = PAGES, PartitionSpec(None, "data", None, SPREAD, "tensor"), BY_REPLICA
     on_each_device = jax.shard_map(write, in_specs=inputs, out_specs=PAGES, check_vma=False)
-    return on_each_device(cache, PagedCache(*map(in_pages, prompts)), pages)
+    return on_each_device(cache, KeyValues(*map(in_pages, prompts)), pages)
 
 
 def write_tokens(
@@ -73,14 +74,15 @@ def write_tokens(
     """Adds the first `counts` of each slot's `[layers, slots, length, heads, dim]` keys and values."""
 
     def write(cache: PagedCache, new: KeyValues, slots: Slots, counts: Int[Array, " slots"]) -> PagedCache:
-        steps, own_tokens = jnp.arange(new.keys.shape[2]), cache.keys.shape[1]
+        steps, own_tokens = jnp.arange(new.keys.shape[2]), cache.keys.shape[2]
         page, offset = jnp.divmod(slots.written[:, None] + steps, shape.page)
         device, offset = jnp.divmod(offset, own_tokens)
         is_own = (steps < counts[:, None]) & (device == jax.lax.axis_index(SPREAD))
         pages = jnp.take_along_axis(slots.pages, page[:, None], axis=2, mode="clip")
         pages = _of_each_layer(shape, jnp.where(is_own[:, None], pages, NO_PAGE))
-        rows = [x.reshape(*x.shape[:3], -1) for x in new]
-        return PagedCache(*(old.at[pages, offset].set(x, mode="drop") for old, x in zip(cache, rows, strict=True)))
+        # With an index for the head too, what is written are whole rows, in the cache's own layout.
+        places = pages[..., None], jnp.arange(cache.keys.shape[1]), offset[..., None]
+        return PagedCache(*(old.at[places].set(x, mode="drop") for old, x in zip(cache, new, strict=True)))
 
     inputs = PAGES, PartitionSpec(None, "data", None, "tensor"), BY_REPLICA, BY_REPLICA
     return jax.shard_map(write, in_specs=inputs, out_specs=PAGES, check_vma=False)(cache, new, slots, counts)

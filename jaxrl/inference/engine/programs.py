@@ -37,7 +37,7 @@ class Prefilled(NamedTuple):
     last: Float[Array, "rows embed"]
     """The hidden state of each prompt's last token."""
     key_values: KeyValues
-    """Of shape `[layers, rows, length, width]`, with the heads side by side as in the cache."""
+    """Of shape `[layers, rows, length, width]`, with the heads side by side, which any mesh can split."""
 
 
 class Drawn(NamedTuple):
@@ -85,7 +85,7 @@ class EnginePrograms:
         self.abstract_cache = abstract_cache(model, shape, self.mesh)
 
         cache, everywhere = shardings_of(self.abstract_cache), replicated(self.mesh)
-        size = 1, shape.prefill_rows, 1, self.abstract_cache.keys.shape[-1]
+        size = 1, shape.prefill_rows, 1, model.spec.kv_heads * model.spec.head_dim
         by_heads = NamedSharding(self.mesh, partition(self.mesh, size, (None, "replica", None, "heads")))
         self.prefilled_shardings = Prefilled(NamedSharding(self.mesh, BY_REPLICA), KeyValues(by_heads, by_heads))
         self.prefill = model.jit(self._prefill, mesh, out_shardings=self.prefilled_shardings)

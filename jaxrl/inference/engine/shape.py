@@ -30,12 +30,14 @@ class Tiling:
     """A page's tokens on one device."""
     slots: int
     """The slots whose pages attention reads at once."""
+    fewest_slots: int
+    """Decoding fewer than these saves too little to be worth another program."""
     append_rows: int
     append_tokens: int
 
 
-_CPU_TILING = Tiling(page=32, slots=4, append_rows=1, append_tokens=32)
-_ACCELERATOR_TILING = Tiling(page=128, slots=64, append_rows=8, append_tokens=64)
+_CPU_TILING = Tiling(page=64, slots=1, fewest_slots=8, append_rows=1, append_tokens=32)
+_ACCELERATOR_TILING = Tiling(page=128, slots=64, fewest_slots=64, append_rows=8, append_tokens=64)
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class EngineShape:
     def widths(self) -> tuple[int, ...]:
         """The numbers of slots that decoding is compiled for. With turns, timing would choose among them."""
         narrower = () if self.has_turns else (self.slots // 2, self.slots // 4)
-        return self.slots, *(width for width in narrower if width >= self.tiling.slots)
+        return self.slots, *(width for width in narrower if width >= self.tiling.fewest_slots)
 
     def groups(self, slots: int) -> int:
         """The most prompts that so many slots serve at once."""
