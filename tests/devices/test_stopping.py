@@ -11,7 +11,8 @@ import pytest
 
 import jaxrl
 from jaxrl.runs.checkpoints import saved_steps
-from jaxrl.training import job, loop
+from jaxrl.training import job
+from jaxrl.training.evaluation import evaluator
 from jaxrl.training.step import Programs
 from tests import tiny
 from tests.training.processes import finish, hosts, wait_until
@@ -150,7 +151,7 @@ def test_a_signal_ends_tokenising(configure, monkeypatch):
 def test_an_evaluation_follows_the_checkpoint_gives_way_to_a_signal_and_is_made_up_for(configure, tmp_path):
     settings = f"data.eval={tmp_path / 'train.jsonl'}", "train.eval_every=2", "train.save_every=2"
     jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'unbroken'}"))
-    score = loop.score_dataset
+    score = evaluator.score_dataset
 
     def signalled(*arguments):
         wait_until(lambda: saved(tmp_path) == [2], [])
@@ -158,7 +159,7 @@ def test_an_evaluation_follows_the_checkpoint_gives_way_to_a_signal_and_is_made_
         return score(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "score_dataset", signalled)
+        patch.setattr(evaluator, "score_dataset", signalled)
         with pytest.raises(SystemExit, match="143"):
             jaxrl.train(configure(*settings))
     assert "eval/loss" not in tiny.read_metrics(tmp_path / "run")[-1]
