@@ -33,8 +33,10 @@ from jaxrl.cli.main import main
 from jaxrl.objectives.grpo.rewards import scoring as rewards
 from jaxrl.runs import lock
 from jaxrl.training.config_file import load_config
+from jaxrl.training.job import Job
 from tests import tiny, tiny_seq2seq
 from tests.runs.cloud_storage import CloudStorage
+from tests.shared_programs import shared_programs
 
 # Scripts, which need torch.
 collect_ignore = ["recorded"]
@@ -67,6 +69,12 @@ def _forget_old_programs():
     if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _share_programs(request, monkeypatch):
+    if request.node.get_closest_marker("shares_programs") and not request.node.get_closest_marker("traces_anew"):
+        monkeypatch.setattr(Job, "programs", shared_programs)
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,8 @@ from jaxrl.tools import demo
 from jaxrl.wording import plain
 from tests import tiny
 
+pytestmark = pytest.mark.shares_programs
+
 
 @pytest.mark.slow
 def test_train_then_eval_export_and_generate(command, config_path, tmp_path):

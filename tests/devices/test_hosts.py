@@ -7,6 +7,8 @@ from tests import tiny
 from tests.training.processes import finish, hosts, logged_steps, wait_until
 from tests.training.runs import assert_same_run, interrupted
 
+pytestmark = pytest.mark.shares_programs
+
 
 @pytest.mark.slow
 @pytest.mark.long

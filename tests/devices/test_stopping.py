@@ -18,6 +18,8 @@ from tests import tiny
 from tests.training.processes import finish, hosts, wait_until
 from tests.training.runs import assert_same_run, interrupted
 
+pytestmark = pytest.mark.shares_programs
+
 GRPO = "objective={name: grpo, num_generations: 2, max_completion_length: 2, rewards: length}"
 
 # Runs the command with one thing hanging or failing on the last host, after a file has said so.

@@ -22,6 +22,8 @@ from tests import tiny, tiny_xlnet
 from tests.tiny_xlnet import PIECES
 from tests.training.runs import assert_same_run, interrupted
 
+pytestmark = pytest.mark.shares_programs
+
 ROOT = Path(__file__).parents[2]
 LINES = tiny_xlnet.lines(24)
 DATA = {"train_data": LINES, "eval_data": tiny_xlnet.lines(20, seed=1)}
@@ -97,6 +99,7 @@ def test_microbatches_and_meshes_give_the_same_run(plm, plain_run, tmp_path, lay
 
 
 @pytest.mark.slow
+@pytest.mark.traces_anew
 def test_a_resumed_run_is_the_same_bit_for_bit_with_dropout(plm, tmp_path):
     model = f"model.name={tiny_xlnet.write_model(tmp_path / 'model', dropout=0.1)}"
     jaxrl.train(plm(model, f"output_dir={tmp_path / 'whole'}"), train_data=LINES)

@@ -9,6 +9,8 @@ from jaxrl import UserError
 from tests import tiny, tiny_seq2seq, tiny_vision
 from tests.training.runs import interrupted
 
+pytestmark = pytest.mark.shares_programs
+
 
 def shaken(folder, part=""):
     """Changes the weights whose names hold `part`."""

@@ -16,6 +16,8 @@ from jaxrl.runs.card import card_of
 from jaxrl.training.config_file import load_config
 from tests import tiny
 
+pytestmark = pytest.mark.shares_programs
+
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 MARKDOWN = MarkdownIt("commonmark").enable("table")
 

@@ -11,6 +11,8 @@ from jaxrl.cli.main import main
 from tests.training.processes import finish, hosts, logged_steps, wait_until
 from tests.training.runs import assert_same_run, interrupted
 
+pytestmark = pytest.mark.shares_programs
+
 SAVING = "train.save_every=2"
 
 
@@ -103,6 +105,7 @@ def test_a_checkpoint_records_its_format(configure, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.traces_anew
 def test_the_selfcheck_passes_and_leaves_nothing_behind(tmp_path, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["selfcheck", "--output-dir", str(tmp_path)])

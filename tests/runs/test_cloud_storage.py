@@ -25,7 +25,7 @@ from tests.training.runs import assert_same_run, interrupted
 
 RUN = "gs://bucket/run"
 
-pytestmark = pytest.mark.usefixtures("bucket")
+pytestmark = [pytest.mark.usefixtures("bucket"), pytest.mark.shares_programs]
 
 
 @pytest.fixture

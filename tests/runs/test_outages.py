@@ -20,7 +20,7 @@ from tests.runs.cloud_storage import failure
 from tests.runs.test_cloud_storage import RUN
 from tests.training.runs import assert_same_run, interrupted
 
-pytestmark = pytest.mark.usefixtures("bucket")
+pytestmark = [pytest.mark.usefixtures("bucket"), pytest.mark.shares_programs]
 
 # A status that gcsfs gives up on at once. After a 503 it raises the same error, half a minute later.
 OUTAGE = failure(410, "Not now.")
@@ -102,6 +102,7 @@ def test_a_full_disk_or_a_broken_report_costs_no_step_and_no_line(configure, tmp
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("unplaced_compilation_cache")
+@pytest.mark.traces_anew
 def test_a_run_in_a_bucket_keeps_its_programs_and_reference_scores_there(bucket, configure):
     bucket.put("notes.txt", b"")
     jaxrl.train(configure(f"output_dir={RUN}", "objective.precompute_ref_log_probs=true", "train.steps=1"))

@@ -17,7 +17,7 @@ from tests.hub.client import client_of
 from tests.hub.large import QUOTA, Disk, write_sharded_model
 from tests.hub.writable_server import READ_ONLY_TOKEN, Repo, taking_uploads
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.shares_programs]
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 REPO = "me/tuned"

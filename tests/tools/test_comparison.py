@@ -16,6 +16,8 @@ from jaxrl.training.config_file import load_config
 from tests import tiny
 from tests.tools.inspection.reading import CONTROLS, HOSTILE, SPELT, Page
 
+pytestmark = pytest.mark.shares_programs
+
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 BASE = {"model": {"name": "m"}, "objective": {"name": "dpo"}, "data": {"train": "a.jsonl"}}
 DIGESTS = dict.fromkeys(["model", "tokenizer", "sources", "data"], "0" * 64)

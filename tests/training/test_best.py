@@ -14,6 +14,8 @@ from jaxrl.training import job
 from tests import tiny, tiny_seq2seq
 from tests.training.runs import assert_same_run, interrupted, killed, saved
 
+pytestmark = pytest.mark.shares_programs
+
 PAIRS = tiny.text_pairs(10)
 # The more a run learns, the worse it does on these.
 SWAPPED = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in PAIRS]

@@ -12,6 +12,8 @@ from tests import tiny
 from tests.training.processes import finish, hosts
 from tests.training.runs import assert_same_run
 
+pytestmark = pytest.mark.shares_programs
+
 PROMPTS = ["What is it?", "Why"]
 
 

@@ -15,6 +15,8 @@ from tests import tiny, tiny_xlnet
 from tests.training.processes import finish, hosts, logged_steps, wait_until
 from tests.training.runs import assert_same_run, killed, saved, snapshot
 
+pytestmark = pytest.mark.shares_programs
+
 PROMPTS = [{"prompt": row["prompt"], "n": n} for n, row in enumerate(tiny.text_pairs(10))]
 GRPO = "objective={name: grpo, num_generations: 2, max_completion_length: 3, beta: 0.1, num_iterations: 2}"
 
@@ -48,6 +50,7 @@ def kind(request, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.traces_anew
 def test_longer_and_forked_runs_equal_the_unbroken_one_even_after_a_kill(configure, fork, kind, tmp_path):
     overrides, arguments = kind
     longer, run = [*overrides, "train.steps=8", "train.save_every=5"], tmp_path / "run"

@@ -16,6 +16,8 @@ from jaxrl.training.job import Job
 from tests import tiny, tiny_seq2seq
 from tests.training.runs import snapshot
 
+pytestmark = pytest.mark.shares_programs
+
 SETS = {"short": tiny.text_pairs(3, seed=1), "long": tiny.text_pairs(6, seed=2)}
 
 

@@ -25,6 +25,8 @@ from jaxrl.training.step import Programs
 from tests import tiny
 from tests.training.runs import assert_same_run, interrupted, snapshot
 
+pytestmark = pytest.mark.shares_programs
+
 
 @pytest.fixture
 def with_eval(tmp_path):
@@ -77,6 +79,7 @@ def test_sft_with_adafactor_in_bfloat16_learns_from_rows_in_memory(configure, tm
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["shared_prompt", "concatenated"])
+@pytest.mark.traces_anew
 def test_each_program_compiles_once_whatever_the_lengths_and_after_a_resume(configure, with_eval, caplog, layout):
     config = configure(
         with_eval, "train.eval_every=1", "train.save_every=2", f"objective.layout={layout}", "mesh.fsdp=2"
@@ -89,6 +92,7 @@ def test_each_program_compiles_once_whatever_the_lengths_and_after_a_resume(conf
         assert [compiled[name] for name in ("_accumulate", "_update", "_evaluate")] == [1, 1, 1]
 
 
+@pytest.mark.traces_anew
 def test_a_resumed_run_is_bit_identical_across_the_end_of_an_epoch(configure, with_eval, tmp_path):
     settings = with_eval, "train.steps=7", "optimizer.schedule=cosine", "optimizer.warmup_steps=2", "mesh.fsdp=2"
     jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'unbroken'}"))

@@ -14,6 +14,8 @@ from tests import tiny
 from tests.objectives.gradients import assert_same, first_batch
 from tests.training.runs import assert_same_run, interrupted
 
+pytestmark = pytest.mark.shares_programs
+
 LORA = "model.lora={rank: 2, alpha: 6}", "optimizer.learning_rate=0.01"
 IDS = np.arange(40).reshape(2, 20)
 
@@ -81,6 +83,7 @@ def test_a_mesh_and_a_precomputed_reference_leave_the_gradient_alone(configure):
 
 
 @pytest.mark.slow
+@pytest.mark.traces_anew
 def test_a_run_resumes_exactly_and_exports_once_its_base_is_found(run, configure, model_dir, tmp_path, command):
     base, other = shutil.copytree(model_dir, tmp_path / "base"), tmp_path / "other"
     config = configure(*LORA, f"output_dir={other}", f"model.name={base}")

@@ -13,6 +13,8 @@ from jaxrl.training.evaluation import evaluate
 from tests import tiny
 from tests.training.runs import interrupted
 
+pytestmark = pytest.mark.shares_programs
+
 
 def edit_manifest(run, edit):
     manifest = json.loads((run / "run.json").read_text())

@@ -16,6 +16,8 @@ from tests import tiny, tiny_seq2seq
 from tests.data.reading import fields_of
 from tests.data.sources.tfds_builders import PAIRS, PNG, SENTENCES, TinyPairs, tfds
 
+pytestmark = pytest.mark.shares_programs
+
 
 @pytest.fixture(autouse=True)
 def _no_network(monkeypatch):

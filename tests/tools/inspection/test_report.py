@@ -11,6 +11,8 @@ from tests import tiny
 from tests.tools.inspection.reading import HOSTILE, SPELT, Page
 from tests.training.runs import interrupted
 
+pytestmark = pytest.mark.shares_programs
+
 
 def read_report(tmp_path):
     return Page((tmp_path / "run" / "report.html").read_text())

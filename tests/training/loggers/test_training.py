@@ -13,7 +13,7 @@ from tests.training.loggers.driving import ALL, processes_in
 from tests.training.processes import finish, hosts, wait_until
 from tests.training.runs import interrupted
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.shares_programs]
 
 KILLER = """
 import os, signal, time, jaxrl
