@@ -18,7 +18,7 @@ PYTEST = -m pytest -q
 # Compiling every module at installation is slow, so only those that are imported are compiled, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-long lint parity tpu-compile plans rehearsal benchmarks lower-bounds lock
+.PHONY: demo test test-slow test-most test-long lint parity tpu-compile plans rehearsal benchmarks lower-bounds lock
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/jaxrl demo
@@ -30,6 +30,11 @@ test: $(VENV)/.installed
 test-slow: $(VENV)/.installed
 	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(VENV)/bin/python $(PYTEST) -n auto --maxprocesses 8 --dist worksteal \
 		-m "slow and not long"
+
+# Both of those at once, so that they share fixtures and traced programs.
+test-most: $(VENV)/.installed
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(VENV)/bin/python $(PYTEST) -n auto --maxprocesses 8 --dist worksteal \
+		-m "not (long or parity or tpu_compiler or large)"
 
 test-long: $(VENV)/.installed
 	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(VENV)/bin/python $(PYTEST) -n auto --maxprocesses 8 --dist worksteal -m long
