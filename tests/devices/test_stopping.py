@@ -28,8 +28,9 @@ import os, pathlib, signal, sys, time
 import jax, jax.numpy as jnp
 from jaxrl.cli.main import main
 from jaxrl.devices import stopping
+from jaxrl.inference.engine.programs import EnginePrograms, Stretch
 from jaxrl.objectives.grpo.judge import Judge
-from jaxrl.objectives.grpo.sampling import GroupSampler, SamplerInputs
+from jaxrl.objectives.grpo.sampling import GroupSampler
 from jaxrl.training import job, step
 
 trouble, marker = sys.argv.pop(1), pathlib.Path(sys.argv.pop(1))
@@ -52,16 +53,17 @@ elif trouble == "download":
 elif trouble == "bug":
     before(step.Programs, "add_batch", lambda *args: args[-1] == 2 and jax.process_index() == 1 and 1 / 0)
 elif trouble == "rollout":
-    sample = GroupSampler._sample
-    def endless(self, params, inputs):
-        spun = jax.lax.while_loop(lambda x: (inputs.seeds[:, 2].max() == 2) & (x < 2), jnp.sin, 0.5)
-        return sample(self, params, inputs._replace(lengths=inputs.lengths + (spun > 2)))
-    GroupSampler._sample = endless
-    launch = stopping.launch
+    decode, draw, launch, numbers = EnginePrograms._decode, GroupSampler.draw, stopping.launch, []
+    def endless(self, leaves, cache, slots, stretch):
+        spun = jax.lax.while_loop(lambda x: (stretch.least_live < 0) & (x < 2), jnp.sin, 0.5)
+        return decode(self, leaves, cache, slots, stretch._replace(steps=stretch.steps + (spun > 2)))
+    EnginePrograms._decode = endless
+    GroupSampler.draw = lambda *args, **options: numbers.append(args[3]) or draw(*args, **options)
     def noted(program, *args):
-        results = launch(program, *args)
-        if isinstance(args[-1], SamplerInputs) and jax.device_get(args[-1].seeds.addressable_data(0))[0, 2] == 2:
-            marker.touch()
+        if not (numbers[-1:] == [2] and args and isinstance(args[-1], Stretch)):
+            return launch(program, *args)
+        results = launch(program, *args[:-1], args[-1]._replace(least_live=args[-1].least_live * 0 - 1))
+        marker.touch()
         return results
     stopping.launch = noted
 main()
