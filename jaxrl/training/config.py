@@ -46,8 +46,11 @@ class TrainConfig(Section):
     """Another run's folder, or its `checkpoints/STEP`, from which this run [goes on](continuing.md#a-fork)."""
     microbatch_size: PositiveInt | None = None
     """Rows that a device takes at once (pairs, in the concatenated layout). By default 1 for a decoder."""
-    remat: Literal["auto", "none", "elementwise", "full"] = "auto"
-    """What the backward pass computes again to save memory: `auto` is `elementwise` on CPU and `full` elsewhere."""
+    remat: Literal["auto", "none", "elementwise", "keep_attention", "full"] = "auto"
+    """What the backward pass computes again to save memory: `auto` is `elementwise` on CPU and `full` elsewhere.
+
+    `keep_attention` computes all but attention's output again.
+    """
     log_every: PositiveInt = 1
     """Steps between lines of `metrics.jsonl`. The host waits for the devices only then."""
     eval_every: PositiveInt | None = None

@@ -93,7 +93,8 @@ def test_a_run_that_does_not_fit_gets_advice_and_a_search_finds_overrides(shaped
     assert re.search(r"(?s)It does not fit.*mesh.data=1.*adafactor.*--tpu v5litepod-", capsys.readouterr().out)
 
     print_plan(found := plan(config, "v5e-4", fit=True))
-    assert found.overrides == ["mesh.data=1", "mesh.fsdp=4", "mesh.tensor=1", "train.remat=full"]
+    assert found.overrides == ["mesh.data=1", "mesh.fsdp=4", "mesh.tensor=1", f"train.remat={found.remat}"]
+    assert found.remat in ("keep_attention", "full")
     assert " ".join(found.overrides) in capsys.readouterr().out
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -35,7 +36,8 @@ def plan_recipe(monkeypatch):
     def plan_recipe(name, *overrides, tpu=None, row_gib=0, fit=False):
         def lowered(blueprint):
             state = sum(blueprint.resident().values())
-            yield "accumulate", row_gib * GIB * blueprint.microbatch_size, state
+            kept = {"full": 1, "keep_attention": 2}.get(blueprint.job.model.remat, 8)
+            yield "accumulate", kept * row_gib * GIB * blueprint.microbatch_size, state
             if blueprint.feed.samples:
                 yield "sample", blueprint.cache_bytes, state
 
@@ -66,6 +68,14 @@ def test_a_generation_alone_finds_the_smallest_slice_that_fits(plan_recipe):
     assert (found.tpu, found.mesh, found.fits) == ("v6e-8", {"data": 1, "fsdp": 8, "tensor": 1}, True)
     hopeless = plan_recipe(name, tpu="v5e", row_gib=16)
     assert (hopeless.fits, hopeless.advice[0]) == (False, "A larger slice would free little more.")
+
+
+def test_a_search_keeps_attention_if_there_is_room_for_it(plan_recipe):
+    # The state takes 15 of a chip's 31 GiB.
+    search = partial(plan_recipe, "sft-llama-8b.v6e-8", "train.remat=elementwise")
+    assert search(row_gib=6, fit=True).overrides == ["train.remat=keep_attention"]
+    assert search(row_gib=10, fit=True).overrides == ["train.remat=full"]
+    assert re.search("train.remat=keep_attention.*train.remat=full", search(row_gib=6).advice[0])
 
 
 def test_data_that_is_there_gives_the_useful_slots_and_the_least_time(plan_recipe, model_dir, tmp_path, capsys):

@@ -27,7 +27,7 @@ from jaxrl.models.layers import (
 from jaxrl.models.seq2seq.positions import LearnedPositions, RelativeBias
 from jaxrl.models.seq2seq.spec import EncoderDecoderSpec, StackSpec
 from jaxrl.ops.masking import MASKED
-from jaxrl.ops.remat import Remat, rematerialised, save_for_backward
+from jaxrl.ops.remat import Remat, rematerialised, save_attention, save_for_backward
 
 Hidden = Float[Array, "rows answers length embed"]
 Heads = Float[Array, "rows heads tokens dim"]
@@ -77,7 +77,7 @@ class Attention(nnx.Module):
         scores = jnp.where(mask.visible, scores if mask.bias is None else scores + mask.bias, MASKED)
         weights = dropout(jax.nn.softmax(scores).astype(x.dtype), self.rate, key)
         mixed = jnp.einsum("rhqk,rhkd->rhqd", weights, key_values.values)
-        return self.out_proj(save_for_backward(mixed.swapaxes(1, 2).reshape(*x.shape[:-1], -1)))
+        return self.out_proj(save_attention(mixed.swapaxes(1, 2).reshape(*x.shape[:-1], -1)))
 
     def _split(self, x: Float[Array, "rows ... inner"]) -> Heads:
         heads = x.reshape(len(x), -1, x.shape[-1] // self.head_dim, self.head_dim).swapaxes(1, 2)

@@ -12,7 +12,7 @@ from jaxrl.devices.sharding import constrain
 from jaxrl.models.layers import DropoutKey, LayerNorm, dropout, dropout_keys
 from jaxrl.models.xlnet.spec import XLNetSpec
 from jaxrl.ops.masking import MASKED
-from jaxrl.ops.remat import save_for_backward
+from jaxrl.ops.remat import save_attention, save_for_backward
 
 Heads = Float[Array, "rows heads length dim"]
 KeyHeads = Float[Array, "rows heads keys dim"]
@@ -82,7 +82,7 @@ class RelativeAttention(nnx.Module):
         content = self._attend(q[:, :, :length], k, v, r, relations.content, next(keys))
         query = self._attend(q[:, :, length:], k, v, r, relations.query, next(keys))
         mixed = jnp.concatenate([content, query], axis=2)
-        mixed = save_for_backward(mixed.swapaxes(1, 2).reshape(-1, self.o[0].size))
+        mixed = save_attention(mixed.swapaxes(1, 2).reshape(-1, self.o[0].size))
         output = jnp.einsum("th,eh->te", mixed, self.o[...].reshape(x.shape[-1], -1)).reshape(x.shape)
         return self.layer_norm(
             save_for_backward(constrain(x + dropout(output, self.rate, next(keys)), "batch", None, None))

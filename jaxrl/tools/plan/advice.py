@@ -61,8 +61,8 @@ def _shrink_the_cache(blueprint: Blueprint, cache: KVCache, peak: int) -> Iterat
 
 def _shrink_the_step(blueprint: Blueprint) -> Iterator[str]:
     job = blueprint.job
-    if job.model.remat != "full":
-        yield "Keep less for the backward pass: train.remat=full."
+    if leaner := [f"train.remat={remat}" for remat in _leaner_remats(blueprint)]:
+        yield f"Keep less for the backward pass: {', or least with '.join(leaner)}."
     if blueprint.microbatch_size > 1 and not job.config.objective.needs_whole_batch:
         yield "Take fewer rows at once: train.microbatch_size=1."
     yield f"Narrow the rows, now {blueprint.shape.length} tokens, with {' or '.join(job.objective.format.length_keys)}."
@@ -106,12 +106,16 @@ def leaner_settings(blueprint: Blueprint) -> Iterator[list[str]]:
     ]
     if shape["data"] > 1:
         savings.append(split(shape["tensor"]))
-    if job.model.remat != "full":
-        savings.append({"train.remat": "full"})
+    savings += [{"train.remat": remat} for remat in _leaner_remats(blueprint)]
     # Fewer chips then share the batch, so a size left at its default would grow.
     savings += [dict.fromkeys(sizes, 1) | split(tensor) for tensor in _larger_tensor_sizes(blueprint)]
     for settings in itertools.accumulate(savings, operator.or_):
         yield [f"{key}={value}" for key, value in settings.items()]
+
+
+def _leaner_remats(blueprint: Blueprint) -> list[str]:
+    """Those that keep less than the run's own. `elementwise` saves too little to be worth a compilation."""
+    return {"full": [], "keep_attention": ["full"]}.get(blueprint.job.model.remat, ["keep_attention", "full"])
 
 
 def _larger_tensor_sizes(blueprint: Blueprint) -> list[int]:

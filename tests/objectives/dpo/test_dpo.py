@@ -69,7 +69,7 @@ def test_the_loss_is_that_of_the_public_functions_on_plain_logits(configure, mod
         (["data.packing=false"], 7),
         (["data.row_length=320", "train.microbatch_size=2"], 1),
         (["data.row_length=96", "train.remat=full"], 3),
-        (["data.row_length=48", *MESH], 2),
+        (["data.row_length=48", "train.remat=keep_attention", *MESH], 2),
         (["data.row_length=96", "objective.precompute_ref_log_probs=true"], 3),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, list) else value,
