@@ -62,11 +62,13 @@ class KVCache(NamedTuple):
 
     bytes: int
     advice: str
-    """What shrinks the cache of a single prompt."""
-    size_key: str | None = None
-    """The setting of how many prompts a device takes at once. None if that follows the microbatch."""
+    """What else shrinks it."""
+    tokens_key: str | None = None
+    """The setting of how many tokens it holds. None if it follows the microbatch."""
+    tokens: int = 0
+    prompts_key: str | None = None
+    """The setting of how many prompts a device takes at once."""
     prompts: int = 0
-    """That setting's value in effect."""
 
 
 class Feed:
@@ -110,6 +112,9 @@ class Feed:
         """The shapes of collated `rows` by the time a step gets them."""
         return rows
 
-    def lowered(self, params: Params) -> Iterator[tuple[str, jax.stages.Lowered]]:
-        """The feed's own programs for these abstract weights, by name. This needs no tokenizer."""
+    def lowered(self, params: Params) -> Iterator[tuple[str, jax.stages.Lowered, int]]:
+        """The feed's own programs for these abstract weights, by name. This needs no tokenizer.
+
+        Each comes with the bytes of `params` and of the feed's arrays that a device holds beside its arguments.
+        """
         return iter(())

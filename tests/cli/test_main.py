@@ -46,6 +46,7 @@ def test_generate_answers_as_the_model_was_taught(command, config_path, tmp_path
     command("train", config_path, "objective.name=sft", "optimizer.learning_rate=1e-2", "train.steps=40")
     assert command("generate", tmp_path / "run" / "model", "hi").out == "\\x1b[2J[red]ok\n"
     assert command("generate", tmp_path / "run" / "model", "1 2", "--raw").out == " 3\n"
+    assert command("generate", tmp_path / "run" / "model", "hi", "--stop", "red", "--stop", "J[").out == "\\x1b[2J[\n"
 
 
 @pytest.mark.parametrize(

@@ -104,14 +104,14 @@ def test_grpo_compiles_with_its_weights_at_rest_and_its_kv_cache_counted(shaped,
     programs, compile_program = [], planning.compile_program
     monkeypatch.setattr(planning, "compile_program", lambda x: programs.append(compile_program(x)) or programs[-1])
     result = plan(shaped("objective.name=grpo", "objective.beta=0.1", *limits), "v5e-4")
-    # The prompt's pass gathers each layer's weights once, and the loop over tokens gathers no more than its 32 tokens.
-    in_decoding = "\n".join(line for line in programs[-1].text.splitlines() if line.count("while/body") > 1)
-    gathered = [math.prod(json.loads(x[x.index("[") :])) for x in collectives(in_decoding)["all-gather"]]
+    # The loop over tokens gathers no weights: no more than its 32 tokens.
+    gathered = [math.prod(json.loads(x[x.index("[") :])) for x in collectives(programs[-1].text)["all-gather"]]
     assert max(gathered) <= 32 * SHAPE["intermediate_size"]
     assert result.fits
-    assert set(result.program_peak_bytes) == {"accumulate", "update", "sample"}
-    # Keys and values in bfloat16, for 2 layers, 2 heads of 128, and a chip's 2 prompts of 256 with 4 completions each.
-    assert result.kv_cache_bytes == 2 * 2 * 2 * 2 * 128 * 2 * (256 + 4 * 100)
+    assert {"sample_prefill", "sample_store", "sample"} < set(result.program_peak_bytes)
+    # Keys and values in bfloat16, for 2 layers and 2 heads of 128, over 4 chips. A page has 256 tokens, and holds one
+    # of the 8 prompts or of their 32 completions.
+    assert result.kv_cache_bytes == 2 * 2 * 2 * 2 * 128 * 256 * (8 + 32) // 4
     assert result.program_peak_bytes["sample"] > sum(result.hbm_bytes[x] for x in ("weights", "optimizer", "gradients"))
 
 

@@ -133,18 +133,20 @@ def test_a_default_microbatch_is_made_smaller_and_the_advice_names_keys_that_are
 
 
 @pytest.mark.parametrize("batch_size", [16, 64])
-def test_the_advice_for_a_cache_that_outgrows_a_chip_shrinks_it(plan_recipe, batch_size):
-    overrides = *LONG_COMPLETIONS, f"train.batch_size={batch_size}"
-    refused = plan_recipe(GRPO, *overrides)
-    # Keys and values in bfloat16, for 32 layers of 8 heads of 128.
-    assert refused.kv_cache_bytes == batch_size // 16 * 2 * 2 * 32 * 8 * 128 * (256 + 16 * 16384)
-    *_, by_heads, fewer = refused.advice
-    assert all("KV cache" in advice for advice in refused.advice)
-    assert re.search(r"num_generations \(16\).*max_completion_length \(16384\)", fewer)
-    assert plan_recipe(GRPO, *overrides, *re.findall(r"\S+=-?\d+", by_heads)).fits
+def test_long_completions_take_a_quarter_of_a_chip_by_default(plan_recipe, batch_size):
+    result = plan_recipe(GRPO, *LONG_COMPLETIONS, f"train.batch_size={batch_size}")
+    assert result.fits
+    assert result.kv_cache_bytes == pytest.approx(result.hbm_limit_bytes / 4, rel=0.01)
 
+
+def test_the_advice_for_a_cache_that_outgrows_a_chip_shrinks_it(plan_recipe):
+    overrides = *LONG_COMPLETIONS, f"objective.kv_cache_tokens={2**22}"
+    refused = plan_recipe(GRPO, *overrides)
+    # Keys and values in bfloat16, for 32 layers of 8 heads of 128, over 16 chips.
+    assert refused.kv_cache_bytes == 2**22 * 2 * 2 * 32 * 8 * 128 // 16
+    assert plan_recipe(GRPO, *overrides, *re.findall(r"objective\S+=\d+", refused.advice[0])).fits
     found = plan_recipe(GRPO, *overrides, fit=True)
-    assert (found.fits, found.mesh["tensor"], found.kv_cache_bytes // GIB) == (True, 2, 16)
+    assert (found.fits, found.kv_cache_bytes) == (True, refused.kv_cache_bytes // 2)
 
 
 def test_the_command_plans_with_the_cpu_compiler_and_reads_no_weights(command, config_path, tmp_path, monkeypatch):

@@ -104,7 +104,7 @@ def test_every_program_lowers_for_several_tpu_slices(tmp_path):
     assert dict(model.mesh.shape) == {"data": 2, "fsdp": 8, "tensor": 1}
     assert model.model.parameter_count == 8_030_261_248
     for name, traced in model.traced():
-        assert ("tpu_custom_call" in lower_for_tpu(traced)) == ("update" not in name), name
+        assert ("tpu_custom_call" in lower_for_tpu(traced)) == name.endswith(("accumulate", "prefill", "compare")), name
 
 
 @pytest.mark.parametrize("name", ["v4-8", "v5e-1", "v5p-8", "v6e-1"])

@@ -18,6 +18,8 @@ from jaxrl.models.base import Params
 
 GroupKeys = UInt32[np.ndarray, "members key"]
 """The data of a random key for each of a prompt's completions."""
+_KEY_WORDS = 2
+"""Of JAX's default kind of key."""
 
 
 class SamplingEngine:
@@ -107,6 +109,7 @@ def traced_programs(
 ) -> Iterator[tuple[str, jax.stages.Traced, int]]:
     """Each large program at its widest, and the bytes of weights and cache on a device beside its arguments."""
     shape, weights, cache = programs.shape, programs.weights.abstract, programs.abstract_cache
+    yield "weights", programs.weights.traced(params), 0
     prefill = programs.prefill.trace(params, rows)
     yield "prefill", prefill, bytes_on_a_device((weights, cache))
 
@@ -122,10 +125,6 @@ def traced_programs(
     if shape.has_turns:
         empty = [[None] * shape.tiling.append_rows] * shape.replicas
         yield "append", programs.append.trace(weights, cache, *_append_inputs(shape, empty)), own
-
-
-_KEY_WORDS = 2
-"""Of JAX's default kind of key."""
 
 
 def _flat(seating: Seating) -> list[TokenSequence | None]:

@@ -73,6 +73,10 @@ class WeightLayout:
         weights = [jax.device_put(converted.get(index, x), wanted[index].sharding) for index, x in enumerate(weights)]
         return jax.tree.leaves(self._unstacked(structure.unflatten(weights)))
 
+    def traced(self, params: Params) -> jax.stages.Traced:
+        """The work of `lay_out` for abstract `params`, if every weight has to be converted."""
+        return jax.jit(lambda params: self._converted(dict(enumerate(jax.tree.leaves(self._pick(params)))))).trace(params)
+
     def modules(self, leaves: Leaves) -> DecodingWeights:
         return self._structure.unflatten(leaves)
 

@@ -73,10 +73,10 @@ class SharedFeatures:
         part = self.abstract_part
         return _with_features(rows, part.update(shape=(self._shape.rows, self._shape.tiles, *part.shape[2:])))
 
-    def lowered(self, params: Params, image_inputs: ImageInputs) -> Iterator[tuple[str, jax.stages.Lowered]]:
-        yield "see", self.encode_images.lower(params, image_inputs)
+    def lowered(self, params: Params, image_inputs: ImageInputs) -> Iterator[tuple[str, jax.stages.Lowered, int]]:
+        yield "see", self.encode_images.lower(params, image_inputs), 0
         indices = jax.ShapeDtypeStruct((self._shape.rows, self._shape.tiles, 2), jnp.int32, sharding=self._by_rows)
-        yield "gather", self._gather.lower([self.abstract_part] * self._parts, indices)
+        yield "gather", self._gather.lower([self.abstract_part] * self._parts, indices), 0
 
 
 def _with_features(packed: Packed, features: PyTree) -> Packed:

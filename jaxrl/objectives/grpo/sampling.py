@@ -78,12 +78,14 @@ class GroupSampler:
         sampling = Sampling(config.max_completion_length, draw.temperature, config.top_k, config.top_p, config.min_p)
         self._programs = EnginePrograms(model, mesh, shape, sampling, stop_ids)
 
-        advice = (
-            f"The KV cache has room for {shape.replicas * shape.page * shape.pages.max()} tokens. "
-            "Lower objective.kv_cache_tokens, or else objective.max_completion_length."
+        self.kv_cache = KVCache(
+            bytes_on_a_device(self._programs.abstract_cache),
+            "The KV cache holds one whole sequence at least. Lower objective.max_completion_length.",
+            "objective.kv_cache_tokens",
+            int(shape.replicas * shape.page * shape.pages.max()),
+            "objective.sampling_microbatch_size",
+            self.rows // shard_count(mesh, "batch"),
         )
-        size, at_once = bytes_on_a_device(self._programs.abstract_cache), self.rows // shard_count(mesh, "batch")
-        self.kv_cache = KVCache(size, advice, "objective.sampling_microbatch_size", at_once)
 
     def parts(self, prompts: Sequence[Example]) -> list[PromptRows]:
         """This host's rows of each part of `prompts`. Safe on a prefetching thread."""
@@ -133,10 +135,10 @@ class GroupSampler:
             SamplingEngine(self._programs, params), self._programs.stop_ids, requests, rows_of, hooks
         ).run()
 
-    def lowered(self, name: str, params: Params, part: PromptRows) -> Iterator[tuple[str, jax.stages.Lowered]]:
+    def lowered(self, name: str, params: Params, part: PromptRows) -> Iterator[tuple[str, jax.stages.Lowered, int]]:
         """The engine's programs, each with the bytes that sampling holds on a device beside its arguments."""
-        for program, traced, _ in traced_programs(self._programs, params, part):
-            yield name if program == "decode" else f"{name}_{program}", traced.lower()
+        for program, traced, beside in traced_programs(self._programs, params, part):
+            yield name if program == "decode" else f"{name}_{program}", traced.lower(), beside
 
     def _width_for(self, prompts: Sequence[Example]) -> int:
         """The whole width, or a half or a quarter of it. Rows with images keep their one shape."""

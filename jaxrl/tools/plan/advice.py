@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl.devices.slices import gib, larger_slices
 from jaxrl.objectives.feed import KVCache
-from jaxrl.tools.plan.blueprint import GENERATING, Blueprint
+from jaxrl.tools.plan.blueprint import Blueprint, generates
 
 
 def advise(blueprint: Blueprint, peaks: Mapping[str, int]) -> Iterator[str]:
@@ -18,44 +18,32 @@ def advise(blueprint: Blueprint, peaks: Mapping[str, int]) -> Iterator[str]:
     peak = max(*peaks.values(), state)
     # The compiler may refuse a program whose peak it puts just below the limit.
     too_large = {name for name, size in peaks.items() if size > limit or size == peak}
-    # Where one prompt's cache alone fills a chip, a smaller state is no remedy.
-    state_matters = state >= limit or _smallest_cache(blueprint) < limit
-    if state_matters and blueprint.job.mesh.shape["data"] > 1:
+    if blueprint.job.mesh.shape["data"] > 1:
         yield "Split the weights over every chip: mesh.data=1 mesh.fsdp=-1."
-    if (cache := blueprint.feed.kv_cache) and too_large.intersection(GENERATING):
-        yield from _shrink_the_cache(blueprint, cache, max(peaks.get(name, 0) for name in GENERATING))
+    generating = set(filter(generates, too_large))
+    if (cache := blueprint.feed.kv_cache) and generating:
+        yield from _shrink_the_cache(blueprint, cache, max(peaks[name] for name in generating) - limit)
     if state < limit:
-        if too_large.difference(GENERATING):
+        if too_large - generating:
             yield from _shrink_the_step(blueprint)
         if blueprint.job.model.dtype == np.float32:
             yield "Compute in half the space: model.dtype=bfloat16."
-    if state_matters:
-        yield from _shrink_the_state(blueprint, peak)
+    yield from _shrink_the_state(blueprint, peak)
 
 
-def _smallest_cache(blueprint: Blueprint) -> int:
-    """The KV cache of one prompt, which no number of chips shrinks unless they split its heads."""
-    cache = blueprint.feed.kv_cache
-    return cache.bytes // cache.prompts if cache and cache.size_key else 0
-
-
-def _shrink_the_cache(blueprint: Blueprint, cache: KVCache, peak: int) -> Iterator[str]:
-    if cache.size_key is None:
+def _shrink_the_cache(blueprint: Blueprint, cache: KVCache, excess: int) -> Iterator[str]:
+    if cache.tokens_key is None:
         if blueprint.microbatch_size > 1:
             yield f"Shrink the KV cache of {gib(cache.bytes)}, which follows the microbatch: train.microbatch_size=1."
         yield cache.advice
         return
-    smallest, room = _smallest_cache(blueprint), blueprint.tpu.chip.usable_hbm_bytes - (peak - cache.bytes)
-    if smallest < cache.bytes:
-        yield f"Shrink the KV cache from {gib(cache.bytes)} to {gib(smallest)}: {cache.size_key}=1."
-    if smallest <= room:
-        return
-    if split := {n: smallest * blueprint.job.mesh.shape["tensor"] // n for n in _larger_tensor_sizes(blueprint)}:
-        tensor = next((n for n, size in split.items() if size <= room), max(split))
-        yield (
-            f"Split a prompt's KV cache by heads, from {gib(smallest)} to {gib(split[tensor])}: "
-            f"mesh.data=1 mesh.fsdp=-1 mesh.tensor={tensor} {cache.size_key}=1."
-        )
+    # By a quarter more than is needed, since the compiler rounds.
+    kept = min(1 - 1.25 * excess / cache.bytes, 0.75)
+    if kept > 0:
+        setting = f"{cache.tokens_key}={int(kept * cache.tokens)}"
+        yield f"Shrink the KV cache from {gib(cache.bytes)} to {gib(int(kept * cache.bytes))}: {setting}."
+    if cache.prompts > 1:
+        yield f"Sample for fewer prompts at once, with a smaller KV cache: {cache.prompts_key}=1."
     yield cache.advice
 
 
@@ -80,7 +68,7 @@ def _shrink_the_state(blueprint: Blueprint, peak: int) -> Iterator[str]:
             yield f"Free most of the optimiser's {gib(resident['optimizer'])}: optimizer.name=adafactor."
     # More chips split the state further, and leave the temporaries about as they are.
     state, limit = sum(resident.values()), tpu.chip.usable_hbm_bytes
-    temporaries = max(min(peak - state, limit / 2), _smallest_cache(blueprint))
+    temporaries = min(peak - state, limit / 2)
     for larger in larger_slices(tpu):
         if state * tpu.chips / larger.chips + temporaries <= limit:
             yield f"Try a larger slice: --tpu {larger.name}."
@@ -94,8 +82,8 @@ def leaner_settings(blueprint: Blueprint) -> Iterator[list[str]]:
     may_take_several = max(blueprint.microbatch_size, job.objective.format.default_microbatch_size) > 1
     if may_take_several and not job.config.objective.needs_whole_batch:
         sizes["train.microbatch_size"] = blueprint.microbatch_size
-    if (cache := blueprint.feed.kv_cache) and cache.size_key:
-        sizes[cache.size_key] = cache.prompts
+    if (cache := blueprint.feed.kv_cache) and cache.prompts_key:
+        sizes[cache.prompts_key] = cache.prompts
 
     def split(tensor: int) -> dict[str, Any]:
         return {"mesh.data": 1, "mesh.fsdp": blueprint.tpu.chips // tensor, "mesh.tensor": tensor}
@@ -104,6 +92,8 @@ def leaner_settings(blueprint: Blueprint) -> Iterator[list[str]]:
         {key: max(size >> halvings, 1) for key, size in sizes.items() if size > 1}
         for halvings in range(1, max(sizes.values(), default=1).bit_length())
     ]
+    if cache and cache.tokens_key:
+        savings += [{cache.tokens_key: cache.tokens >> halvings} for halvings in (1, 2)]
     if shape["data"] > 1:
         savings.append(split(shape["tensor"]))
     savings += [{"train.remat": remat} for remat in _leaner_remats(blueprint)]

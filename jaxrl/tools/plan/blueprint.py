@@ -14,8 +14,10 @@ from jaxrl.objectives.base import REFERENCE
 from jaxrl.training.config import Config
 from jaxrl.training.job import Job
 
-GENERATING = ("sample", "sample_eval", "generate")
-"""The programs that hold a KV cache."""
+
+def generates(program: str) -> bool:
+    """Whether a KV cache is held while the program of that name runs."""
+    return program.startswith(("sample", "generate"))
 
 
 class Blueprint:
@@ -69,8 +71,8 @@ class Blueprint:
         if programs.sums_by_replica:
             yield "exchange", programs.exchange.lower(accumulator), sum(resident.values()) - resident["gradients"]
         yield "update", programs.update.lower(state, accumulator, np.int32(0)), bytes_on_a_device(frozen) + held
-        for name, lowered in self.feed.lowered(merge(state.params, frozen.policy)):
-            yield name, lowered, sum(resident.values()) - resident["weights"]
+        for name, lowered, beside in self.feed.lowered(merge(state.params, frozen.policy)):
+            yield name, lowered, sum(resident.values()) - resident["weights"] + beside
         if self.feed.evaluates_loss and (self.job.config.data.eval or self.job.config.data.eval_fraction):
             lowered = programs.evaluate.lower(accumulator.carry, state.params, frozen, microbatch, number[0])
             yield "evaluate", lowered, resident["optimizer"] + resident["gradients"] + held

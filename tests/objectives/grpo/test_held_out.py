@@ -192,11 +192,11 @@ def test_a_plan_counts_the_larger_cache_and_each_program_that_will_run(grpo, mon
     def planned(*overrides):
         config = grpo("data.eval=held-out.jsonl", "model.dtype=float32", "data.max_prompt_length=32", *overrides)
         plan = blueprint.Blueprint(config, parse_slice("v5e-1"))
-        return plan.feed.kv_cache, {name for name, _, _ in plan.lowered()} - {"accumulate", "update"}
+        return plan.feed.kv_cache, {name for name, _, _ in plan.lowered()} & {"sample", "sample_eval", "evaluate"}
 
     def cache_bytes(completions):
-        layers, prompts, heads, head_dim = 2, 3, 2, 8
-        return 2 * 4 * layers * prompts * heads * head_dim * (32 + completions * 5)
+        layers, prompts, heads, head_dim, page = 2, 3, 2, 8, 64
+        return 2 * 4 * layers * prompts * heads * head_dim * page * (1 + completions)
 
     cache, programs = planned()
     assert (cache.bytes, programs) == (cache_bytes(2), {"sample", "evaluate"})
@@ -204,4 +204,3 @@ def test_a_plan_counts_the_larger_cache_and_each_program_that_will_run(grpo, mon
     assert (cache.bytes, programs) == (cache_bytes(2), {"sample", "sample_eval"})
     cache, programs = planned("objective.num_generations_eval=16")
     assert (cache.bytes, programs) == (cache_bytes(16), {"sample", "sample_eval", "evaluate"})
-    assert "objective.num_generations_eval (16)" in cache.advice
