@@ -28,7 +28,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--threads", type=positive, nargs="+", default=threads, metavar="N", help="the thread counts that torch tries")
     add("--data", type=Path, metavar="DIR", help="a folder that holds qa_feedback/, gsm8k/ and ntrex_en_ro/")
     add("--tunix-python", metavar="PATH", help="an interpreter that has google-tunix, which needs Python 3.12")
-    add("--baseline", type=Path, metavar="DIR", help="another checkout of jaxrl, as a peer in DPO, GRPO and seq2seq-buckets")
+    add(
+        "--baseline",
+        type=Path,
+        metavar="DIR",
+        help="another checkout of jaxrl, to time in DPO, GRPO and seq2seq",
+    )
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama model with SmolLM2's tokenizer")
     add("--pairs", type=positive, default=20_000, metavar="N", help="the pairs that the data cases prepare")
     return parser

@@ -25,7 +25,9 @@ from tests.test_public_api import CALLS, PAIRS
 
 PACKAGES = ["losses", "collate", "ops", "models", "inference"]
 # These work on text and finished arrays, which cannot be traced.
-ON_THE_HOST = {f"jaxrl.inference.{name}" for name in ("generation", "prompts", "samples", "search.inputs")}
+ON_THE_HOST = {
+    f"jaxrl.inference.{name}" for name in ("engine.scheduler", "generation", "prompts", "samples", "search.inputs")
+}
 # No two of these are equal, so that an annotation cannot take one axis for another.
 ROWS, GROUP, LENGTH, STEPS = 3, 5, 128, 7
 
@@ -145,11 +147,6 @@ def test_the_annotations_hold_in_every_module_that_can_be_traced(monkeypatch):
         jax.eval_shape(program)
     wrong = [text for found in mistakes.values() for text in found.values()]
     assert not wrong, "\n".join(wrong)
-    print(
-        len(mistakes),
-        len(functions),
-        sorted(x.__module__[6:] + ":" + x.__qualname__ for x in functions - set(mistakes)),
-    )
     assert {x.__module__ for x in functions} - {x.__module__ for x in mistakes} == ON_THE_HOST
 
 

@@ -26,7 +26,7 @@ def print_plan(plan: Plan) -> None:
     print(f"A microbatch is {plan.microbatch_rows} rows of {plan.row_length} tokens, with remat {plan.remat}.")
     _print_bytes("HBM on each chip, by the TPU compiler", plan.hbm_bytes, plan.peak_hbm_bytes, plan.hbm_limit_bytes)
     if plan.kv_cache_bytes:
-        peak = max(size for name, size in plan.program_peak_bytes.items() if generates(name))
+        peak = max((size for name, size in plan.program_peak_bytes.items() if generates(name)), default=0)
         print(f"Generating peaks at {gib(peak)}, with a KV cache of {gib(plan.kv_cache_bytes)}.")
     host = plan.host
     _print_bytes("A host's disk, estimated", host.disk_bytes, host.peak_disk_bytes, host.disk_limit_bytes)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.devices.sharding import SPREAD
 from jaxrl.inference.engine.cache import BY_REPLICA, PAGES, PagedCache, Slots
@@ -29,8 +29,8 @@ Keys = Float[Array, "rows kv_heads keys dim"]
 class LayerPages(NamedTuple):
     """Where a layer finds its pages."""
 
-    kind: Int[ArrayLike, "*layers"]
-    first: Int[ArrayLike, "*layers"]
+    kind: Int[Array, "*layers"]
+    first: Int[Array, "*layers"]
 
 
 class _Softmax(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from jaxrl.devices.sharding import SPREAD, constrain
 from jaxrl.inference.engine.shape import EngineShape
@@ -31,22 +31,22 @@ class PagedCache(NamedTuple):
 class Slots(NamedTuple):
     """Where the sequences of one pass lie in the cache. Each replica's slots and prompts follow the last one's."""
 
-    written: Int[ArrayLike, " slots"]
+    written: Int[Array, " slots"]
     """The completion's tokens that the cache holds."""
-    pages: Int[ArrayLike, "slots kinds own_pages"]
-    seats: Int[ArrayLike, " slots"]
+    pages: Int[Array, "slots kinds own_pages"]
+    seats: Int[Array, " slots"]
     """Where the slot stands in its replica's flattened `readers`."""
-    readers: Int[ArrayLike, "prompts group"]
+    readers: Int[Array, "prompts group"]
     """The slots of its replica that read each prompt; -1 for none."""
-    prompt_lengths: Int[ArrayLike, " prompts"]
-    prompt_pages: Int[ArrayLike, "prompts kinds prompt_pages"]
+    prompt_lengths: Int[Array, " prompts"]
+    prompt_pages: Int[Array, "prompts kinds prompt_pages"]
 
 
-def abstract_cache(model: LanguageModel, shape: EngineShape, mesh: Mesh) -> PagedCache:
+def abstract_cache(model: LanguageModel, shape: EngineShape, mesh: Mesh) -> PyTree[jax.ShapeDtypeStruct]:
     """The cache on a decoding `mesh`, with nothing allocated."""
     size = shape.replicas * shape.all_pages, model.spec.kv_heads, shape.page, model.spec.head_dim
     pages = jax.ShapeDtypeStruct(size, model.dtype, sharding=NamedSharding(mesh, PAGES))
-    return PagedCache(pages, pages)
+    return PagedCache._make([pages, pages])
 
 
 def write_prompts(

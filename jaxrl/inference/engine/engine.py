@@ -145,7 +145,7 @@ def _decode_inputs(shape: EngineShape, seating: Seating, steps: int, least_live:
             tokens[slot], keys[slot] = sequence.tokens[-1], sequence.key
             counts[slot] = min(steps, shape.new_tokens - len(sequence.tokens))
     slots = slots_of(shape, seating, shape.groups(len(seating[0])), min(shape.group, len(seating[0])))
-    return slots, Stretch(tokens, keys, counts, np.int32(least_live))
+    return slots, Stretch._make([tokens, keys, counts, np.array(least_live, np.int32)])
 
 
 def _append_inputs(

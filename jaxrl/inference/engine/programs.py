@@ -48,12 +48,12 @@ class Drawn(NamedTuple):
 class Stretch(NamedTuple):
     """What one call of `decode` is to do."""
 
-    tokens: Int[ArrayLike, " slots"]
+    tokens: Int[Array, " slots"]
     """Each slot's last token, which is not cached yet."""
-    keys: UInt32[ArrayLike, "slots key"]
-    steps: Int[ArrayLike, " slots"]
+    keys: UInt32[Array, "slots key"]
+    steps: Int[Array, " slots"]
     """The most tokens to draw, up to `MAX_STEPS`; 0 for an empty slot."""
-    least_live: Int[ArrayLike, ""]
+    least_live: Int[Array, ""]
     """It returns early when fewer slots than this go on."""
 
 
@@ -87,7 +87,9 @@ class EnginePrograms:
         cache, everywhere = shardings_of(self.abstract_cache), replicated(self.mesh)
         size = 1, shape.prefill_rows, 1, model.spec.kv_heads * model.spec.head_dim
         by_heads = NamedSharding(self.mesh, partition(self.mesh, size, (None, "replica", None, "heads")))
-        self.prefilled_shardings = Prefilled(NamedSharding(self.mesh, BY_REPLICA), KeyValues(by_heads, by_heads))
+        self.prefilled_shardings = Prefilled._make(
+            [NamedSharding(self.mesh, BY_REPLICA), KeyValues._make([by_heads] * 2)]
+        )
         self.prefill = model.jit(self._prefill, mesh, out_shardings=self.prefilled_shardings)
         jit = partial(model.jit, mesh=self.mesh, keep_unused=True)
         self.allocate = jit(self._allocate, out_shardings=cache)
@@ -124,7 +126,7 @@ class EnginePrograms:
         self, leaves: Leaves, cache: PagedCache, slots: Slots, stretch: Stretch
     ) -> tuple[PagedCache, Drawn, Int[Array, " slots"]]:
         """Draws tokens for every slot, each until a stop token. Gives them, and how many each slot drew."""
-        weights, steps = self.weights.modules(leaves), jnp.asarray(stretch.steps)
+        weights, steps = self.weights.modules(leaves), stretch.steps
 
         def goes_on(state: _Decoding) -> Bool[Array, ""]:
             return state.is_live.sum() >= jnp.maximum(stretch.least_live, 1)
@@ -142,7 +144,7 @@ class EnginePrograms:
             return _Decoding(state.step + 1, cache, tokens, is_live, drawn, state.counts + counts)
 
         blank = Drawn(jnp.zeros((len(steps), MAX_STEPS), jnp.int32), jnp.zeros((len(steps), MAX_STEPS)))
-        start = _Decoding(jnp.int32(0), cache, jnp.asarray(stretch.tokens), steps > 0, blank, jnp.zeros_like(steps))
+        start = _Decoding(jnp.int32(0), cache, stretch.tokens, steps > 0, blank, jnp.zeros_like(steps))
         end = lax.while_loop(goes_on, step, start)
         return end.cache, end.drawn, end.counts
 
@@ -172,7 +174,7 @@ class EnginePrograms:
         starts = jnp.take_along_axis(lengths, prompts, axis=1).ravel() + slots.written
         positions = starts[:, None] + jnp.arange(tokens.shape[1])
         attend = partial(attend_cached, shape, self.model.spec.attention_cap, cache, slots, counts)
-        pages = LayerPages(shape.layer_kinds, shape.first_pages)
+        pages = LayerPages(jnp.asarray(shape.layer_kinds), jnp.asarray(shape.first_pages))
         return weights.decoder.decode(tokens, positions, attend, weights.layer_at, pages, dtype=self.model.dtype)
 
     def _logits(self, weights: DecodingWeights, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:
@@ -184,5 +186,5 @@ class EnginePrograms:
     def _draw(
         self, key: UInt32[Array, " key"], time: Int[Array, ""], logits: Float[Array, " vocab"]
     ) -> tuple[Int[Array, ""], Float[Array, ""]]:
-        typed = jax.random.wrap_key_data(key, impl=self._key_impl)  # type: ignore[arg-type]
+        typed = jax.random.wrap_key_data(key, impl=self._key_impl)
         return draw_at(self.sampling, self.model.never_sampled, time, typed, logits)

@@ -70,4 +70,4 @@ def _replica_slots(shape: EngineShape, sequences: Sequence[TokenSequence | None]
         members = by_prompt[prompt]
         readers[row, : len(members)], seats[members] = members, row * group + np.arange(len(members))
         prompt_lengths[row], prompt_pages[row] = prompt.length, prompt.table.pages
-    return Slots(written, pages, seats, readers, prompt_lengths, prompt_pages)
+    return Slots._make([written, pages, seats, readers, prompt_lengths, prompt_pages])

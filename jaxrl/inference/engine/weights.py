@@ -55,8 +55,9 @@ class WeightLayout:
 
         decoder, head, layers = jax.eval_shape(self._pick, model.shapes)
         head = abstract_array(mesh, head.shape, model.dtype, ("vocabulary", None))
-        self._wanted = DecodingWeights(map_params(describe, decoder), head, map_params(describe, layers))
-        self.abstract, self._structure = jax.tree.flatten(self._unstacked(self._wanted))
+        self._wanted = DecodingWeights._make([map_params(describe, decoder), head, map_params(describe, layers)])
+        unstacked = self._wanted._replace(layers=self._unstacked(self._wanted.layers))
+        self.abstract, self._structure = jax.tree.flatten(unstacked)
         self._convert = jax.jit(self._converted)
 
     def lay_out(self, params: Params) -> Leaves:
@@ -71,14 +72,19 @@ class WeightLayout:
         }
         converted = stopping.launch(self._convert, misfits) if misfits else {}
         weights = [jax.device_put(converted.get(index, x), wanted[index].sharding) for index, x in enumerate(weights)]
-        return jax.tree.leaves(self._unstacked(structure.unflatten(weights)))
+        decoder, head, layers = jax.tree.unflatten(structure, weights)
+        return jax.tree.leaves((decoder, head, self._unstacked(layers)))
 
     def traced(self, params: Params) -> jax.stages.Traced:
         """The work of `lay_out` for abstract `params`, if every weight has to be converted."""
-        return jax.jit(lambda params: self._converted(dict(enumerate(jax.tree.leaves(self._pick(params)))))).trace(params)
+
+        def convert_all(params: Params) -> dict[int, Array]:
+            return self._converted(dict(enumerate(jax.tree.leaves(self._pick(params)))))
+
+        return jax.jit(convert_all).trace(params)
 
     def modules(self, leaves: Leaves) -> DecodingWeights:
-        return self._structure.unflatten(leaves)
+        return jax.tree.unflatten(self._structure, leaves)
 
     def _pick(self, params: Params) -> DecodingWeights:
         decoder = self._model.decoder(params)
@@ -93,16 +99,14 @@ class WeightLayout:
             for index, x in weights.items()
         }
 
-    def _unstacked(self, weights: DecodingWeights) -> DecodingWeights:
+    def _unstacked(self, layers: DecoderLayer) -> DecoderLayer:
         def unstack(part: Any) -> Any:
             if not isinstance(part, Linear):
                 return part
             stacks, structure = jax.tree.flatten(part)
-            return [structure.unflatten(layer) for layer in zip(*map(_each_layer, stacks), strict=True)]
+            return [jax.tree.unflatten(structure, layer) for layer in zip(*map(_each_layer, stacks), strict=True)]
 
-        if not self._unstacks:
-            return weights
-        return weights._replace(layers=jax.tree.map(unstack, weights.layers, is_leaf=lambda x: isinstance(x, Linear)))
+        return jax.tree.map(unstack, layers, is_leaf=lambda x: isinstance(x, Linear)) if self._unstacks else layers
 
 
 def _lies_as(weight: Array, goal: jax.ShapeDtypeStruct) -> bool:

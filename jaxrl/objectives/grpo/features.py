@@ -57,7 +57,8 @@ class SharedFeatures:
     ) -> list[Microbatch[Packed]]:
         """The microbatches of `groups`, with their images' features. `owners` has the number of each group's prompt."""
         # A short batch repeats a part, to keep the one compiled shape.
-        parts = [encoded[min(number, len(encoded) - 1)].image_inputs.features for number in range(self._parts)]
+        features = [part.image_inputs.features for part in encoded if part.image_inputs]
+        parts = [features[min(number, len(features) - 1)] for number in range(self._parts)]
 
         def with_features(packed: Packed) -> Packed:
             indices = np.zeros((len(packed.tokens), self._shape.tiles, 2), np.int32)

@@ -65,7 +65,7 @@ class GroupSampler:
         shape = engine_shape(
             model,
             mesh,
-            prompts=self._setup.batch_size,
+            prompts=self._setup.batch_size * config.steps_per_generation,
             prompt_width=self.width,
             group=draw.generations,
             new_tokens=config.max_completion_length,

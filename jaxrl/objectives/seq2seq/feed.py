@@ -60,9 +60,9 @@ class PredictionFeed(Feed):
         advice = "Search with fewer beams in objective.generation_config, or set objective.predict_with_generate=false."
         self.kv_cache = KVCache(2 * bytes_on_a_device(keys), advice)
 
-    def lowered(self, params: Params) -> Iterator[tuple[str, jax.stages.Lowered]]:
+    def lowered(self, params: Params) -> Iterator[tuple[str, jax.stages.Lowered, int]]:
         inputs = search_inputs([], [], range(self.rows), self._format.data.max_source_length, seed=0)
-        yield "generate", self._generate.lower(self.search, params, abstract_like(inputs, row_sharding(self._mesh)))
+        yield "generate", self._generate.lower(self.search, params, abstract_like(inputs, row_sharding(self._mesh))), 0
 
     def metric_names(self) -> MetricNames:
         return MetricNames(frozenset({*TEXT_SCORES, "gen_len"}))
