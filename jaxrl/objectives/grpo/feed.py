@@ -132,7 +132,7 @@ class RolloutFeed(Feed):
             # The last update may still be running, and its time is not the sampler's.
             jax.block_until_ready(params)
             known = from_bytes(stored) if stored else ()
-            warn = functools.partial(self._warn, step=state.global_step + 1)
+            warn = functools.partial(self._warn, step=state.global_step + int(training))
             rounds = Rounds(
                 config, self._format, sampler, self._features, self._judge, params, state, number, training, known, warn
             )
