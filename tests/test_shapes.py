@@ -13,7 +13,7 @@ from jaxrl.inference.completions import Sampling
 from jaxrl.inference.engine.engine import traced_programs
 from jaxrl.inference.engine.programs import EnginePrograms, PromptRows
 from jaxrl.inference.engine.shape import engine_shape
-from jaxrl.inference.loaded import Engine
+from jaxrl.inference.loaded import ModelHandle
 from jaxrl.inference.search import search
 from jaxrl.inference.search.config import Search
 from jaxrl.losses import dpo, grpo
@@ -96,7 +96,7 @@ def loaded_model():
     model, params = model_and_params(tiny.SETTINGS)
     mesh = make_mesh(MeshConfig(fsdp=1), jax.devices())
     model.random_params(jax.random.key(0), model.abstract_params(mesh), 0.02)
-    loaded = jaxrl.LoadedModel(Engine(None, model, mesh), params)
+    loaded = jaxrl.LoadedModel(ModelHandle(None, model, mesh), params)
     jaxrl.concatenated_forward(loaded.apply, params, jax.tree.map(jnp.asarray, PAIRS))
     jaxrl.token_logps(loaded.hidden_states(params, ints(ROWS, STEPS)), loaded.unembedding(params), ints(ROWS, STEPS))
 

@@ -17,7 +17,7 @@ from jaxrl.inference.engine.engine import SamplingEngine
 from jaxrl.inference.engine.programs import EnginePrograms, PromptRows
 from jaxrl.inference.engine.scheduler import Hooks, Request, Scheduler
 from jaxrl.inference.engine.shape import engine_shape
-from jaxrl.inference.loaded import Engine, LoadedModel, unpack
+from jaxrl.inference.loaded import LoadedModel, ModelHandle, unpack
 from jaxrl.inference.meshes import outside_explicit_mesh
 from jaxrl.inference.prompts import (
     Images,
@@ -97,23 +97,23 @@ def generate(
         raise UserError(f"on_text streams one answer, but there are {len(prompts)} prompts. Give one at a time.")
     stream = _Stream(on_text) if on_text else None
     with outside_explicit_mesh():
-        engine, params = unpack(model, params)
-        if isinstance(engine.model, EncoderDecoder):
+        handle, params = unpack(model, params)
+        if isinstance(handle.model, EncoderDecoder):
             check_sources(prompts, images, chat_template_kwargs)
             if stops:
                 raise UserError("Stop strings apply to decoders only. Leave them out.")
             answers = (
-                _search(engine, engine.model, params, prompts, options, seed, src_lang, tgt_lang) if prompts else []
+                _search(handle, handle.model, params, prompts, options, seed, src_lang, tgt_lang) if prompts else []
             )
         else:
-            decoder = require_decoder(engine)
+            decoder = require_decoder(handle)
             if num_beams or src_lang or tgt_lang:
                 raise UserError("Beams and languages apply to encoder-decoder models only. Leave them out.")
             if not prompts:
                 return []
             sampling = Sampling(max_new_tokens or DEFAULT_NEW_TOKENS, temperature, top_k, top_p, min_p)
             encoded = encode_prompts(
-                engine.pretrained,
+                handle.pretrained,
                 decoder,
                 prompts,
                 images=images,
@@ -123,17 +123,17 @@ def generate(
             )
             hooks = Hooks(
                 find_stop=StopStrings(model.tokenizer, stops) if stops else None,
-                on_tokens=(lambda tokens: stream.grown_to(_answer(engine, tokens))) if stream else None,
+                on_tokens=(lambda tokens: stream.grown_to(_answer(handle, tokens))) if stream else None,
             )
-            drawn = complete(engine, decoder, params, encoded, sampling, jax.random.key(seed), 1, hooks)
-            answers = [_answer(engine, x[0, : n[0]].tolist()) for x, n in zip(drawn.tokens, drawn.lengths, strict=True)]
+            drawn = complete(handle, decoder, params, encoded, sampling, jax.random.key(seed), 1, hooks)
+            answers = [_answer(handle, x[0, : n[0]].tolist()) for x, n in zip(drawn.tokens, drawn.lengths, strict=True)]
     if stream and answers:
         stream.settled_at(answers[0])
     return answers
 
 
 def check_answerable(
-    engine: Engine,
+    handle: ModelHandle,
     prompts: Sequence[Content],
     max_new_tokens: int | None,
     *,
@@ -142,15 +142,15 @@ def check_answerable(
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> None:
     """Raises what `generate` would for these prompts, with no weights."""
-    if isinstance(engine.model, EncoderDecoder):
+    if isinstance(handle.model, EncoderDecoder):
         check_sources(prompts, None, chat_template_kwargs)
         options = read_options(max_new_tokens, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
-        encoder, _ = _encoder_and_search(engine.pretrained, engine.model, options, src_lang, tgt_lang)
-        encode_sources(encoder, engine.model.spec, prompts)
+        encoder, _ = _encoder_and_search(handle.pretrained, handle.model, options, src_lang, tgt_lang)
+        encode_sources(encoder, handle.model.spec, prompts)
         return
     encode_prompts(
-        engine.pretrained,
-        require_decoder(engine),
+        handle.pretrained,
+        require_decoder(handle),
         prompts,
         images=None,
         raw=False,
@@ -196,17 +196,17 @@ def read_options(
     )
 
 
-def require_decoder(engine: Engine) -> LanguageModel:
-    """The engine's model, if it can continue a prompt."""
-    if isinstance(engine.model, EncoderDecoder):
-        raise UserError(f"sample takes a decoder, and {engine.pretrained.name} is an encoder-decoder. Use generate.")
-    if not isinstance(engine.model, LanguageModel):
-        raise UserError(f"{engine.pretrained.name} fills in text, and cannot continue it. Choose another model.")
-    return engine.model
+def require_decoder(handle: ModelHandle) -> LanguageModel:
+    """The handle's model, if it can continue a prompt."""
+    if isinstance(handle.model, EncoderDecoder):
+        raise UserError(f"sample takes a decoder, and {handle.pretrained.name} is an encoder-decoder. Use generate.")
+    if not isinstance(handle.model, LanguageModel):
+        raise UserError(f"{handle.pretrained.name} fills in text, and cannot continue it. Choose another model.")
+    return handle.model
 
 
 def complete(
-    engine: Engine,
+    handle: ModelHandle,
     model: LanguageModel,
     params: Params,
     prompts: Prompts,
@@ -216,18 +216,18 @@ def complete(
     hooks: Hooks,
 ) -> Completions:
     """Draws `group` completions of each prompt. Every host gets all of them."""
-    examples, stop_ids, key_impl = prompts.examples, engine.pretrained.stop_ids, jax.random.key_impl(key)
+    examples, stop_ids, key_impl = prompts.examples, handle.pretrained.stop_ids, jax.random.key_impl(key)
     shape = engine_shape(
         model,
-        engine.mesh,
+        handle.mesh,
         prompts=len(examples),
         prompt_width=prompts.width,
         group=group,
         new_tokens=sampling.max_new_tokens,
         prompts_at_once=max(_SLOTS_ON_A_DEVICE // group, 1),
     )
-    programs = engine.program(
-        (shape, sampling, key_impl), lambda: EnginePrograms(model, engine.mesh, shape, sampling, stop_ids, key_impl)
+    programs = handle.program(
+        (shape, sampling, key_impl), lambda: EnginePrograms(model, handle.mesh, shape, sampling, stop_ids, key_impl)
     )
     keys = jax.device_get(jax.random.key_data(jax.random.split(key, (len(examples), group))))
     requests = [Request(n, len(example.prompt), range(group), keys[n]) for n, example in enumerate(examples)]
@@ -239,10 +239,10 @@ def complete(
     return Scheduler(SamplingEngine(programs, params), stop_ids, requests, rows_of, hooks).run()
 
 
-def _answer(engine: Engine, tokens: Sequence[int]) -> str:
+def _answer(handle: ModelHandle, tokens: Sequence[int]) -> str:
     """A completion's text. Its stop token is cut off, since that need not be special to the tokenizer."""
-    kept = tokens[:-1] if tokens[-1] in engine.pretrained.stop_ids else tokens
-    return str(engine.pretrained.tokenizer.decode(list(kept), skip_special_tokens=True))
+    kept = tokens[:-1] if tokens[-1] in handle.pretrained.stop_ids else tokens
+    return str(handle.pretrained.tokenizer.decode(list(kept), skip_special_tokens=True))
 
 
 class _Stream:
@@ -262,7 +262,7 @@ class _Stream:
 
 
 def _search(
-    engine: Engine,
+    handle: ModelHandle,
     model: EncoderDecoder,
     params: Params,
     sources: Sequence[Content],
@@ -272,12 +272,12 @@ def _search(
     tgt_lang: str | None,
 ) -> list[str]:
     """An encoder-decoder's answers, by the search that its generation config and `options` describe."""
-    encoder, search = _encoder_and_search(engine.pretrained, model, options, src_lang, tgt_lang)
+    encoder, search = _encoder_and_search(handle.pretrained, model, options, src_lang, tgt_lang)
     examples = encode_sources(encoder, model.spec, sources)
 
     rows = range(len(examples))
     width = source_width([len(example) for example in examples], model.spec.max_positions)
-    program = engine.program("search", lambda: compiled_search(model, engine.mesh))
+    program = handle.program("search", lambda: compiled_search(model, handle.mesh))
     found = program(search, params, search_inputs(examples, rows, rows, width, seed))
     return [decode(ids, search, encoder) for ids in found_tokens(found)]
 

@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Engine:
+class ModelHandle:
     """All of a loaded model but its weights."""
 
     pretrained: Pretrained
@@ -62,17 +62,17 @@ class LoadedModel:
         mesh: The model's devices, on the automatic axes `data`, `fsdp` and `tensor`.
     """
 
-    def __init__(self, engine: Engine, params: Params) -> None:
-        self._engine = engine
+    def __init__(self, handle: ModelHandle, params: Params) -> None:
+        self._handle = engine
         self.params = params
 
     @property
     def mesh(self) -> Mesh:
-        return self._engine.mesh
+        return self._handle.mesh
 
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
-        return self._engine.pretrained.tokenizer
+        return self._handle.pretrained.tokenizer
 
     def apply(
         self,
@@ -125,14 +125,14 @@ class LoadedModel:
             model caps its logits, as Gemma 2 does, it is an object that holds the matrix as `weight` and the cap as
             `final_logit_softcapping`, so that `token_logps` cannot miss the cap.
         """
-        model = self._engine.model
+        model = self._handle.model
         _check_params(model, params)
         if isinstance(model, LanguageModel) and model.spec.logit_cap:
             return CappedUnembedding(model.unembedding(params), model.spec.logit_cap)
         if isinstance(model, LanguageModel | EncoderDecoder):
             return model.unembedding(params)
         raise UserError(
-            f"{self._engine.pretrained.name} is neither a decoder nor an encoder-decoder. Choose one that is."
+            f"{self._handle.pretrained.name} is neither a decoder nor an encoder-decoder. Choose one that is."
         )
 
     def partition(self, params: Params) -> tuple[Params, Params]:
@@ -144,8 +144,8 @@ class LoadedModel:
         Returns:
             `(trainable, frozen)`: the adapter and the model's own weights, or with no adapter `params` and `{}`.
         """
-        _check_params(self._engine.model, params)
-        return self._engine.model.split(params)
+        _check_params(self._handle.model, params)
+        return self._handle.model.split(params)
 
     def combine(self, trainable: Params, frozen: Params) -> Params:
         """Undoes `partition`. No array is copied.
@@ -167,18 +167,18 @@ class LoadedModel:
         mask: Shaped[Array, "rows length"] | None,
         decoder_ids: Int[Array, "rows target"] | None,
     ) -> Float[Array, "rows outputs width"]:
-        model = self._engine.model
+        model = self._handle.model
         _check_params(model, params)
-        program = self._engine.program(function, lambda: model.jit(partial(function, model), self.mesh))
+        program = self._handle.program(function, lambda: model.jit(partial(function, model), self.mesh))
         return call_on_mesh(program, self.mesh, params, ids, mask, decoder_ids)
 
 
-def unpack(loaded: LoadedModel, params: Params | None) -> tuple[Engine, Params]:
-    """The model's engine, and `params` or by default its own weights, ready for programs on the engine's mesh."""
-    engine = loaded._engine
+def unpack(loaded: LoadedModel, params: Params | None) -> tuple[ModelHandle, Params]:
+    """The model's handle, and `params` or by default its own weights, ready for programs on the handle's mesh."""
+    handle = loaded._handle
     params = loaded.params if params is None else params
-    _check_params(engine.model, params)
-    return engine, from_explicit_mesh(params, engine.model.abstract_params(engine.mesh))
+    _check_params(handle.model, params)
+    return handle, from_explicit_mesh(params, handle.model.abstract_params(handle.mesh))
 
 
 @reading()
@@ -221,7 +221,7 @@ def load_model(
         params = load_weights(pretrained, model, abstract)
     if isinstance(mesh, Mesh):
         params = to_set_mesh(params, mesh)
-    return LoadedModel(Engine(pretrained, model, own_mesh), params)
+    return LoadedModel(ModelHandle(pretrained, model, own_mesh), params)
 
 
 def load_for_answers(name: str, adapter: str | None = None) -> LoadedModel:
@@ -244,10 +244,10 @@ def save_model(
     """
     _check_dtype("dtype", dtype)
     with outside_explicit_mesh():
-        engine, params = unpack(model, params)
+        handle, params = unpack(model, params)
         path = locate(folder)
         require_empty(path, "another folder")
-        write_model(path, engine.pretrained, engine.model, params, dtype, start=engine.pretrained)
+        write_model(path, handle.pretrained, handle.model, params, dtype, start=handle.pretrained)
 
 
 def _hidden_states(

@@ -92,10 +92,10 @@ def sample(
     stops = read_stop_strings(stop_strings)
     hooks = Hooks(find_stop=StopStrings(model.tokenizer, stops) if stops else None)
     with outside_explicit_mesh():
-        engine, params = unpack(model, params)
-        decoder = require_decoder(engine)
+        handle, params = unpack(model, params)
+        decoder = require_decoder(handle)
         encoded = encode_prompts(
-            engine.pretrained,
+            handle.pretrained,
             decoder,
             prompts,
             images=None,
@@ -103,7 +103,7 @@ def sample(
             chat_template_kwargs=chat_template_kwargs,
             new_tokens=max_new_tokens,
         )
-        drawn = complete(engine, decoder, params, encoded, sampling, _read_key(key), num_generations, hooks)
+        drawn = complete(handle, decoder, params, encoded, sampling, _read_key(key), num_generations, hooks)
     pad_ids = model.tokenizer.pad_token_id, model.tokenizer.eos_token_id, 0
     return _as_samples(encoded, drawn, next(id for id in pad_ids if id is not None))
 

@@ -136,8 +136,8 @@ def test_grpo_scores_what_it_sampled_with_each_program_compiled_once(configure, 
         jaxrl.train(config, train_data=rows, reward_funcs=reward)
 
     compiled = Counter(re.findall(r"Compiling jit\((\w+)\)", caplog.text))
-    programs = "_sample", "_accumulate", "encode_images", "_gather"
-    assert [compiled[name] for name in programs] == [1, 1, frozen, frozen]
+    programs = "_prefill", "_decode", "_accumulate", "encode_images", "_gather"
+    assert [compiled[name] for name in programs] == [1, 1, 1, frozen, frozen]
     assert len(traces) == (1 if frozen else 3), "the tower runs for the sampler, the policy and the reference"
     assert all(line["sampling/sampling_logp_difference/max"] < 1e-4 for line in tiny.read_metrics(tmp_path / "run"))
     assert not any(IMAGE in ids for ids, _ in seen)

@@ -12,11 +12,11 @@ from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.example import Example
 from jaxrl.devices import stopping
 from jaxrl.inference.completions import Completions
+from jaxrl.inference.engine.programs import PromptRows
 from jaxrl.objectives.batches import Batch, BatchStats, Microbatch
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.features import SharedFeatures
 from jaxrl.objectives.grpo.format import IS_FRESH, GroupFormat
-from jaxrl.objectives.grpo.sampling import SamplerInputs
 from jaxrl.objectives.grpo.update import term_weights
 from jaxrl.objectives.rollout import RolloutSeconds
 
@@ -37,7 +37,7 @@ class Batcher:
     shape: MicrobatchShape
     features: SharedFeatures | None
 
-    def batch(self, groups: Groups, own: slice, encoded: Sequence[SamplerInputs], *, has_rows: bool) -> Batch[Packed]:
+    def batch(self, groups: Groups, own: slice, encoded: Sequence[PromptRows], *, has_rows: bool) -> Batch[Packed]:
         """The batch of the groups `own`. `encoded` has a frozen tower's features for the sampler's parts of those."""
         config, prompts, advantages = self.config, groups.prompts[own], groups.advantages[own]
         all_lengths = self._lengths(groups.completions)

@@ -102,6 +102,8 @@ class GRPOConfig(ToolKeys, ReferenceKeys, ObjectiveConfig):
     """Sample from the likeliest tokens that hold this mass."""
     min_p: float = Field(0.0, ge=0, le=1)
     """Skip tokens below this share of the likeliest one's probability."""
+    stop_strings: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(listed)] = ()
+    """A completion [ends](sampling.md#where-a-completion-ends) with the token that completes one of these."""
     loss_type: str = "dapo"
     """`dapo`, `grpo`, `bnpo`, `dr_grpo`, `luspo`, `cispo`, `sapo`, `vespo`, or your own `file.py:function`."""
     beta: float = Field(0.0, ge=0)
@@ -135,8 +137,7 @@ class GRPOConfig(ToolKeys, ReferenceKeys, ObjectiveConfig):
     sampling_microbatch_size: PositiveInt | None = None
     """A device decodes as many completions at once as this many prompts have; by default its whole share."""
     kv_cache_tokens: PositiveInt | None = None
-    """The tokens that the KV cache has room for, over all sequences; by default as many as can arise, within a
-    quarter of the devices' memory."""
+    """The most tokens in the [KV cache](sampling.md#the-kv-cache), over all sequences; by default set by the memory."""
     num_completions_to_log: int = Field(32, ge=0)
     """How many completions of a logged step go to `completions.jsonl`, and of a set to `eval_completions.jsonl`."""
     num_generations_eval: PositiveInt | None = None

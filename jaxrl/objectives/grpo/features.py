@@ -14,11 +14,11 @@ from jaxrl.data.example import Example
 from jaxrl.devices import stopping
 from jaxrl.devices.placement import on_devices, row_sharding
 from jaxrl.devices.sharding import bytes_on_a_device
+from jaxrl.inference.engine.programs import PromptRows
 from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.vision.model import Features, VisionLanguageModel
 from jaxrl.objectives.batches import Microbatch
-from jaxrl.objectives.grpo.sampling import SamplerInputs
 from jaxrl.objectives.setup import Setup
 
 
@@ -41,7 +41,7 @@ class SharedFeatures:
         """A batch's features lie on the devices twice: in the sampler's order, and in that of the update's rows."""
         return 2 * self._parts * bytes_on_a_device(self.abstract_part)
 
-    def encode(self, params: Params, parts: Sequence[SamplerInputs]) -> list[SamplerInputs]:
+    def encode(self, params: Params, parts: Sequence[PromptRows]) -> list[PromptRows]:
         """The sampler's `parts` on the devices, with the tower's features in place of their pixels."""
         return [
             part._replace(image_inputs=stopping.launch(self.encode_images, params, part.image_inputs))
@@ -51,7 +51,7 @@ class SharedFeatures:
     def added_to(
         self,
         microbatches: Sequence[Microbatch[Packed]],
-        encoded: Sequence[SamplerInputs],
+        encoded: Sequence[PromptRows],
         groups: Sequence[Example],
         owners: Sequence[int],
     ) -> list[Microbatch[Packed]]:

@@ -104,7 +104,7 @@ class RolloutFeed(Feed):
     def abstract_rows(self, rows: Packed) -> Packed:
         return self._features.abstract_rows(rows) if self._features else rows
 
-    def lowered(self, params: Params) -> Iterator[tuple[str, jax.stages.Lowered]]:
+    def lowered(self, params: Params) -> Iterator[tuple[str, jax.stages.Lowered, int]]:
         inputs = abstract_like(self.sampler.blank_part(), self._by_rows)
         if self._features:
             yield from self._features.lowered(params, inputs.image_inputs)

@@ -45,7 +45,7 @@ class Judge:
         assert prompts[0].record
         ids = [row[:length].tolist() for row, length in zip(group.tokens, group.lengths, strict=True)]
         # A stop token need not be a special one.
-        without_stop = [own[:-1] if stopped else own for own, stopped in zip(ids, group.finished, strict=True)]
+        without_stop = [own[:-1] if own[-1] in self._setup.pretrained.stop_ids else own for own in ids]
         texts = [self._setup.pretrained.tokenizer.decode(own, skip_special_tokens=True) for own in without_stop]
 
         first = self._fields(prompts[0])

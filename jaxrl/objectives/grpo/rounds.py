@@ -14,6 +14,7 @@ from jaxrl.devices import stopping
 from jaxrl.devices.hosts import from_every_host
 from jaxrl.errors import RunError
 from jaxrl.inference.completions import Completions
+from jaxrl.inference.engine.programs import PromptRows
 from jaxrl.models.base import Params
 from jaxrl.objectives.feed import TrainerState
 from jaxrl.objectives.grpo.config import GRPOConfig
@@ -22,7 +23,7 @@ from jaxrl.objectives.grpo.format import GroupFormat
 from jaxrl.objectives.grpo.judge import Judge
 from jaxrl.objectives.grpo.judged import Judged, Verdict
 from jaxrl.objectives.grpo.rewards.share import Share
-from jaxrl.objectives.grpo.sampling import GroupSampler, SamplerInputs
+from jaxrl.objectives.grpo.sampling import GroupSampler
 from jaxrl.objectives.grpo.turns.episodes import Episodes, observed
 from jaxrl.objectives.rollout import Rollout, RolloutSeconds
 
@@ -50,14 +51,14 @@ class Rounds:
     judged: list[Judged] = field(init=False, default_factory=list)
     seconds: RolloutSeconds = field(init=False, default_factory=RolloutSeconds)
 
-    def encode(self, parts: Sequence[SamplerInputs]) -> Sequence[SamplerInputs]:
+    def encode(self, parts: Sequence[PromptRows]) -> Sequence[PromptRows]:
         """The sampler's parts, with a frozen tower's features if those are shared with the update."""
         started = time.perf_counter()
         encoded = self.features.encode(self.params, parts) if self.features else parts
         self._count(sampling=time.perf_counter() - started)
         return encoded
 
-    def add(self, prompts: Sequence[Example], encoded: Sequence[SamplerInputs], shown: int | None) -> Rollout:
+    def add(self, prompts: Sequence[Example], encoded: Sequence[PromptRows], shown: int | None) -> Rollout:
         """Samples and judges one more round. It keeps the first `shown` completions as text, or else all."""
         if len(self.judged) < len(self.stored):
             judged = self.stored[len(self.judged)]
@@ -85,7 +86,7 @@ class Rounds:
         return [observed(toolbox, self.row_format.encoder, *each) for each in zip(prompts, observations, strict=True)]
 
     def _sample(
-        self, prompts: Sequence[Example], encoded: Sequence[SamplerInputs], shown: int | None
+        self, prompts: Sequence[Example], encoded: Sequence[PromptRows], shown: int | None
     ) -> tuple[Judged, list[list[Example]]]:
         """A round, and the prompt of each of its completions."""
         host, hosts = jax.process_index(), jax.process_count()

@@ -25,7 +25,6 @@ from jaxrl.objectives.feed import KVCache
 from jaxrl.objectives.grpo.config import Draw, GRPOConfig
 from jaxrl.objectives.grpo.format import GroupFormat
 
-SamplerInputs = PromptRows
 _NARROWEST = 128
 """Prefilling fewer tokens than this saves less than another program costs."""
 
@@ -55,7 +54,7 @@ class GroupSampler:
             longest = max(int(dataset.prompt_lengths.max()) for dataset in datasets)
             self.tiles = max(int(dataset.tiles.max()) for dataset in datasets)
             stop_ids = self._setup.pretrained.stop_ids
-            if getattr(config, "stop_strings", ()):
+            if config.stop_strings:
                 self._hooks = Hooks(find_stop=StopStrings(self._setup.pretrained.tokenizer, config.stop_strings))
         else:
             longest, self.tiles = limit, row_format.tiles_per_row(None, limit)

@@ -7,7 +7,7 @@ from typing import Any
 from jaxrl.data.records.record import Content
 from jaxrl.errors import UserError
 from jaxrl.inference.generation import check_answerable, generate
-from jaxrl.inference.loaded import Engine, LoadedModel
+from jaxrl.inference.loaded import LoadedModel, ModelHandle
 from jaxrl.models.base import Params
 from jaxrl.training.job import Job
 
@@ -15,7 +15,7 @@ from jaxrl.training.job import Job
 class Answerer:
     def __init__(self, job: Job) -> None:
         """Refuses sample prompts that the model could not answer."""
-        self._engine = Engine(job.pretrained, job.model, job.mesh)
+        self._handle = ModelHandle(job.pretrained, job.model, job.mesh)
         data, self._settings = job.config.data, job.config.train
         self._options = {
             key: getattr(data, key) for key in data.changed("chat_template_kwargs", "src_lang", "tgt_lang")
@@ -26,13 +26,13 @@ class Answerer:
         ]
         if self._prompts:
             try:
-                check_answerable(self._engine, self._prompts, self._settings.sample_max_new_tokens, **self._options)
+                check_answerable(self._handle, self._prompts, self._settings.sample_max_new_tokens, **self._options)
             except UserError as error:
                 raise UserError(f"train.sample_prompts: {error}") from error
 
     def generator(self, params: Params) -> Callable[..., list[str]]:
         """`generate` with these weights, and the run's own options for prompts."""
-        return partial(generate, LoadedModel(self._engine, params), **self._options)
+        return partial(generate, LoadedModel(self._handle, params), **self._options)
 
     def answer_samples(self, params: Params) -> list[dict[str, Any]]:
         """Each sample prompt with its answer. Every host calls this."""

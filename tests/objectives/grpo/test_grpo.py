@@ -187,7 +187,8 @@ def test_resume_is_bit_identical_and_each_program_compiles_once(configure, grpo,
     settings = *grpo, "objective.num_iterations=2", "train.steps=9", f"data.eval={tmp_path / 'train.jsonl'}"
     with jax.log_compiles():
         jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'unbroken'}"))
-    assert [caplog.text.count(f"Compiling jit({name})") for name in ("_sample", "_accumulate", "_update")] == [1, 1, 1]
+    programs = "_prefill", "_store", "_decode", "_accumulate", "_update"
+    assert [caplog.text.count(f"Compiling jit({name})") for name in programs] == [1] * len(programs)
     interrupted(configure(*settings), after=3)
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["3"]
     final = jaxrl.train(configure(*settings)).metrics
