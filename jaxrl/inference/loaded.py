@@ -63,7 +63,7 @@ class LoadedModel:
     """
 
     def __init__(self, handle: ModelHandle, params: Params) -> None:
-        self._handle = engine
+        self._handle = handle
         self.params = params
 
     @property

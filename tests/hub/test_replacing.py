@@ -199,7 +199,7 @@ start_runtime(config.distributed)
 loaded = jaxrl.load_model(config.model.name)
 jaxrl.save_model(loaded, config.output_dir)
 doubled = jax.tree.map(lambda x: 2 * x, loaded.params)
-arguments = epath.Path(config.output_dir), loaded._engine.pretrained, loaded._engine.model, doubled
+arguments = epath.Path(config.output_dir), loaded._handle.pretrained, loaded._handle.model, doubled
 
 def full(_):
     raise OSError(28, "No space left on device")
