@@ -64,7 +64,7 @@ def test_turns_windows_and_evictions_give_the_logps_of_an_uncached_pass_on_any_m
         return draw(loaded, sampling, stops, hooks=Hooks(turns=turns), has_turns=True, **sizes)
 
     loaded = load(folder)
-    drawn = converse(loaded, delay=0)
+    drawn = converse(loaded, delay=0, first_cache_tokens=120)
     assert (drawn.sampled.sum(-1) < drawn.lengths).sum() > 4
     for row, member in np.ndindex(drawn.lengths.shape):
         prompt, length = PROMPTS[row], drawn.lengths[row, member]

@@ -41,9 +41,14 @@ class PlainPrograms:
 
     def __init__(self, shape, choose=next_token):
         self.shape, self.choose, self.prompts_read, self.live, self.computed = shape, choose, 0, 0, 0
+        self.sizes = [size.of_kinds for size in shape.cache_sizes]
 
     def allocate(self):
-        return [np.full((self.shape.replicas, count, self.shape.page), -1) for count in self.shape.pages]
+        return [np.full((self.shape.replicas, count, self.shape.page), -1) for count in self.sizes[0]]
+
+    def grow(self, cache):
+        del self.sizes[0]
+        return [np.pad(x, ((0, 0), (0, n - x.shape[1]), (0, 0))) for x, n in zip(cache, self.sizes[0], strict=True)]
 
     def prefill(self, params, rows):
         self.prompts_read += np.count_nonzero(rows.lengths)
@@ -121,6 +126,7 @@ def shape_of(**sizes):
         "tiling": Tiling(page=4, slots=1, fewest_slots=1, append_rows=2, append_tokens=3),
         "layer_windows": (None,),
         "cache_tokens": None,
+        "first_cache_tokens": None,
     }
     return EngineShape(**defaults | sizes)
 
@@ -142,6 +148,7 @@ def keys_for(prompts, group):
         has_turns=st.booleans(),
         layer_windows=st.sampled_from([(None,), (5,), (9, None, 9)]),
         cache_tokens=st.sampled_from([None, 1, 160]),
+        first_cache_tokens=st.sampled_from([None, 9]),
     ),
     delay=st.integers(0, 4),
 )
@@ -187,3 +194,12 @@ def test_a_finished_sequences_slot_goes_to_a_waiting_one():
 def test_a_window_bounds_its_layers_cache_whatever_the_limit():
     short, long = (shape_of(layer_windows=(16, None), new_tokens=limit).pages for limit in (1024, 16384))
     assert long[0] == short[0] < short[1] / 10
+
+
+def test_short_answers_take_the_same_cache_under_any_limit():
+    def pages_used(limit):
+        programs = PlainPrograms(shape_of(new_tokens=limit, first_cache_tokens=16), lambda key, time, _: int(time < 9))
+        run(programs, None, [[1]] * 7, keys_for(7, 3), Hooks())
+        return programs.sizes[0].item()
+
+    assert pages_used(128) == pages_used(4096)

@@ -1,4 +1,4 @@
-"""The sampling engine: a KV cache on the devices, and the four things that can be done with it."""
+"""The sampling engine: a KV cache on the devices, and what can be done with it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from jaxtyping import Int, UInt32
 from jaxrl.devices import stopping
 from jaxrl.devices.sharding import bytes_on_a_device
 from jaxrl.inference.engine.cache import NO_PAGE, Slots
-from jaxrl.inference.engine.pages import PageTable, all_free
+from jaxrl.inference.engine.pages import FreePages, PageTable
 from jaxrl.inference.engine.programs import EnginePrograms, PromptRows, Stretch
 from jaxrl.inference.engine.sequences import CachedPrompt, Seating, TokenSequence, slots_of
 from jaxrl.inference.engine.shape import EngineShape
@@ -25,14 +25,17 @@ _KEY_WORDS = 2
 class SamplingEngine:
     """It holds a cache and a layout of `params` while it lives. Every host makes the same calls.
 
-    A sequence's pages for the tokens that `decode` or `append` will write are reserved by the caller.
+    Before `decode` or `append`, the caller must `reserve` pages for the tokens that they will write.
     """
 
     def __init__(self, programs: EnginePrograms, params: Params) -> None:
         self.shape, self._programs, self._params = programs.shape, programs, params
         self._weights = programs.weights.lay_out(params)
         self._cache = stopping.launch(programs.allocate)
-        self._free = [all_free(self.shape) for _ in range(self.shape.replicas)]
+        self._size, *self._larger_sizes = self.shape.cache_sizes
+        self._free: list[FreePages] = [
+            [list(range(count)) for count in self._size.of_kinds] for _ in range(self.shape.replicas)
+        ]
         self._prompts: set[CachedPrompt] = set()
 
     def prefill(
@@ -78,6 +81,14 @@ class SamplingEngine:
             if sequence:
                 sequence.written += count
 
+    def reserve(self, table: PageTable, start: int, stop: int) -> bool:
+        """Gives `table` the pages that the tokens from `start` to `stop` need, unless the cache is full."""
+        while not table.reserve(start, stop):
+            if not self._larger_sizes:
+                return False
+            self._grow()
+        return True
+
     def release(self, sequence: TokenSequence) -> None:
         """Frees a sequence's pages, and its prompt's if it was the last to read them."""
         sequence.table.release()
@@ -86,12 +97,19 @@ class SamplingEngine:
             sequence.prompt.table.release()
             self._prompts.remove(sequence.prompt)
 
+    def _grow(self) -> None:
+        before, self._size = self._size, self._larger_sizes.pop(0)
+        self._cache = stopping.launch(self._programs.grow, self._cache)
+        for replica in self._free:
+            for free, old, new in zip(replica, before.of_kinds, self._size.of_kinds, strict=True):
+                free.extend(range(old, new))
+
     def _reserve_prompts(self, lengths: Sequence[int]) -> list[CachedPrompt] | None:
         shape, prompts = self.shape, []
         for row, length in enumerate(lengths):
             replica = row * shape.replicas // shape.prefill_rows
             prompts.append(CachedPrompt(replica, length, PageTable(shape, self._free[replica], shape.prompt_width)))
-        is_reserved = all(prompt.table.reserve(prompt.length, prompt.length) for prompt in prompts)
+        is_reserved = all(self.reserve(prompt.table, prompt.length, prompt.length) for prompt in prompts)
         # A prompt cannot be evicted, so all of them must leave room for one completion to reach the limit.
         room = np.tile(shape.pages - shape.completion_pages, (shape.replicas, 1))
         for prompt in (*self._prompts, *prompts):

@@ -10,10 +10,6 @@ FreePages = list[list[int]]
 """A replica's free pages, for each kind of layer."""
 
 
-def all_free(shape: EngineShape) -> FreePages:
-    return [list(reversed(range(count))) for count in shape.pages]
-
-
 class PageTable:
     """The pages of a prompt or of a completion. A layer with a window holds only those that it can still see."""
 

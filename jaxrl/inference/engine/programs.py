@@ -16,7 +16,16 @@ from jaxrl.devices.sharding import constrain, decoding_mesh, moved, partition
 from jaxrl.inference.completions import Sampling
 from jaxrl.inference.drawing import draw_at
 from jaxrl.inference.engine.attention import LayerPages, attend_cached
-from jaxrl.inference.engine.cache import BY_REPLICA, PagedCache, Slots, abstract_cache, write_prompts, write_tokens
+from jaxrl.inference.engine.cache import (
+    BY_REPLICA,
+    PagedCache,
+    Slots,
+    abstract_cache,
+    grown,
+    size_of,
+    write_prompts,
+    write_tokens,
+)
 from jaxrl.inference.engine.shape import MAX_STEPS, EngineShape
 from jaxrl.inference.engine.weights import DecodingWeights, Leaves, WeightLayout
 from jaxrl.models.base import Params
@@ -93,12 +102,14 @@ class EnginePrograms:
         self.prefill = model.jit(self._prefill, mesh, out_shardings=self.prefilled_shardings)
         jit = partial(model.jit, mesh=self.mesh, keep_unused=True)
         self.allocate = jit(self._allocate, out_shardings=cache)
+        self.grow = jit(partial(grown, shape), out_shardings=cache)
         self.store = jit(self._store, donate_argnums=1, out_shardings=(cache, everywhere))
         self.decode = jit(self._decode, donate_argnums=1, out_shardings=(cache, everywhere, everywhere))
         self.append = jit(self._append, donate_argnums=1, out_shardings=cache)
 
     def _allocate(self) -> PagedCache:
-        return PagedCache(*(jnp.zeros(x.shape, x.dtype) for x in self.abstract_cache))
+        pages = self.shape.replicas * self.shape.cache_sizes[0].total
+        return PagedCache(*(jnp.zeros((pages, *x.shape[1:]), x.dtype) for x in self.abstract_cache))
 
     def _prefill(self, params: Params, rows: PromptRows) -> Prefilled:
         tokens, lengths = jnp.asarray(rows.tokens), jnp.asarray(rows.lengths)[:, None]
@@ -174,7 +185,7 @@ class EnginePrograms:
         starts = jnp.take_along_axis(lengths, prompts, axis=1).ravel() + slots.written
         positions = starts[:, None] + jnp.arange(tokens.shape[1])
         attend = partial(attend_cached, shape, self.model.spec.attention_cap, cache, slots, counts)
-        pages = LayerPages(jnp.asarray(shape.layer_kinds), jnp.asarray(shape.first_pages))
+        pages = LayerPages(jnp.asarray(shape.layer_kinds), jnp.asarray(size_of(shape, cache).starts))
         return weights.decoder.decode(tokens, positions, attend, weights.layer_at, pages, dtype=self.model.dtype)
 
     def _logits(self, weights: DecodingWeights, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:

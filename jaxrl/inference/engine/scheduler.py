@@ -85,6 +85,8 @@ class Scheduler:
         self._engine, self._shape, self._stop_ids = engine, engine.shape, stop_ids
         self._requests, self._rows_of, self._hooks = requests, rows_of, hooks
         self._prefilled = 0
+        self.evicted_tokens = 0
+        """Those that had to be computed again."""
         self._queues: list[dict[tuple[int, int], _Progress]] = [{} for _ in range(self._shape.replicas)]
         self._queued: Counter[int] = Counter()
         self._unfinished = Counter(request.prompt for request in requests for _ in request.members)
@@ -201,7 +203,7 @@ class Scheduler:
         sequence = progress.sequence
         stop = min(sequence.written + tokens, self._shape.new_tokens - 1)
         younger = reversed(self._queues[sequence.prompt.replica].values())
-        while not sequence.table.reserve(sequence.written, stop):
+        while not self._engine.reserve(sequence.table, sequence.written, stop):
             victim = next(each for each in younger if each is progress or each.sequence.table.counts.any())
             if victim is progress:
                 return False
@@ -210,6 +212,7 @@ class Scheduler:
 
     def _evict(self, progress: _Progress) -> None:
         sequence = progress.sequence
+        self.evicted_tokens += sequence.written
         sequence.table.release()
         sequence.cut(1)
         sequence.written = progress.seen = progress.turn_start = progress.turns = 0

@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int
 
+from jaxrl.data.batching.packing import round_up
 from jaxrl.devices.platform import platform_of
 from jaxrl.devices.sharding import SPREAD, decoding_mesh, shard_count
 from jaxrl.devices.slices import chip_of
@@ -18,8 +20,9 @@ MAX_STEPS = 32
 _GROUPS_PER_FULL_GROUP = 4
 """Slots may serve this many times the groups that would fill them, as a group's members end one by one."""
 _SHARE_OF_A_CHIP = 0.25
-_TOKENS_PER_CPU_SLOT = 256
-"""A CPU takes about as long to allocate a token's cache as to read it fifty times."""
+_TOKENS_PER_SLOT = 256
+"""A default cache has room for so many beside the prompts, or long prompts would leave most slots idle."""
+_GROWTH = 4
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,21 @@ class Tiling:
 
 _CPU_TILING = Tiling(page=64, slots=1, fewest_slots=8, append_rows=1, append_tokens=32)
 _ACCELERATOR_TILING = Tiling(page=128, slots=64, fewest_slots=64, append_rows=8, append_tokens=64)
+
+
+class CacheSize(NamedTuple):
+    """A replica's pages, which lie layer after layer."""
+
+    of_kinds: Int[np.ndarray, " kinds"]
+    of_layers: Int[np.ndarray, " layers"]
+
+    @property
+    def starts(self) -> Int[np.ndarray, " layers"]:
+        return (self.of_layers.cumsum() - self.of_layers).astype(np.int32)
+
+    @property
+    def total(self) -> int:
+        return int(self.of_layers.sum())
 
 
 @dataclass(frozen=True)
@@ -65,6 +83,8 @@ class EngineShape:
     layer_windows: tuple[int | None, ...]
     cache_tokens: int | None
     """A bound on the cache, which gives way to `least_pages`."""
+    first_cache_tokens: int | None
+    """The size that it starts at, if it grows when it is full."""
 
     @cached_property
     def windows(self) -> tuple[int | None, ...]:
@@ -107,7 +127,7 @@ class EngineShape:
 
     @cached_property
     def pages(self) -> Int[np.ndarray, " kinds"]:
-        """Those of one layer of each kind."""
+        """Those of one layer of each kind, at the cache's full size."""
         completions = self.prompts * self.group
         prompts = completions if self.splits_groups else self.prompts
         if not self.has_turns:
@@ -119,14 +139,12 @@ class EngineShape:
         return np.maximum(np.minimum(self.cache_tokens // self.page, most), self.least_pages)
 
     @cached_property
-    def first_pages(self) -> Int[np.ndarray, " layers"]:
-        """Where each layer's pages start in the cache."""
-        counts = self.pages[self.layer_kinds]
-        return (counts.cumsum() - counts).astype(np.int32)
-
-    @property
-    def all_pages(self) -> int:
-        return int(self.pages[self.layer_kinds].sum())
+    def cache_sizes(self) -> list[CacheSize]:
+        """Those that the cache passes through as it grows. Each has programs of its own."""
+        counts = [np.minimum(self.pages, self.pages_of(self.first_cache_tokens or self.page * self.pages.max()))]
+        while (counts[-1] < self.pages).any():
+            counts.append(np.minimum(self.pages, _GROWTH * counts[-1]))
+        return [CacheSize(pages, pages[self.layer_kinds]) for pages in counts]
 
     def _held(self, length: int, ahead: int) -> Int[np.ndarray, " kinds"]:
         """The pages of a run of tokens whose next `ahead` have room. A window may start anywhere in a page."""
@@ -158,15 +176,15 @@ def engine_shape(
     whole_parts, rest = divmod(prompts, rows)
     own_prompts = whole_parts * rows // replicas + min(rest, rows // replicas)
     slots = min(own_prompts, rows // replicas) * group
-    tiling = _CPU_TILING if platform_of(mesh) == "cpu" else _ACCELERATOR_TILING
+    is_cpu = platform_of(mesh) == "cpu"
+    tiling = _CPU_TILING if is_cpu else _ACCELERATOR_TILING
+    page = tiling.page * decoding_mesh(mesh, model.spec.kv_heads).shape[SPREAD]
+    modest = rows // replicas * round_up(prompt_width, page) + slots * round_up(_TOKENS_PER_SLOT, page)
     if cache_tokens:
         cache_tokens //= replicas
-    elif platform_of(mesh) == "cpu":
-        cache_tokens = (slots if splits_groups else own_prompts) * (prompt_width + tiling.page)
-        cache_tokens += slots * _TOKENS_PER_CPU_SLOT
     elif chip := chip_of(mesh.devices.flat[0].device_kind):
         room = _SHARE_OF_A_CHIP * chip.usable_hbm_bytes * mesh.size / replicas
-        cache_tokens = int(room / (model.spec.layers * token_bytes(model)))
+        cache_tokens = max(int(room / (model.spec.layers * _token_bytes(model))), modest)
     # A window that holds the longest sequence is none.
     longest = prompt_width + new_tokens
     windows = [kind.window if kind.window and kind.window < longest else None for kind in model.spec.layer_kinds]
@@ -180,13 +198,15 @@ def engine_shape(
         slots=slots,
         has_turns=has_turns,
         splits_groups=splits_groups,
-        page=tiling.page * decoding_mesh(mesh, model.spec.kv_heads).shape[SPREAD],
+        page=page,
         tiling=tiling,
         layer_windows=tuple(windows),
         cache_tokens=cache_tokens,
+        # A CPU takes long to allocate memory, and an accelerator's is planned ahead.
+        first_cache_tokens=modest if is_cpu else None,
     )
 
 
-def token_bytes(model: LanguageModel) -> int:
+def _token_bytes(model: LanguageModel) -> int:
     """Of a token's key and value in one layer."""
     return 2 * model.spec.kv_heads * model.spec.head_dim * np.dtype(model.dtype).itemsize

@@ -11,6 +11,7 @@ from jaxrl.data.batching.order import in_batches
 from jaxrl.data.batching.packing import round_up
 from jaxrl.data.example import Example
 from jaxrl.data.store.dataset import Dataset
+from jaxrl.devices.hosts import leader_logger
 from jaxrl.devices.placement import local_rows, on_devices, row_sharding
 from jaxrl.devices.sharding import bytes_on_a_device, shard_count
 from jaxrl.inference.completions import Completions, Sampling, Turns
@@ -24,6 +25,8 @@ from jaxrl.models.base import Params
 from jaxrl.objectives.feed import KVCache
 from jaxrl.objectives.grpo.config import Draw, GRPOConfig
 from jaxrl.objectives.grpo.format import GroupFormat
+
+logger = leader_logger(__name__)
 
 _NARROWEST = 128
 """Prefilling fewer tokens than this saves less than another program costs."""
@@ -49,7 +52,7 @@ class GroupSampler:
         """
         self._setup, self._mesh = row_format.setup, mesh
         model, limit = row_format.model, self._setup.max_prompt_length or 1
-        self._hooks = Hooks()
+        self._hooks, self._has_warned = Hooks(), False
         if datasets:
             longest = max(int(dataset.prompt_lengths.max()) for dataset in datasets)
             self.tiles = max(int(dataset.tiles.max()) for dataset in datasets)
@@ -130,9 +133,15 @@ class GroupSampler:
             return on_devices(part, row_sharding(self._mesh))
 
         hooks = self._hooks._replace(turns=turns, on_group=on_group)
-        return Scheduler(
-            SamplingEngine(self._programs, params), self._programs.stop_ids, requests, rows_of, hooks
-        ).run()
+        scheduler = Scheduler(SamplingEngine(self._programs, params), self._programs.stop_ids, requests, rows_of, hooks)
+        completions = scheduler.run()
+        if scheduler.evicted_tokens > completions.lengths.sum() and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"The KV cache of {self.kv_cache.tokens:,} tokens was so full that most tokens were sampled again. "
+                "Raise objective.kv_cache_tokens, or lower objective.sampling_microbatch_size."
+            )
+        return completions
 
     def lowered(self, name: str, params: Params, part: PromptRows) -> Iterator[tuple[str, jax.stages.Lowered, int]]:
         """The engine's programs, each with the bytes that sampling holds on a device beside its arguments."""
