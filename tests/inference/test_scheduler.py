@@ -203,3 +203,11 @@ def test_short_answers_take_the_same_cache_under_any_limit():
         return programs.sizes[0].item()
 
     assert pages_used(128) == pages_used(4096)
+
+
+def test_a_stop_string_ends_a_conversation_even_on_a_stop_token():
+    turns = ScriptedTurns(90, delay=0)
+    hooks = Hooks(turns, find_stop=lambda tokens, seen: len(tokens) if tokens[-1] == STOP else None)
+    drawn = run(PlainPrograms(shape_of(has_turns=True)), None, [[1]], keys_for(1, 3), hooks)
+    assert drawn.finished.any()
+    assert not turns.asked

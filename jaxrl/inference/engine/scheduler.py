@@ -229,7 +229,7 @@ class Scheduler:
         if hooks.on_tokens:
             hooks.on_tokens(sequence.tokens)
         has_stopped = sequence.tokens[-1] in self._stop_ids
-        if has_stopped and hooks.turns:
+        if has_stopped and hooks.turns and kept is None:
             self._end_turn(progress, hooks.turns)
         elif has_stopped or kept is not None or progress.seen == self._shape.new_tokens:
             self._end(progress, finished=has_stopped or kept is not None)
