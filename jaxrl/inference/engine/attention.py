@@ -13,6 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrl.devices.platform import runs_on_cpu
 from jaxrl.devices.sharding import SPREAD
 from jaxrl.inference.engine.cache import BY_REPLICA, PAGES, PagedCache, Slots
 from jaxrl.inference.engine.shape import EngineShape
@@ -149,12 +150,19 @@ def _sees(
 def _softmax(
     q: Queries, keys: Keys, values: Keys, visible: Bool[Array, "#rows queries keys"], cap: float | None
 ) -> _Softmax:
-    scores = jnp.einsum("rhqd,rhkd->rhqk", q, keys, preferred_element_type=jnp.float32)
-    scores = jnp.where(visible[:, None], soft_capped(scores, cap), MASKED)
+    scores = jnp.where(visible[:, None], soft_capped(_scores(q, keys), cap), MASKED)
     peak = scores.max(-1, keepdims=True)
     weights = jnp.where(visible[:, None], jnp.exp(scores - peak), 0.0)
     mixed = jnp.einsum("rhqk,rhkd->rhqd", weights.astype(q.dtype), values, preferred_element_type=jnp.float32)
     return _Softmax(peak, weights.sum(-1, keepdims=True), mixed)
+
+
+def _scores(q: Queries, keys: Keys) -> Float[Array, "rows kv_heads queries keys"]:
+    product = partial(jnp.einsum, preferred_element_type=jnp.float32)
+    if not runs_on_cpu():
+        return product("rhqd,rhkd->rhqk", q, keys)
+    # A CPU repacks the right operand, which for a page of keys takes far longer than the product.
+    return lax.optimization_barrier(product("rhkd,rhqd->rhkq", keys, q)).swapaxes(2, 3)
 
 
 def _joined(a: _Softmax, b: _Softmax) -> _Softmax:

@@ -39,7 +39,7 @@ class Tiling:
     append_tokens: int
 
 
-_CPU_TILING = Tiling(page=64, slots=1, fewest_slots=8, append_rows=1, append_tokens=32)
+_CPU_TILING = Tiling(page=64, slots=4, fewest_slots=8, append_rows=1, append_tokens=32)
 _ACCELERATOR_TILING = Tiling(page=128, slots=64, fewest_slots=64, append_rows=8, append_tokens=64)
 
 
