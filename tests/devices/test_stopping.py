@@ -47,7 +47,7 @@ def before(owner, name, action):
     setattr(owner, name, lambda *args: action(*args) or original(*args))
 
 if trouble in ("reward", "deaf reward"):
-    before(Judge, "score", lambda *args: args[-1].state.global_step == 2 and hang(trouble != "reward"))
+    before(Judge, "score", lambda *args: args[3].state.global_step == 2 and hang(trouble != "reward"))
 elif trouble == "download":
     before(job, "load_weights", lambda *_: hang(False))
 elif trouble == "bug":

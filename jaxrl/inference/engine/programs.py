@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 from jaxrl.collate.rows import ImageInputs
 from jaxrl.devices.placement import replicated, shardings_of
-from jaxrl.devices.sharding import constrain, decoding_mesh, moved, partition
+from jaxrl.devices.sharding import constrain, decoding_mesh, partition
 from jaxrl.inference.completions import Sampling
 from jaxrl.inference.drawing import draw_at
 from jaxrl.inference.engine.attention import LayerPages, attend_cached
@@ -190,7 +190,11 @@ class EnginePrograms:
 
     def _logits(self, weights: DecodingWeights, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:
         def head(hidden: Hidden) -> Float[Array, "rows 1 vocab"]:
-            return moved(all_logits(hidden, weights.head), ("replica", None, "vocabulary"), ("slots", None, None))
+            logits = constrain(all_logits(hidden, weights.head), "replica", None, "vocabulary")
+            if len(hidden) % self.mesh.size:
+                # Only rows that all devices split can be traded for the vocabulary in one move.
+                logits = constrain(logits, "replica", None, None)
+            return constrain(logits, "slots", None, None)
 
         return self.model.logits({}, hidden[:, None], self.sampling.temperature or 1.0, head)[:, 0]
 
