@@ -236,7 +236,7 @@ def complete(
     def rows_of(part: int) -> PromptRows:
         return prompt_rows(examples[part * rows :], range(rows), prompts.width, prompts.images, tiles)
 
-    return Scheduler(SamplingEngine(programs, params), stop_ids, requests, rows_of, hooks).run()
+    return Scheduler(SamplingEngine(programs, params), requests, rows_of, hooks).run()
 
 
 def _answer(handle: ModelHandle, tokens: Sequence[int]) -> str:

@@ -101,12 +101,7 @@ class Model(ABC, Generic[S]):
 
     def abstract_params(self, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Params:
         """The shape, type and sharding of every weight, with nothing allocated."""
-
-        def describe(param: nnx.Param) -> jax.ShapeDtypeStruct:
-            shape, axes = param.shape, param.get_metadata("axes")
-            return abstract_array(mesh, shape, dtype, (None,) * (len(shape) - len(axes)) + axes)
-
-        return nnx.to_pure_dict(self._abstract[1], describe)
+        return nnx.to_pure_dict(self._abstract[1], lambda param: abstract_param(param, mesh, dtype))
 
     def random_params(self, key: Key[Array, ""], abstract: Params, deviation: float) -> Params:
         """New values for the weights that `abstract` describes. They are the same on every mesh."""
@@ -172,6 +167,12 @@ class Model(ABC, Generic[S]):
             return module
 
         return nnx.split(jax.eval_shape(build))
+
+
+def abstract_param(param: nnx.Variable, mesh: Mesh, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    """A weight as it lies on `mesh`. The axis of stacked layers is not split."""
+    shape, axes = param.shape, param.get_metadata("axes")
+    return abstract_array(mesh, shape, dtype, (None,) * (len(shape) - len(axes)) + axes)
 
 
 def dotted(path: tuple[Any, ...]) -> str:

@@ -38,7 +38,7 @@ def run(programs, params, prompts, keys, hooks):
         rows = shape.prefill_rows
         return prompt_rows(examples[part * rows :], range(rows), shape.prompt_width, None, tiles=0)
 
-    return Scheduler(SamplingEngine(programs, params), programs.stop_ids, requests, rows_of, hooks).run()
+    return Scheduler(SamplingEngine(programs, params), requests, rows_of, hooks).run()
 
 
 def reply_to(tokens, limit):

@@ -29,7 +29,8 @@ class SamplingEngine:
     """
 
     def __init__(self, programs: EnginePrograms, params: Params) -> None:
-        self.shape, self._programs, self._params = programs.shape, programs, params
+        self.shape, self.stop_ids = programs.shape, programs.stop_ids
+        self._programs, self._params = programs, params
         self._weights = programs.weights.lay_out(params)
         self._cache = stopping.launch(programs.allocate)
         self._size, *self._larger_sizes = self.shape.cache_sizes

@@ -76,13 +76,12 @@ class Scheduler:
     def __init__(
         self,
         engine: SamplingEngine,
-        stop_ids: Sequence[int],
         requests: Sequence[Request],
         rows_of: Callable[[int], PromptRows],
         hooks: Hooks,
     ) -> None:
         """`rows_of(n)` gives the `n`-th `prefill_rows` of `requests`."""
-        self._engine, self._shape, self._stop_ids = engine, engine.shape, stop_ids
+        self._engine, self._shape = engine, engine.shape
         self._requests, self._rows_of, self._hooks = requests, rows_of, hooks
         self._prefilled = 0
         self.evicted_tokens = 0
@@ -228,7 +227,7 @@ class Scheduler:
         progress.seen = len(sequence.tokens)
         if hooks.on_tokens:
             hooks.on_tokens(sequence.tokens)
-        has_stopped = sequence.tokens[-1] in self._stop_ids
+        has_stopped = sequence.tokens[-1] in self._engine.stop_ids
         if has_stopped and hooks.turns and kept is None:
             self._end_turn(progress, hooks.turns)
         elif has_stopped or kept is not None or progress.seen == self._shape.new_tokens:

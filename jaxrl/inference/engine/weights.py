@@ -13,7 +13,7 @@ from jaxrl.devices import stopping
 from jaxrl.devices.placement import replicated
 from jaxrl.devices.platform import platform_of
 from jaxrl.devices.sharding import abstract_array
-from jaxrl.models.base import Params
+from jaxrl.models.base import Params, abstract_param
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.decoder.transformer import Decoder, DecoderLayer
 from jaxrl.models.layers import Linear, map_params
@@ -48,10 +48,7 @@ class WeightLayout:
         self._unstacks = platform_of(mesh) == "cpu" and mesh.size == 1
 
         def describe(param: nnx.Variable) -> nnx.Variable:
-            axes = param.get_metadata("axes")
-            return param.replace(
-                abstract_array(mesh, param.shape, model.dtype, (None,) * (len(param.shape) - len(axes)) + axes)
-            )
+            return param.replace(abstract_param(param, mesh, model.dtype))
 
         decoder, head, layers = jax.eval_shape(self._pick, model.shapes)
         head = abstract_array(mesh, head.shape, model.dtype, ("vocabulary", None))

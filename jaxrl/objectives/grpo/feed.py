@@ -67,12 +67,9 @@ class RolloutFeed(Feed):
             columns = list(dict.fromkeys(name for dataset in datasets for name in dataset.columns))
             self._judge = Judge(config, row_format, rewards, columns)
         self._warned: Counter[str] = Counter()
-        turns = {"has_turns": row_format.has_turns, "has_environment": row_format.has_environment}
-        self.sampler = self._eval_sampler = GroupSampler(
-            config, config.training_draw, row_format, mesh, datasets, **turns
-        )
+        self.sampler = self._eval_sampler = GroupSampler(config, config.training_draw, row_format, mesh, datasets)
         if config.evaluation_draw != config.training_draw:
-            self._eval_sampler = GroupSampler(config, config.evaluation_draw, row_format, mesh, datasets, **turns)
+            self._eval_sampler = GroupSampler(config, config.evaluation_draw, row_format, mesh, datasets)
         self.kv_cache = max(self.sampler.kv_cache, self._eval_sampler.kv_cache, key=lambda cache: cache.bytes)
         self.evaluates_loss = config.evaluation_draw.temperature == config.temperature
         self._features = None

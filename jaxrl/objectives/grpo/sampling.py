@@ -36,20 +36,9 @@ class GroupSampler:
     """It prefills a batch in parts of `rows` prompts, up to `width` tokens wide and with room for `tiles` tiles."""
 
     def __init__(
-        self,
-        config: GRPOConfig,
-        draw: Draw,
-        row_format: GroupFormat,
-        mesh: Mesh,
-        datasets: Sequence[Dataset],
-        *,
-        has_turns: bool = False,
-        has_environment: bool = False,
+        self, config: GRPOConfig, draw: Draw, row_format: GroupFormat, mesh: Mesh, datasets: Sequence[Dataset]
     ) -> None:
-        """With no datasets, as in planning, it is sized by the config's limits.
-
-        Only with `has_turns` may `draw` get `turns`, and only with `has_environment` a prompt for each member.
-        """
+        """With no datasets, as in planning, it is sized by the config's limits."""
         self._setup, self._mesh = row_format.setup, mesh
         model, limit = row_format.model, self._setup.max_prompt_length or 1
         self._hooks, self._has_warned = Hooks(), False
@@ -63,7 +52,7 @@ class GroupSampler:
             longest, self.tiles = limit, row_format.tiles_per_row(None, limit)
             # The stop ids are constants of the program, and their values change no size.
             stop_ids = (0,)
-        self.width = round_up(limit if has_environment else longest, model.length_multiple)
+        self.width = round_up(limit if row_format.has_environment else longest, model.length_multiple)
         shape = engine_shape(
             model,
             mesh,
@@ -73,8 +62,8 @@ class GroupSampler:
             new_tokens=config.max_completion_length,
             prompts_at_once=config.sampling_microbatch_size,
             cache_tokens=config.kv_cache_tokens,
-            has_turns=has_turns,
-            splits_groups=has_environment,
+            has_turns=row_format.has_turns,
+            splits_groups=row_format.has_environment,
         )
         self.rows = shape.prefill_rows
         sampling = Sampling(config.max_completion_length, draw.temperature, config.top_k, config.top_p, config.min_p)
@@ -115,8 +104,8 @@ class GroupSampler:
     ) -> Completions:
         """A group of completions for each of `prompts`, which are the `number`-th batch's from its `first` on.
 
-        A group has one prompt, or one for each member. `parts` are those of single `prompts`, if they are at hand.
-        `on_group` gets each group as it ends, and must not block.
+        A group has one prompt, or with an environment one for each member. `parts` are those of single `prompts`, if
+        they are at hand. `on_group` gets each group as it ends, and must not block.
         """
         group = self._programs.shape.group
         assert turns is None or self._programs.shape.has_turns
@@ -133,7 +122,7 @@ class GroupSampler:
             return on_devices(part, row_sharding(self._mesh))
 
         hooks = self._hooks._replace(turns=turns, on_group=on_group)
-        scheduler = Scheduler(SamplingEngine(self._programs, params), self._programs.stop_ids, requests, rows_of, hooks)
+        scheduler = Scheduler(SamplingEngine(self._programs, params), requests, rows_of, hooks)
         completions = scheduler.run()
         if scheduler.evicted_tokens > completions.lengths.sum() and not self._has_warned:
             self._has_warned = True

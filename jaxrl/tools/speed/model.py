@@ -119,7 +119,7 @@ class RandomModel:
         drawn = []
 
         def decode() -> None:
-            drawn.append(Scheduler(SamplingEngine(programs, params), (), requests, lambda _: rows, Hooks()).run())
+            drawn.append(Scheduler(SamplingEngine(programs, params), requests, lambda _: rows, Hooks()).run())
 
         seconds = median_seconds(decode)
         _require_finite(drawn[-1].logps, "sampled log-probabilities")
