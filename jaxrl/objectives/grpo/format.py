@@ -1,6 +1,6 @@
 """GRPO's rows: a prompt with as many of its completions as fit, each token with its advantage."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -94,11 +94,8 @@ class GroupFormat(PackedFormat):
 
         Those with equal prompts share one. A completion of length 0 is masked.
         """
-        sharing: dict[bytes, list[int]] = {}
-        for member in np.flatnonzero(lengths).tolist():
-            sharing.setdefault(prompts[member].prompt.tobytes(), []).append(member)
-        for kept in map(np.array, sharing.values()):
-            prompt = prompts[kept[0]]
+        for prompt, sharing in by_prompt(prompts, np.flatnonzero(lengths).tolist()):
+            kept = np.array(sharing)
             for row in pack(lengths[kept].tolist(), row_length - len(prompt.prompt)):
                 members = kept[row]
                 answers = [np.asarray(drawn.tokens[member, : lengths[member]]) for member in members]
@@ -137,6 +134,14 @@ class GroupFormat(PackedFormat):
     def _room_for_prompt(self, example: Example) -> int:
         """An environment may add to a prompt, up to the limit."""
         return max(len(example.prompt), (self.setup.max_prompt_length or 0) if self.has_environment else 0)
+
+
+def by_prompt(prompts: Sequence[Example], members: Iterable[int]) -> list[tuple[Example, list[int]]]:
+    """Each distinct prompt of those `members` of a group, with the members that have it."""
+    found: dict[bytes, tuple[Example, list[int]]] = {}
+    for member in members:
+        found.setdefault(prompts[member].prompt.tobytes(), (prompts[member], []))[1].append(member)
+    return list(found.values())
 
 
 def _group(

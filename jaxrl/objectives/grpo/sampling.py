@@ -24,7 +24,7 @@ from jaxrl.inference.stop_strings import StopStrings
 from jaxrl.models.base import Params
 from jaxrl.objectives.feed import KVCache
 from jaxrl.objectives.grpo.config import Draw, GRPOConfig
-from jaxrl.objectives.grpo.format import GroupFormat
+from jaxrl.objectives.grpo.format import GroupFormat, by_prompt
 
 logger = leader_logger(__name__)
 
@@ -113,7 +113,8 @@ class GroupSampler:
         for index, prompt in enumerate(prompts):
             seeds = np.array([self._setup.seed, training, number, first + index], np.uint32)
             keys = np.asarray(_group_keys(seeds, group))
-            for example, members in _by_prompt([prompt] * group if isinstance(prompt, Example) else prompt):
+            own = [prompt] * group if isinstance(prompt, Example) else prompt
+            for example, members in by_prompt(own, range(group)):
                 requests.append(Request(index, len(example.prompt), members, keys[members]))
                 distinct.append(example)
 
@@ -142,14 +143,6 @@ class GroupSampler:
         multiple, longest = self._setup.model.length_multiple, max(len(example.prompt) for example in prompts)
         narrower = () if self.tiles else (round_up(self.width // share, multiple) for share in (4, 2))
         return next((width for width in narrower if width >= max(longest, _NARROWEST)), self.width)
-
-
-def _by_prompt(members: Sequence[Example]) -> list[tuple[Example, list[int]]]:
-    """Each distinct prompt of a group, with the members that have it."""
-    found: dict[bytes, tuple[Example, list[int]]] = {}
-    for member, example in enumerate(members):
-        found.setdefault(example.prompt.tobytes(), (example, []))[1].append(member)
-    return list(found.values())
 
 
 @jax.jit(static_argnums=1)
