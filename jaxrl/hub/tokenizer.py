@@ -101,7 +101,11 @@ def turn_end_ids(tokenizer: "PreTrainedTokenizerBase") -> set[int]:
     after_reasoning = markers_after(_THOUGHT, _ANSWERING | dict.fromkeys(["reasoning_content", "thinking"], _THOUGHT))
     inside = after_reasoning[: -len(answer_end)]
     stop = next((id for id in answer_end if id not in inside), answer_end[-1])
-    return {stop} if stop in call_end else {stop, *call_end[-1:]}
+    if stop not in call_end:
+        return {stop, *call_end[-1:]}
+    # Olmo ends only a conversation's last turn with EOS, and a call that gets a result with another token.
+    answered_end = markers_after(_ANSWER, _CALLING, _RESULT)[call_end.index(stop) :][:1]
+    return {stop, *(id for id in answered_end if id not in inside)}
 
 
 def marker_ids(tokenizer: "PreTrainedTokenizerBase") -> set[int]:

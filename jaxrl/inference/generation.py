@@ -28,6 +28,7 @@ from jaxrl.inference.prompts import (
     encode_sources,
     prompt_rows,
 )
+from jaxrl.inference.replies import ReplyReader, reply_reader
 from jaxrl.inference.search.config import GenerationConfig, Search, read_search
 from jaxrl.inference.search.inputs import (
     compiled_search,
@@ -88,7 +89,7 @@ def generate(
         on_text: Gets each new piece of the answer to a single prompt, as it is drawn.
 
     Returns:
-        The text of each answer, without special tokens.
+        The text of each answer, without special tokens. Reasoning that those set apart is between `<think>` tags.
     """
     check_prompts(prompts, images)
     options = read_options(max_new_tokens, temperature, top_k, top_p, min_p, num_beams)
@@ -121,12 +122,13 @@ def generate(
                 chat_template_kwargs=chat_template_kwargs,
                 new_tokens=sampling.max_new_tokens,
             )
+            text_of = _answer_reader(handle.pretrained, prompts, encoded, raw)
             hooks = Hooks(
                 find_stop=StopStrings(model.tokenizer, stops) if stops else None,
-                on_tokens=(lambda tokens: stream.grown_to(_answer(handle, tokens))) if stream else None,
+                on_tokens=(lambda tokens: stream.grown_to(text_of(0, tokens))) if stream else None,
             )
             drawn = complete(handle, decoder, params, encoded, sampling, jax.random.key(seed), 1, hooks)
-            answers = [_answer(handle, x[0, : n[0]].tolist()) for x, n in zip(drawn.tokens, drawn.lengths, strict=True)]
+            answers = [text_of(n, drawn.tokens[n, 0, : drawn.lengths[n, 0]].tolist()) for n in range(len(prompts))]
     if stream and answers:
         stream.settled_at(answers[0])
     return answers
@@ -239,10 +241,15 @@ def complete(
     return Scheduler(SamplingEngine(programs, params), requests, rows_of, hooks).run()
 
 
-def _answer(handle: ModelHandle, tokens: Sequence[int]) -> str:
-    """A completion's text. Its stop token is cut off, since that need not be special to the tokenizer."""
-    kept = tokens[:-1] if tokens[-1] in handle.pretrained.stop_ids else tokens
-    return str(handle.pretrained.tokenizer.decode(list(kept), skip_special_tokens=True))
+def _answer_reader(
+    pretrained: Pretrained, prompts: Sequence[Content], encoded: Prompts, raw: bool
+) -> Callable[[int, Sequence[int]], str]:
+    """A function from a prompt's number and the tokens of its completion to their text."""
+    plain = ReplyReader(pretrained.tokenizer, pretrained.stop_ids)
+    chat = reply_reader(pretrained.tokenizer, pretrained.stop_ids)
+    readers = [plain if raw and isinstance(prompt, str) else chat for prompt in prompts]
+    contexts = [example.prompt.tolist() for example in encoded.examples]
+    return lambda number, tokens: readers[number].text(tokens, contexts[number])
 
 
 class _Stream:

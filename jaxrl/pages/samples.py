@@ -114,7 +114,7 @@ def _turns(prompt: str | list[dict[str, Any]]) -> list[Text]:
 
 
 def _completion(line: Line, label: str, note: str = "") -> list[Text]:
-    """A completion's text, or each of its turns if it had tools."""
+    """A completion's text, or each of its turns if it had tools or reasoning of its own."""
     if not isinstance(line.get("turns"), list):
         return [_written(label, line["completion"], note)]
     first, *later = line["turns"]
@@ -131,7 +131,8 @@ def _spoken(turn: dict[str, Any]) -> str:
     """An assistant's reasoning, text and calls."""
     functions = [call["function"] for call in turn.get("tool_calls", ())]
     calls = [f"{each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions]
-    return "\n".join(str(text) for text in (turn.get("reasoning_content"), turn["content"], *calls) if text)
+    reasoning = turn.get("reasoning_content") or turn.get("thinking")
+    return "\n".join(str(text) for text in (reasoning, turn["content"], *calls) if text)
 
 
 def _thinned(turns: list[Text]) -> list[Text]:

@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import re
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from jaxrl.data.config import DataConfig
@@ -55,6 +57,14 @@ TOOL_USE_TEXT = (
 def tokenizer_with(template, post="<s> $A"):
     with tempfile.TemporaryDirectory() as folder:
         return AutoTokenizer.from_pretrained(tiny.write_tokenizer(Path(folder), template=template, post=post))
+
+
+def with_tags(tokenizer):
+    """The tokenizer, with a token for each tag in its template. As in real ones, those like <think> are not special."""
+    tags = r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]{3,}\]|</?(?:think|tool_call|tool_response|function_calls)>'
+    spelt = sorted(set(re.findall(tags, tokenizer.chat_template)))
+    tokenizer.add_tokens([AddedToken(tag, special="|" in tag or "[" in tag, normalized=False) for tag in spelt])
+    return tokenizer
 
 
 def encoded(rows, tokenizer, objective, settings, **data):

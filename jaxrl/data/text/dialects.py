@@ -1,6 +1,5 @@
 """One chat template: how it wants messages spelt, which is found by trying it, and what it writes for them."""
 
-import json
 import re
 import traceback
 from collections.abc import Mapping
@@ -19,6 +18,8 @@ from jaxrl.data.records.messages import (
     with_content,
 )
 from jaxrl.data.records.record import Messages
+from jaxrl.data.text.calls import CALL_TAGS, calls_as_text, with_arguments_as_text, with_call_ids
+from jaxrl.data.text.channels import GEMMA_4, channel_tags
 
 Span = tuple[int, int]
 """A range of characters."""
@@ -33,6 +34,7 @@ _ANSWER = {"role": "assistant", "content": "ANSWER"}
 _CALL = {"type": "function", "function": {"name": "NAME", "arguments": {"KEY": "VALUE"}}, "id": "abcde1234"}
 _CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "content": "OUTCOME", "name": "NAME", "tool_call_id": _CALL["id"]}
+_TOOL = {"type": "function", "function": {"name": "NAME", "description": "", "parameters": {"properties": {}}}}
 
 
 class TemplateFailure(Exception):
@@ -43,6 +45,8 @@ class _CallStyle(NamedTuple):
     arguments_as_text: bool
     null_content: bool
     """Whether the template writes a call only if the content is null."""
+    tag_in_content: str = ""
+    """The tag with which the template asks for calls, if it takes them only as a message's own text."""
 
 
 class Dialect:
@@ -60,6 +64,7 @@ class Dialect:
         """
         self._source, self._placeholder = source, placeholder
         self.has_generation_marks = bool(re.search(r"{%-?\s*generation\s*-?%}", source))
+        self.channel_tags = channel_tags(source)
         self._words = set(re.findall(r"\w+", source))
         # transformers copies every variable at each rendering.
         self._variables = {name: value for name, value in variables.items() if name in self._words}
@@ -75,12 +80,12 @@ class Dialect:
 
     def render(self, messages: Messages, options: Mapping[str, Any], *, as_prompt: bool = False) -> str:
         """The messages as text. As a prompt, it ends with the assistant's header. Raises `TemplateFailure`."""
-        text, _ = self._apply([self._spelt(x) for x in messages], {**options, "add_generation_prompt": as_prompt})
+        text, _ = self._apply(self._all_spelt(messages), {**options, "add_generation_prompt": as_prompt})
         return text if as_prompt else text.removesuffix(self._stray_header)
 
     def render_with_marks(self, messages: Messages, options: Mapping[str, Any]) -> tuple[str, list[Span]]:
         """The text, and what `{% generation %}` marks in it."""
-        return self._apply([self._spelt(x) for x in messages], {**options, "return_assistant_tokens_mask": True})
+        return self._apply(self._all_spelt(messages), {**options, "return_assistant_tokens_mask": True})
 
     def mentions(self, variable: str) -> bool:
         """Whether the template's source has that word."""
@@ -118,7 +123,7 @@ class Dialect:
     def has_own_reasoning_format(self) -> bool:
         """Whether it writes reasoning, and that is not between `<think>` tags."""
         text = self._try([_QUESTION, _ANSWER | {"reasoning_content": "THOUGHT"}])
-        return "THOUGHT" in text and END_THINK not in text
+        return bool(self.channel_tags) or ("THOUGHT" in text and END_THINK not in text)
 
     @cached_property
     def _call_style(self) -> _CallStyle:
@@ -131,7 +136,8 @@ class Dialect:
             # A template that expects text prints a dict as Python does.
             if "VALUE" in text and "{'KEY': 'VALUE'}" not in text:
                 return style
-        return styles[0]
+        prompt = self._try([_QUESTION], {"tools": [_TOOL]}, as_prompt=True)
+        return _CallStyle(False, False, next((tag for tag in CALL_TAGS if tag in prompt), ""))
 
     @cached_property
     def _doubles_reasoning(self) -> bool:
@@ -161,6 +167,24 @@ class Dialect:
         tags = list(TAG.finditer(ending))
         return ending[tags[1].start() :] if len(tags) > 1 else ""
 
+    def _all_spelt(self, messages: Messages) -> Messages:
+        if self.channel_tags == GEMMA_4:
+            messages = [own for message in with_call_ids(messages) for own in self._text_before_calls(message)]
+        return [self._spelt(message) for message in messages]
+
+    def _text_before_calls(self, message: Message) -> Messages:
+        """Gemma 4's templates write the text beside a call after its results, although the model says it first."""
+        if "tool_calls" not in message or not message["content"].strip():
+            return [message]
+        if not self._joins_answers:
+            return [message | {"content": "", "parts": []}]
+        return [{key: x for key, x in message.items() if key != "tool_calls"}, with_content(message, "")]
+
+    @cached_property
+    def _joins_answers(self) -> bool:
+        """Whether it writes a call that follows an answer into the same turn."""
+        return f"ANSWER{GEMMA_4.call}" in self._try([_QUESTION, _ANSWER, _CALLING])
+
     def _spelt(self, message: Message, style: _CallStyle | None = None) -> Message:
         if END_THINK in message["content"] and self._doubles_reasoning:
             reasoning, text = split_reasoning(message)
@@ -179,9 +203,11 @@ class Dialect:
         if "tool_calls" in message:
             style = style or self._call_style
             if style.arguments_as_text:
-                spelt["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
+                spelt["tool_calls"] = [with_arguments_as_text(call) for call in message["tool_calls"]]
             if style.null_content:
                 spelt["content"] = None
+            if style.tag_in_content and not self._typed:
+                spelt["content"] += calls_as_text(spelt.pop("tool_calls"), style.tag_in_content)
         return spelt
 
     def _try(self, messages: Messages, options: Mapping[str, Any] | None = None, *, as_prompt: bool = False) -> str:
@@ -202,12 +228,6 @@ class Dialect:
             raise TemplateFailure(_explain(error, messages)) from error
         texts, spans = rendered
         return texts[0], spans[0] if spans else []
-
-
-def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = call["function"]["arguments"]
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
-    return call | {"function": call["function"] | {"arguments": text}}
 
 
 def _explain(error: Exception, messages: Messages) -> str:

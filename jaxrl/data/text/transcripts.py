@@ -11,6 +11,7 @@ from typing import NamedTuple
 from jaxrl.data.records.messages import END_THINK, THINK, Message, split_reasoning, with_content
 from jaxrl.data.records.pairs import common_length
 from jaxrl.data.records.record import Messages
+from jaxrl.data.text.channels import ChannelTags
 from jaxrl.data.text.coverage import left_out, missing
 from jaxrl.data.text.dialects import TAG, Span, TemplateFailure
 from jaxrl.data.text.templates import Template
@@ -108,6 +109,8 @@ def _answer(template: Template, prompt: Messages, answer: Message) -> _Step:
     """What `answer` adds to its prompt, with whatever the template would drop of it."""
     notes = template.record.notes
     step = _step(*_endings(template, prompt, [answer], from_prompt=True))
+    if tags := template.dialect.channel_tags:
+        step = _in_channels(tags, step, answer)
     if not (lost := missing(answer, step.added)):
         return step
     if "calls" in lost:
@@ -141,6 +144,18 @@ def _answer(template: Template, prompt: Messages, answer: Message) -> _Step:
         return _Step("", whole.lstrip().removeprefix(THINK).lstrip() + after)
     header = before[:-_LONGEST_TAG] + _EMPTY_REASONING.sub("", before[-_LONGEST_TAG:])
     return _step(short, header + whole + after)
+
+
+def _in_channels(tags: ChannelTags, step: _Step, answer: Message) -> _Step:
+    """`step` with what the template drops of `answer` put back, where the model writes it."""
+    removed, added = step
+    lost = missing(answer, added)
+    if "text" in lost and "tool_calls" in answer:
+        added = added.replace(tags.call, answer["content"].strip() + tags.call, 1)
+    if "reasoning" in lost and "reasoning_content" in answer:
+        return _step(removed, tags.around(answer["reasoning_content"]) + added)
+    # Some of Gemma 4's prompts end with an empty thought, which its conversations lack.
+    return _Step("" if removed == tags.around("") else removed, added)
 
 
 def _endings(

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import Float
 from jaxrl.data.example import Example
 from jaxrl.data.images.placeholders import with_images_restored
 from jaxrl.inference.completions import Completions
+from jaxrl.inference.replies import ReplyReader, reply_reader
 from jaxrl.losses.advantages import group_advantages
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.format import GroupFormat
@@ -43,19 +45,21 @@ class Judge:
         Each completion has one of `prompts`, and with tools or an environment one of `episodes`.
         """
         assert prompts[0].record
+        pretrained = self._setup.pretrained
         ids = [row[:length].tolist() for row, length in zip(group.tokens, group.lengths, strict=True)]
-        # A stop token need not be a special one.
-        without_stop = [own[:-1] if own[-1] in self._setup.pretrained.stop_ids else own for own in ids]
-        texts = [self._setup.pretrained.tokenizer.decode(own, skip_special_tokens=True) for own in without_stop]
-
         first = self._fields(prompts[0])
         fields = [first if prompt is prompts[0] else self._fields(prompt) for prompt in prompts]
         columns: RewardColumns = {str(name): [own.get(name) for own in fields] for name in self._columns}
         asked = columns.pop("prompt")
         is_chat = isinstance(asked[0], list | tuple)
-        answers: list[Any] = [[{"role": "assistant", "content": text}] if is_chat else text for text in texts]
-        for member, episode in enumerate(episodes):
-            answers[member] = episode.messages(ids[member]) or answers[member]
+        answers: list[Any] = []
+        for member, (prompt, own) in enumerate(zip(prompts, ids, strict=True)):
+            if episodes and (messages := episodes[member].messages(own)):
+                answers.append(messages)
+            elif is_chat:
+                answers.append([self._chat_reader.message(own, prompt.prompt.tolist())])
+            else:
+                answers.append(ReplyReader(pretrained.tokenizer, pretrained.stop_ids).text(own, ()))
         if environments := [episode.environment.instance for episode in episodes if episode.environment]:
             columns[ENVIRONMENTS] = environments
         columns |= {"prompts": asked, "completions": answers, "completion_ids": ids}
@@ -79,9 +83,11 @@ class Judge:
         verdict = Verdict(rewards=rewards, logged=notes.metrics, samples=samples)
         if self.has_tools:
             verdict["tool_counts"] = [episode.counts for episode in episodes]
-            for sample, messages in zip(samples, answers, strict=False):
+        for sample, answer in zip(samples, answers, strict=False):
+            has_more_than_text = isinstance(answer, list) and answer[0].keys() > {"role", "content"}
+            if self.has_tools or has_more_than_text:
                 # A call's arguments may hold NaN, which is not JSON.
-                sample["turns"] = json.loads(json.dumps(messages), parse_constant=str)
+                sample["turns"] = json.loads(json.dumps(answer), parse_constant=str)
         return verdict
 
     def rollout(self, completions: Completions, verdicts: Sequence[Verdict]) -> Rollout:
@@ -123,6 +129,10 @@ class Judge:
             sample | {key: values.flat[n].item() for key, values in numbers.items()}
             for n, sample in enumerate(texts[:shown])
         ]
+
+    @cached_property
+    def _chat_reader(self) -> ReplyReader:
+        return reply_reader(self._setup.pretrained.tokenizer, self._setup.pretrained.stop_ids)
 
     def _fields(self, prompt: Example) -> Mapping[str, Any]:
         assert prompt.record

@@ -2,12 +2,14 @@
 
 from datetime import datetime
 
+import pytest
 from transformers import AutoTokenizer
 
 from jaxrl.data.config import DataConfig
 from jaxrl.data.records.record import Record
 from jaxrl.data.text.encoding import Encoder
 from tests import tiny
+from tests.data.chats import PLAIN, TOOL_USE, TOOL_USE_TEXT, trained_as
 from tests.tiny import assistant, user
 
 FORGETS_REASONING = (
@@ -64,3 +66,22 @@ def test_an_answer_that_does_not_follow_its_prompt_is_written_as_the_template_ha
     text, notes = encode(tmp_path, template, [user("Q"), assistant("A")])
     assert text == "<turn>user:Q</s><turn>assistant:{A</s>}"
     assert notes == {"the chat template ends the prompt differently once it has an answer"}
+
+
+def test_reasoning_that_the_template_drops_gets_the_familys_own_tags():
+    row = {"messages": [user("Figs?"), assistant("12") | {"reasoning_content": "Hm."}]}
+    text = "<turn>user:Figs?</s><turn>assistant:«[THINK]Hm.[/THINK]12</s>»"
+    assert trained_as(row, "{# [THINK] [/THINK] [IMG] #}" + PLAIN) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("tag", "written"),
+    [
+        ("<tool_call>", '<tool_call>\n{"name": "stock", "arguments": {"item": "fig"}}\n</tool_call>'),
+        ("<|tool_call|>", '<|tool_call|>[{"name": "stock", "arguments": {"item": "fig"}}]'),
+    ],
+    ids=["SmolLM3", "Granite"],
+)
+def test_calls_that_the_template_asks_for_but_does_not_write_are_written_as_it_asks(tag, written):
+    text, findings = trained_as({"messages": TOOL_USE}, "{% if tools %}Use " + tag + ".{% endif %}" + PLAIN)
+    assert (text, findings) == (TOOL_USE_TEXT.replace('[stock{"item": "fig"}]', written), [])

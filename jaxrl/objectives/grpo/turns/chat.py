@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from jaxrl.data.records.messages import Message
@@ -11,8 +10,9 @@ from jaxrl.data.text.dialects import TemplateFailure
 from jaxrl.data.text.templates import Template
 from jaxrl.errors import UserError
 from jaxrl.hub.tokenizer import marker_ids, template_markers
+from jaxrl.inference.replies import ResponseTemplate, parse_message, reply_reader
 from jaxrl.objectives.display.shown import ToolTurn
-from jaxrl.objectives.grpo.turns.call_formats import ResponseTemplate, response_templates
+from jaxrl.objectives.grpo.turns.call_formats import response_templates
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -25,8 +25,6 @@ _QUESTION = {"role": "user", "content": "QUESTION"}
 _ARGUMENTS = {"key": "stand-in-value"}
 _CALL_ID = re.compile(r'(?:"id":\s*"|\[CALL_ID\])([A-Za-z0-9]{9})\b')
 _MOST_CHARACTERS_PER_TOKEN = 64
-# Messages are copied and written by recursion.
-_MOST_DEPTH = 64
 _ANOTHER_TEMPLATE = "Choose a model that calls tools, or set model.chat_template_path to a template that writes them."
 
 
@@ -36,6 +34,7 @@ class ToolChat:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", template: Template, stop_ids: Collection[int]) -> None:
         self._tokenizer, self._template, self._stop_ids = tokenizer, template, stop_ids
         self._schemas = template.options["tools"]
+        self._reader = reply_reader(tokenizer, stop_ids)
         added = tokenizer.added_tokens_decoder
         special = {id for id in marker_ids(tokenizer) if added[id].special or id in stop_ids}
         spellings = [re.escape(added[id].content) for id in special | template_markers(tokenizer)]
@@ -48,10 +47,8 @@ class ToolChat:
 
     def parse(self, turn: Sequence[int], context: Sequence[int]) -> Message:
         """The assistant's message in the tokens `turn`, which follow `context`. What does not parse is plain text."""
-        if message := self._parse(turn, context, self._format):
-            return message
-        text = turn[:-1] if turn and turn[-1] in self._stop_ids else turn
-        return {"role": "assistant", "content": self._tokenizer.decode(list(text), skip_special_tokens=True)}
+        message = self._parse(turn, context, self._format) if self._format else None
+        return message or self._reader.message(turn, context, self._schemas)
 
     def cut(self, result: str, limit: int, kept: int) -> str:
         """`result` itself if it has at most `limit` tokens, and otherwise its first `kept` and then `CUT`."""
@@ -111,32 +108,28 @@ class ToolChat:
         turn = self._tokenize(rest[len(header) :]) if rest.startswith(header) else ids[common_length(header_ids, ids) :]
         return turn[: self._turn_length(turn)]
 
-    def _find_format(self) -> ResponseTemplate:
-        """The known format in which a call that the chat template wrote is read back."""
+    def _find_format(self) -> ResponseTemplate | None:
+        """The known format in which a call that the chat template wrote is read back. None if the reader needs none."""
         name, turn = self._schemas[0]["function"]["name"], self._written_call()
+
+        def is_the_call(message: Message) -> bool:
+            functions = [call["function"] for call in message.get("tool_calls", ())]
+            return [(function["name"], function["arguments"]) for function in functions] == [(name, _ARGUMENTS)]
+
+        if is_the_call(self._reader.message(turn, [])):
+            return None
         formats = response_templates(str(self._tokenizer.decode([id])) for id in self._stop_ids)
         for candidate in formats.values():
-            calls = (self._parse(turn, [], candidate) or {}).get("tool_calls", [])
-            if [(call["function"]["name"], call["function"]["arguments"]) for call in calls] == [(name, _ARGUMENTS)]:
+            if is_the_call(self._parse(turn, [], candidate)):
                 return candidate
         raise UserError(
             f"The chat template writes a tool call as {self._tokenizer.decode(turn)!r:.200}, which is none of the "
-            f"known formats ({', '.join(formats)}). Describe it in a response_template in the model's "
-            "tokenizer_config.json, or set model.chat_template_path to a template with a known format."
+            f"known formats ({', '.join(formats)}, gpt-oss, Gemma 4). Describe it in a response_template in the "
+            "model's tokenizer_config.json, or set model.chat_template_path to a template with a known format."
         )
 
-    def _parse(self, turn: Sequence[int], context: Sequence[int], format: ResponseTemplate) -> Message | None:
-        # The model may write anything, and the parser's errors are of many kinds.
-        with suppress(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError):
-            message = self._tokenizer.parse_response(list(turn), format, prefix=list(context), tools=self._schemas)
-            functions = [call["function"] for call in message.get("tool_calls", ())]
-            for function in functions:
-                if function.get("arguments") is None:
-                    function["arguments"] = {}
-            if all(isinstance(function["name"], str) for function in functions) and _depth(message) <= _MOST_DEPTH:
-                content = (message.get("content") or "").removesuffix(self._tokenizer.eos_token or "")
-                return {"role": "assistant"} | message | {"content": content}
-        return None
+    def _parse(self, turn: Sequence[int], context: Sequence[int], format: ResponseTemplate) -> Message:
+        return parse_message(self._tokenizer, list(turn), format, list(context), self._schemas)
 
     def _turn_length(self, tokens: Sequence[int]) -> int:
         """How many tokens there are up to and with the first stop token."""
@@ -147,13 +140,6 @@ class ToolChat:
 
     def _tokenize(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-
-def _depth(value: Any) -> int:
-    """How deeply lists and dicts are nested in `value`."""
-    if not isinstance(value, dict | list):
-        return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def _calling(name: str, id: str = "call00000") -> Message:

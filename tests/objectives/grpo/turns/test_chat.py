@@ -1,5 +1,6 @@
 """Reading calls out of tokens, and writing results into them."""
 
+import json
 from datetime import datetime
 
 import pytest
@@ -42,6 +43,14 @@ XML = each_call(
     "<tool_call><function={{ f.name }}>{% for key, value in f.arguments.items() %}"
     "<parameter={{ key }}>{{ value }}</parameter>{% endfor %}</function></tool_call>"
 )
+OLMO = each_call(
+    "<function_calls>{{ f.name }}({% for key, value in f.arguments.items() %}{{ key }}={{ value | tojson }}"
+    "{% endfor %})</function_calls>"
+)
+# These two ask for a format, and write no calls themselves.
+SMOLLM3, GRANITE = (
+    "{% if tools %}{{ tools | tojson }} Use " + tag + ".{% endif %}" + PLAIN for tag in ("<tool_call>", "<|tool_call|>")
+)
 
 
 def chat_with(template):
@@ -70,8 +79,11 @@ def result(content):
             "<tool_call>\n<function=multiply><parameter=a>\n3\n</parameter><parameter=b>4</parameter></tool_call>",
             1,
         ),
+        (OLMO, "<function_calls>multiply(a=3, b=4)\nmultiply(a=3,b=4)</function_calls>", 2),
+        (SMOLLM3, call("multiply", a=3, b=4), 1),
+        (GRANITE, '<|tool_call|>[{"name": "multiply", "arguments": {"a": 3, "b": 4}}]', 1),
     ],
-    ids=["Hermes", "Llama", "Llama with its tag", "Mistral", "Mistral 3", "XML"],
+    ids=["Hermes", "Llama", "Llama with its tag", "Mistral", "Mistral 3", "XML", "Olmo", "SmolLM3", "Granite"],
 )
 def test_the_format_of_calls_is_found_from_the_chat_template(template, text, count):
     expected = {"type": "function", "function": {"name": "multiply", "arguments": {"a": 3, "b": 4}}}
@@ -93,6 +105,14 @@ def test_the_format_of_calls_is_found_from_the_chat_template(template, text, cou
 )
 def test_what_does_not_parse_is_plain_text(text):
     assert chat_with(HERMES).parse(ids(f"{text}</s>"), ids("?")) == {"role": "assistant", "content": text}
+
+
+def test_a_keyword_argument_may_hold_what_separates_arguments_and_calls():
+    arguments = {"text": 'f(x=1, y="2")\ng(', "points": [{"x": 1}, None]}
+    written = ", ".join(f"{key}={json.dumps(value)}" for key, value in arguments.items())
+    message = chat_with(OLMO).parse(ids(f"So:<function_calls>note({written})</function_calls></s>"), ids("?"))
+    assert message["content"] == "So:"
+    assert [call["function"] for call in message["tool_calls"]] == [{"name": "note", "arguments": arguments}]
 
 
 def test_a_call_within_reasoning_that_the_prompt_opened_is_not_made():
