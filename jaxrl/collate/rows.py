@@ -7,6 +7,7 @@ into the prediction of the token that it holds, so its input is the token before
     input    .   P0  P1  P2  A0  P2  B0  .
     position 0   0   1   2   3   2   3   0
     until    1   7   7   5   5   7   7   8
+    copies   0   2   2   1   1   1   1   0
 
 The prompt's last token opens each answer, so no slot has two targets. Key `k` is visible to the queries
 `k <= q < until[k]`: an answer sees its prompt and itself, and an idle slot (`.`) only itself.
@@ -75,6 +76,8 @@ class DecoderInputs(NamedTuple):
     until: Int[Array, "rows length"]
     targets: Int[Array, "rows length"]
     image_inputs: ImageInputs | None = None
+    copies: Int[Array, "rows length"] | None = None
+    """How many sequences hold each input: 0 for an idle slot, and in a prompt the number of its answers."""
 
 
 def decoder_rows(packed: Packed) -> DecoderInputs:
@@ -103,6 +106,8 @@ def decoder_rows(packed: Packed) -> DecoderInputs:
     previous = jnp.where(opens_part, prompt_end, slot - 1)
     offset = jnp.where(in_prompt, -1, slot - latest(opens_part))
     until = jnp.where(in_prompt, following(opens_example), following(opens_part))
+    answers = jnp.cumsum(opens_part & ~in_prompt, axis=1)
+    answers_ahead = jnp.take_along_axis(answers, until - 1, axis=1) - answers
 
     def shifted(values: Int[Array, "rows length"], blank: int) -> Int[Array, "rows length"]:
         return jnp.where(idle, blank, jnp.take_along_axis(values, previous, axis=1))
@@ -116,6 +121,7 @@ def decoder_rows(packed: Packed) -> DecoderInputs:
         until=jnp.where(idle, slot + 1, until),
         targets=jnp.where(packed.trained & ~idle, packed.tokens, IGNORE),
         image_inputs=image_inputs,
+        copies=jnp.where(idle, 0, jnp.where(in_prompt, jnp.maximum(answers_ahead, 1), 1)),
     )
 
 

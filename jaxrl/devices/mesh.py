@@ -13,7 +13,7 @@ from pydantic import model_validator
 
 from jaxrl.devices.hosts import leader_logger
 from jaxrl.devices.rings import in_rings, longest_hops
-from jaxrl.devices.sharding import MESH_AXES
+from jaxrl.devices.sharding import ALL_AXES, EXPERT
 from jaxrl.errors import UserError
 from jaxrl.settings import Section
 
@@ -25,36 +25,39 @@ class MeshConfig(Section):
     """Devices that split the batch and each hold a copy of the weights."""
     fsdp: int = -1
     """Devices that split both the batch and the weights. On any one axis, -1 takes all that are left."""
+    expert: int = 1
+    """Devices that each hold their own experts, and send the tokens to them. They split all else as `fsdp` does."""
     tensor: int = 1
-    """Devices that split each layer's heads and MLP."""
+    """Devices that split each layer's heads and MLP, or its experts."""
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
-        sizes = [self.data, self.fsdp, self.tensor]
+        sizes = [getattr(self, axis) for axis in ALL_AXES]
         if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
             raise ValueError(f"each size must be positive, or -1 on one axis only, but they are {self}.")
         return self
 
-    def sizes(self, devices: int) -> list[int]:
-        """The size of each axis on that many devices."""
-        sizes = [getattr(self, axis) for axis in MESH_AXES]
+    def sizes(self, devices: int) -> dict[str, int]:
+        """The size of each axis that the mesh has on that many devices."""
+        sizes = [getattr(self, axis) for axis in ALL_AXES]
         named = math.prod(size for size in sizes if size > 0)
         sizes = [devices // named if size == -1 else size for size in sizes]
         if math.prod(sizes) != devices:
             raise UserError(
                 f"mesh: {self} does not fit {devices} devices. Make the sizes multiply to that, or set one to -1."
             )
-        return sizes
+        return {axis: size for axis, size in zip(ALL_AXES, sizes, strict=True) if axis != EXPERT or size > 1}
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
-    """`devices` on the axes `data`, `fsdp` and `tensor`, with the fastest links along the last."""
-    named = [getattr(config, axis) for axis in MESH_AXES]
+    """`devices` on the axes `data`, `fsdp`, any `expert`, and `tensor`, with the fastest links along the last."""
+    named = [getattr(config, axis) for axis in ALL_AXES]
     # On one CPU host the devices are simulated, so a mesh may leave some out. An idle chip is a mistake.
     if -1 not in named and devices[0].platform == "cpu" and jax.process_count() == 1:
         devices = devices[: math.prod(named)]
     sizes = config.sizes(len(devices))
-    return Mesh(_arrange_slices(sizes, devices), MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes))
+    arranged = _arrange_slices([sizes["data"], sizes["fsdp"] * sizes.get(EXPERT, 1), sizes["tensor"]], devices)
+    return Mesh(arranged.reshape(*sizes.values()), tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
 
 def group_by_slice(devices: Sequence[jax.Device]) -> list[list[jax.Device]]:

@@ -4,7 +4,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from jaxrl.devices.sharding import RULES
+from jaxrl.devices.sharding import mesh_axes
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -13,7 +13,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 def row_sharding(mesh: Mesh) -> NamedSharding:
     """Splits an array's first axis over the devices that share a batch."""
-    return NamedSharding(mesh, PartitionSpec(RULES["batch"]))
+    return NamedSharding(mesh, PartitionSpec(mesh_axes(mesh, "batch")))
 
 
 def local_rows(mesh: Mesh, rows: int) -> tuple[int, ...]:

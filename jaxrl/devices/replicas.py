@@ -13,7 +13,6 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from jaxrl.devices.placement import shardings_of
-from jaxrl.devices.sharding import MESH_AXES
 
 REPLICA = "replica"
 """The axis that collectives name inside `in_each_replica`."""
@@ -75,7 +74,7 @@ def in_each_replica(function: Callable[..., Any], in_specs: Any, out_specs: Any)
     def mapped(*arguments: Any) -> Any:
         mesh = jax.sharding.get_abstract_mesh()
         data, *others = mesh.axis_sizes
-        sizes, axes = (data, 1, *others), (REPLICA, *MESH_AXES)
+        sizes, axes = (data, 1, *others), (REPLICA, *mesh.axis_names)
         apart = AbstractMesh(sizes, axes, (AxisType.Auto,) * len(axes), abstract_device=mesh.abstract_device)
         each = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names={REPLICA}, check_vma=False)
         with jax.sharding.use_abstract_mesh(apart):

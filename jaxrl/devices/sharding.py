@@ -10,18 +10,24 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxtyping import Array, DTypeLike
 
 MESH_AXES = ("data", "fsdp", "tensor")
+EXPERT = "expert"
+"""An axis before `tensor`, which only a mesh that splits experts along it has. For all else it is more of `fsdp`."""
+ALL_AXES = ("data", "fsdp", EXPERT, "tensor")
 SPREAD = "spread"
 """A decoding mesh's last axis: the part of tensor parallelism that the key heads do not divide."""
 
 RULES: dict[str | None, tuple[str, ...]] = {
-    "batch": ("data", "fsdp"),
+    "batch": ("data", "fsdp", EXPERT),
     "replica": ("data",),
     # Weights are split along the model's width, and gathered a layer at a time.
-    "embed": ("fsdp",),
+    "embed": ("fsdp", EXPERT),
     "heads": ("tensor",),
     "mlp": ("tensor",),
+    # A device holds whole experts, but for their width.
+    "experts": (EXPERT, "tensor"),
+    "expert_embed": ("fsdp",),
     # Tables are split along the width alone, because the loss walks through their vocabulary in blocks.
-    "table": ("fsdp", "tensor"),
+    "table": ("fsdp", EXPERT, "tensor"),
     # In a beam search, each matrix is split along its other axis, and the few tokens travel in its place.
     "decode": ("fsdp", "tensor"),
     # In sampling, the output head is split along the vocabulary, and its logits then by slot.
@@ -38,9 +44,19 @@ def decoding_mesh(mesh: Mesh, kv_heads: int) -> Mesh:
     return Mesh(mesh.devices.reshape(replicas, 1, by_heads, -1), (*MESH_AXES, SPREAD), (AxisType.Auto,) * 4)
 
 
+def mesh_axes(mesh: Mesh | AbstractMesh, axis: str | None) -> tuple[str, ...]:
+    """Those of `mesh` that split `axis`."""
+    return tuple(name for name in RULES[axis] if name in mesh.axis_names)
+
+
+def axis_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return (entry,) if isinstance(entry, str) else entry or ()
+
+
 def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:
     """Into how many parts `mesh` splits `axis`."""
-    return math.prod(mesh.shape[name] for name in RULES[axis])
+    return math.prod(mesh.shape[name] for name in mesh_axes(mesh, axis))
 
 
 def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Sequence[str | None]) -> PartitionSpec:
@@ -56,11 +72,11 @@ def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Sequence[st
             names = names[:-1]
         return names or None
 
-    spec = [dividing(size, RULES[axis]) for size, axis in zip(shape, axes, strict=True)]
+    spec = [dividing(size, mesh_axes(mesh, axis)) for size, axis in zip(shape, axes, strict=True)]
     if "embed" in axes and spec[axes.index("embed")] is None:
         for index, axis in enumerate(axes):
             # `tensor` comes first, so that gathering along `fsdp` leaves each device its own heads.
-            both = (*(spec[index] or ()), *RULES["embed"])
+            both = (*(spec[index] or ()), *mesh_axes(mesh, "embed"))
             if axis in ("heads", "mlp") and dividing(shape[index], both) == both:
                 spec[index] = both
                 break
@@ -92,7 +108,7 @@ def moved(x: Array, before: Sequence[str | None], after: Sequence[str | None]) -
 def columns_to_rows(x: Array) -> Array:
     """From `[rows, length, columns]` split by its columns to whole rows. In one move, every device would gather all."""
     mesh = jax.sharding.get_abstract_mesh()
-    if not mesh.empty and x.shape[-1] % mesh.shape["fsdp"]:
+    if not mesh.empty and x.shape[-1] % shard_count(mesh, "embed"):
         # The columns are not split, so each device should compute its own rows, and not everyone's.
         return constrain(x, "batch", None, None)
     return constrain(moved(x, ("replica", None, "table"), ("batch", None, "heads")), "batch", None, None)

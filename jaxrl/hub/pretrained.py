@@ -118,6 +118,11 @@ class Pretrained:
         if not self.config.resize_token_embeddings:
             return new
         self._require_decoder("model.resize_token_embeddings")
+        if getattr(self._stored_spec, "layer_embedding_width", 0):
+            raise UserError(
+                f"model.resize_token_embeddings is not implemented for {self.name}, which has an embedding for each "
+                "layer. Use tokens that its vocabulary has spare."
+            )
         wanted = range(rows, max(self.tokenizer.get_vocab().values()) + 1)
         if not wanted:
             raise UserError(

@@ -219,6 +219,7 @@ def complete(
 ) -> Completions:
     """Draws `group` completions of each prompt. Every host gets all of them."""
     examples, stop_ids, key_impl = prompts.examples, handle.pretrained.stop_ids, jax.random.key_impl(key)
+    model = model.for_length(max(len(example.prompt) for example in examples) + sampling.max_new_tokens)
     shape = engine_shape(
         model,
         handle.mesh,
@@ -229,7 +230,8 @@ def complete(
         prompts_at_once=max(_SLOTS_ON_A_DEVICE // group, 1),
     )
     programs = handle.program(
-        (shape, sampling, key_impl), lambda: EnginePrograms(model, handle.mesh, shape, sampling, stop_ids, key_impl)
+        (model.spec, shape, sampling, key_impl),
+        lambda: EnginePrograms(model, handle.mesh, shape, sampling, stop_ids, key_impl),
     )
     keys = jax.device_get(jax.random.key_data(jax.random.split(key, (len(examples), group))))
     requests = [Request(n, len(example.prompt), range(group), keys[n]) for n, example in enumerate(examples)]

@@ -24,6 +24,7 @@ from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.layers import all_logits
 from jaxrl.models.registry import AnyModel
 from jaxrl.models.seq2seq.model import EncoderDecoder
+from jaxrl.models.undivided import require_expert_axis_fits
 from jaxrl.ops.output_head import CappedUnembedding
 from jaxrl.storage import locate, reading
 
@@ -59,7 +60,7 @@ class LoadedModel:
         params: The weights, as a nested dict of sharded arrays with the layers stacked along a first axis. Assign to
             it, or pass other values to `generate`, `sample` and `save_model`.
         tokenizer: transformers' tokenizer.
-        mesh: The model's devices, on the automatic axes `data`, `fsdp` and `tensor`.
+        mesh: The model's devices, on the automatic axes `data`, `fsdp`, any `expert`, and `tensor`.
     """
 
     def __init__(self, handle: ModelHandle, params: Params) -> None:
@@ -110,7 +111,7 @@ class LoadedModel:
             decoder_input_ids: The inputs of an encoder-decoder's decoder. Other models take none.
 
         Returns:
-            The output head's input, in the model's `dtype`: after the final norm, and after T5's scaling.
+            The output head's input, in the model's `dtype`: after the final norm, and after T5's or Granite's scaling.
         """
         return self._call(_hidden_states, params, input_ids, attention_mask, decoder_input_ids)
 
@@ -213,6 +214,7 @@ def load_model(
     own_mesh = as_auto_mesh(mesh) if isinstance(mesh, Mesh) else make_mesh(MeshConfig.of(**mesh or {}), jax.devices())
     with outside_explicit_mesh():
         model = pretrained.model(platform_of(own_mesh))
+        require_expert_axis_fits(model, own_mesh)
         abstract = model.abstract_params(own_mesh, jnp.dtype(param_dtype))
         if config.lora:
             # In bfloat16, most updates would be lost to rounding.
@@ -269,7 +271,7 @@ def _hidden_states(
     positions = jnp.maximum(real.cumsum(1) - 1, 0)
     # Every later query sees a real token, and padding is seen by itself alone.
     until = jnp.where(real, ids.shape[1], jnp.arange(ids.shape[1]) + 1)
-    hidden, _ = model.forward(params, jnp.where(real, ids, 0), positions, until)
+    hidden, _ = model.for_length(length).forward(params, jnp.where(real, ids, 0), positions, until, copies=real * 1)
     return jnp.where(_after_invalid_id(model, ids * real), jnp.nan, hidden)[:, :length]
 
 

@@ -11,17 +11,17 @@ import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, reshard, use_abstract_mesh
 from jaxtyping import Array
 
-from jaxrl.devices.sharding import MESH_AXES
+from jaxrl.devices.sharding import ALL_AXES, EXPERT, axis_names
 from jaxrl.errors import UserError
 from jaxrl.models.base import Params
 
 
 def as_auto_mesh(mesh: Mesh) -> Mesh:
     """The same devices in the same order, on all of our axes, which are automatic."""
-    if mesh.axis_names != tuple(name for name in MESH_AXES if name in mesh.axis_names):
-        raise UserError(f"mesh has the axes {mesh.axis_names}. Name them from {MESH_AXES}, in that order.")
-    devices = mesh.devices.reshape([mesh.shape.get(name, 1) for name in MESH_AXES])
-    return Mesh(devices, MESH_AXES, (AxisType.Auto,) * len(MESH_AXES))
+    if mesh.axis_names != tuple(name for name in ALL_AXES if name in mesh.axis_names):
+        raise UserError(f"mesh has the axes {mesh.axis_names}. Name them from {ALL_AXES}, in that order.")
+    names = tuple(name for name in ALL_AXES if name != EXPERT or mesh.shape.get(EXPERT, 1) > 1)
+    return Mesh(mesh.devices.reshape([mesh.shape.get(name, 1) for name in names]), names, (AxisType.Auto,) * len(names))
 
 
 def outside_explicit_mesh() -> AbstractContextManager[object]:
@@ -35,8 +35,7 @@ def to_set_mesh(params: Params, mesh: Mesh) -> Params:
         return params
 
     def present(axes: str | tuple[str, ...] | None) -> tuple[str, ...] | None:
-        names = (axes,) if isinstance(axes, str) else axes or ()
-        return tuple(name for name in names if name in mesh.axis_names) or None
+        return tuple(name for name in axis_names(axes) if name in mesh.axis_names) or None
 
     def move(weight: Array) -> Array:
         assert isinstance(weight.sharding, NamedSharding)

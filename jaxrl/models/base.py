@@ -113,6 +113,8 @@ class Model(ABC, Generic[S]):
                 return deviation * jax.random.normal(key, leaf.shape)
             if start == "fan_in":
                 return jax.random.uniform(key, leaf.shape, minval=-1, maxval=1) / math.sqrt(leaf.shape[-1])
+            if start == "log_rate":
+                return jnp.log(jax.random.uniform(key, leaf.shape, minval=0.01, maxval=16))
             return jnp.full(leaf.shape, {"zeros": 0.0, "ones": 1.0}[start])
 
         def draw_all(key: Key[Array, ""]) -> Params:
@@ -121,6 +123,10 @@ class Model(ABC, Generic[S]):
             )
 
         return jax.jit(draw_all, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, abstract))(key)
+
+    def for_length(self, length: int) -> Self:
+        """The model for sequences of up to `length` tokens, if that changes what it computes."""
+        return self
 
     def split(self, params: Params) -> tuple[Params, Params]:
         """The weights that are trained, and those that are frozen."""

@@ -22,6 +22,7 @@ from jaxrl.ops.explicit import accepts_explicit_sharding
 from jaxrl.ops.remat import save_for_backward
 
 M = TypeVar("M", bound=nnx.Module)
+T = TypeVar("T")
 Heads = Float[Array, "rows length heads dim"]
 DropoutKey = Key[Array, ""] | None
 
@@ -149,9 +150,18 @@ class RMSNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
-        wide = x.astype(jnp.float32)
-        normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
-        return normed.astype(x.dtype) * self.weight[...].astype(x.dtype)
+        return unit_rms(x, self.epsilon).astype(x.dtype) * self.weight[...].astype(x.dtype)
+
+
+def unit_rms(x: Float[Array, "*batch embed"], epsilon: float) -> Float[Array, "*batch embed"]:
+    """`x` over its root mean square, in float32."""
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + epsilon)
+
+
+def scaled(x: Float[Array, "*shape"], factor: float) -> Float[Array, "*shape"]:
+    """`x * factor`, without rounding the factor to the type of `x`."""
+    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
 class LayerNorm(nnx.Module):
@@ -206,6 +216,6 @@ def gathered(module: M, dtype: DTypeLike) -> M:
     return map_params(gather, module)
 
 
-def map_params(change: Callable[[nnx.Variable], nnx.Variable], module: M) -> M:
+def map_params(change: Callable[[nnx.Variable], nnx.Variable], module: T) -> T:
     """Applies `change` to each weight of `module`, together with its metadata."""
     return jax.tree.map(change, module, is_leaf=lambda node: isinstance(node, nnx.Param))

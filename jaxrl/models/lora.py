@@ -73,6 +73,8 @@ class Lora:
 
 
 def _matches(target: str, name: str) -> bool:
+    """Layers are adapted alike, so the number of any stands for all."""
+    target, name = (re.sub(r"\.\d+\.", ".0.", each, count=1) for each in (target, name))
     return re.search(rf"(^|\.){re.escape(target)}$", name) is not None
 
 

@@ -6,26 +6,39 @@ from dataclasses import dataclass, field
 
 Rules = tuple[tuple[str, str], ...]
 """Patterns with their replacements. They are applied in order."""
+_NOTHING = "(?!)"
 
 
 @dataclass(frozen=True)
 class Naming:
     """The rules between a model's weights and the tensors in its files."""
 
-    rules: Rules
+    rules: Rules = ()
     """From a weight's dotted path, with the layer's index after `layers.`, to its name in transformers."""
     older: Rules = ()
     """From the spellings that files also have, to that name."""
     exported: Rules = ()
     """From that name to the spelling of an export, where transformers itself saves an older one."""
-    copies: Mapping[str, str] = field(default_factory=dict)
+    copies: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Tied tensors, each with its original. A file may hold either, or both: equal, unless the model has both."""
-    ignored: str = "(?!)"
+    ignored: str = _NOTHING
     """Tensors that follow from the config."""
-    zeros: str = "(?!)"
+    zeros: str = _NOTHING
     """Tensors that we have no place for, and that must be all 0."""
-    unused: str = "(?!)"
+    unused: str = _NOTHING
     """Tensors that never reach the output. An export copies them, since transformers expects them."""
+
+    def then(self, other: "Naming") -> "Naming":
+        """Both namings, with these rules applied first."""
+        return Naming(
+            self.rules + other.rules,
+            self.older + other.older,
+            self.exported + other.exported,
+            {**self.copies, **other.copies},
+            _either(self.ignored, other.ignored),
+            _either(self.zeros, other.zeros),
+            _either(self.unused, other.unused),
+        )
 
     def of(self, path: str) -> str:
         """The name in transformers of the weight at `path`."""
@@ -44,3 +57,20 @@ def _rewrite(name: str, rules: Rules) -> str:
     for pattern, replacement in rules:
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def _either(*patterns: str) -> str:
+    return "|".join(pattern for pattern in patterns if pattern != _NOTHING) or _NOTHING
+
+
+def respelt(*spellings: tuple[str, str]) -> Naming:
+    """For files that spell part of a name otherwise than transformers' modules do: each part, and that spelling."""
+    return Naming(
+        older=tuple((_literal(stored), name.lstrip("^")) for name, stored in spellings),
+        exported=tuple((_literal(name), stored.lstrip("^")) for name, stored in spellings),
+    )
+
+
+def _literal(part: str) -> str:
+    """A pattern for `part`, which may start with `^`."""
+    return part.replace(".", r"\.")

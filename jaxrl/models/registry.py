@@ -1,8 +1,8 @@
 """The class that runs each `model_type`."""
 
-from jaxrl.models.decoder.gemma3 import Gemma3Text
+from jaxrl.models.decoder.families import FAMILIES
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.models.decoder.spec import FAMILIES, DecoderSpec
+from jaxrl.models.decoder.spec import DecoderSpec
 from jaxrl.models.seq2seq import spec as seq2seq
 from jaxrl.models.seq2seq.model import EncoderDecoder
 from jaxrl.models.vision import spec as vision
@@ -15,7 +15,6 @@ AnySpec = DecoderSpec | seq2seq.EncoderDecoderSpec | XLNetSpec
 
 MODELS: dict[str, type[AnyModel]] = {
     **dict.fromkeys(FAMILIES, LanguageModel),
-    "gemma3": Gemma3Text,
     **dict.fromkeys(vision.FAMILIES, VisionLanguageModel),
     **dict.fromkeys(seq2seq.FAMILIES, EncoderDecoder),
     "xlnet": PermutationModel,

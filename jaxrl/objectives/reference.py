@@ -32,7 +32,7 @@ def open_reference(name: str | None, setup: Setup[M]) -> tuple[Pretrained, M]:
     if (positions := reference.spec.max_positions) < min(policy.spec.max_positions, setup.max_length):
         raise UserError(f"{KEY}: {name} has only {positions} positions. Set data.max_length to that or less.")
     lora = reference.adapter.lora(reference.plain_model().naming) if reference.adapter else None
-    return reference, replace(policy, spec=reference.spec, lora=lora, frozen_parts=())
+    return reference, replace(policy, spec=reference.spec, lora=lora, frozen_parts=()).for_length(setup.data.max_length)
 
 
 def _require_the_same_inputs(reference: Pretrained, policy: Pretrained) -> None:

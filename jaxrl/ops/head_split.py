@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jaxrl.devices.sharding import MESH_AXES, RULES, partition, shard_count
+from jaxrl.devices.sharding import EXPERT, MESH_AXES, axis_names, mesh_axes, partition, shard_count
 
 Axes = tuple[str, ...]
 
@@ -33,10 +33,11 @@ class HeadSplit:
     def on_current_mesh(cls, rows: int, table_shape: tuple[int, ...]) -> Self:
         """Nothing is split on another mesh than jaxrl's, or if the mesh does not divide the rows."""
         mesh = jax.sharding.get_abstract_mesh()
-        if mesh.auto_axes != MESH_AXES or rows % shard_count(mesh, "batch") or table_shape[0] < mesh.shape["tensor"]:
+        is_ours = tuple(axis for axis in mesh.auto_axes if axis != EXPERT) == MESH_AXES
+        if not is_ours or rows % shard_count(mesh, "batch") or table_shape[0] < mesh.shape["tensor"]:
             return cls()
-        table = _names(partition(mesh, table_shape, (None, "table"))[1])
-        batch = tuple(axis for axis in RULES["batch"] if mesh.shape[axis] > 1)
+        table = axis_names(partition(mesh, table_shape, (None, "table"))[1])
+        batch = tuple(axis for axis in mesh_axes(mesh, "batch") if mesh.shape[axis] > 1)
         width = tuple(axis for axis in table if axis in batch)
         vocabulary = tuple(axis for axis in table if axis not in batch and mesh.shape[axis] > 1)
         return cls(batch, width, vocabulary, mesh.shape["tensor"] if vocabulary else 1)
@@ -52,7 +53,7 @@ class HeadSplit:
     def on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         if not self.rows and not self.vocabulary:
             return function
-        axes = set(MESH_AXES)
+        axes = set(jax.sharding.get_abstract_mesh().auto_axes)
         return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False)
 
     def own_ids(self, ids: Int[Array, " block"]) -> Int[Array, " part"]:
@@ -81,7 +82,3 @@ class HeadSplit:
 
     def max_over_vocabulary(self, values: Array) -> Array:
         return lax.pmax(values, self.vocabulary) if self.vocabulary else values
-
-
-def _names(entry: str | Axes | None) -> Axes:
-    return (entry,) if isinstance(entry, str) else entry or ()

@@ -28,9 +28,14 @@ def save_attention(x: Array) -> Array:
     return checkpoint_name(x, "attention")
 
 
+def save_routing(experts: Array) -> Array:
+    """Marks a router's choices, which are always kept: computed again, a near tie could fall the other way."""
+    return checkpoint_name(experts, "routing")
+
+
 def rematerialised(apply_layer: F, remat: Remat) -> F:
     """`apply_layer`, the body of a scan, keeping only what `remat` allows for the backward pass."""
     if remat == "none":
         return apply_layer
-    kept = jax.checkpoint_policies.save_only_these_names(*_KEPT[remat])
+    kept = jax.checkpoint_policies.save_only_these_names("routing", *_KEPT[remat])
     return jax.checkpoint(apply_layer, policy=kept, prevent_cse=False)  # type: ignore[return-value]

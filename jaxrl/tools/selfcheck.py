@@ -26,7 +26,7 @@ from jaxrl.hub.folder import WEIGHTS
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.saving import weight_files
 from jaxrl.models.decoder.attention import attend_rows
-from jaxrl.models.decoder.transformer import KeyValues
+from jaxrl.models.decoder.context import KeyValues
 from jaxrl.objectives.formats.base import blank_example
 from jaxrl.ops.attention.attention import Kernel
 from jaxrl.runs.folder import RunFolder

@@ -23,6 +23,7 @@ from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.hub.weights.loading import load_weights
 from jaxrl.models.base import Params
+from jaxrl.models.undivided import require_expert_axis_fits
 from jaxrl.objectives import make_objective
 from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.setup import EnvironmentFactories, RewardFunction, Setup, Tool
@@ -53,7 +54,8 @@ class Job:
         self.pretrained = Pretrained(
             config.model, config.data.processor_kwargs, config.data.model_dump(include={"src_lang", "tgt_lang"})
         )
-        self.model = self.pretrained.model(devices[0].platform, config.train.remat)
+        self.model = self.pretrained.model(devices[0].platform, config.train.remat).for_length(config.data.max_length)
+        require_expert_axis_fits(self.model, self.mesh)
         self.images = (
             ImageReader(self.pretrained, config.data, self.model.dtype) if self.pretrained.has_vision else None
         )

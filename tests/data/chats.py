@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 
 from jaxrl.data.config import DataConfig
 from jaxrl.data.store.reading import read_datasets
+from jaxrl.models.decoder.families import read_spec
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.models.decoder.spec import read_spec
 from jaxrl.objectives import CONFIGS, make_objective
 from jaxrl.objectives.setup import Setup
 from tests import tiny

@@ -6,7 +6,7 @@ from jaxrl.collate.rows import decoder_rows
 from jaxrl.data.batching.packing import fill_rows
 from jaxrl.devices.mesh import MeshConfig, make_mesh
 from jaxrl.models.decoder.attention import attend_rows
-from jaxrl.models.decoder.transformer import KeyValues
+from jaxrl.models.decoder.context import KeyValues
 from jaxrl.objectives.formats.base import blank_example
 
 

@@ -14,12 +14,10 @@ from jaxrl.data.example import Example
 from jaxrl.devices.mesh import MeshConfig
 from jaxrl.inference.completions import Sampling
 from jaxrl.models import layers
-from jaxrl.models.decoder.gemma3 import Gemma3Text
+from jaxrl.models.decoder.families import read_spec
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.models.decoder.spec import read_spec
-from tests import tiny
 from tests.inference.engines import draw
-from tests.models.families import FAMILIES, RECORDED, write_family
+from tests.models.families import FAMILIES, RECORDED, settings_of, write_family
 from tests.models.loading import TOKENS, load
 
 SHAPES = Path(__file__).parents[2] / "configs" / "tpu" / "shapes"
@@ -27,10 +25,6 @@ SHAPES = Path(__file__).parents[2] / "configs" / "tpu" / "shapes"
 
 def example(prompt, *answers):
     return Example(np.int32(prompt), tuple(map(np.int32, answers)), np.ones(sum(map(len, answers)), bool))
-
-
-def settings_of(model_type, **changes):
-    return tiny.SETTINGS | {"model_type": model_type} | FAMILIES[model_type] | changes
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -126,11 +120,11 @@ def test_a_setting_that_we_would_misread_is_refused_by_name(model_type, changes,
 
 def test_a_gemma_3_checkpoint_with_a_vision_tower_is_read_as_its_decoder():
     text = settings_of("gemma3_text")
-    model = Gemma3Text(Gemma3Text.read_spec({"model_type": "gemma3", "text_config": text, "image_token_index": 263}))
-    assert vars(read_spec(text)).items() <= vars(model.spec).items()
+    model = LanguageModel(read_spec({"model_type": "gemma3", "text_config": text, "image_token_index": 263}))
+    assert read_spec(text).layer_kinds == model.spec.layer_kinds
     assert model.never_sampled == (263,)
     with pytest.raises(UserError, match="final_logit_softcapping=30"):
-        Gemma3Text.read_spec({"model_type": "gemma3", "text_config": text | {"final_logit_softcapping": 30.0}})
+        read_spec({"model_type": "gemma3", "text_config": text | {"final_logit_softcapping": 30.0}})
 
 
 def test_reading_the_settings_leaves_them_as_they_were():

@@ -13,12 +13,13 @@ import jaxrl
 from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.export import write_model
 from jaxrl.hub.pretrained import Pretrained
+from jaxrl.hub.weights.loading import tensors_of
 from jaxrl.inference.completions import Sampling
-from jaxrl.models.decoder.spec import read_spec
+from jaxrl.models.decoder.families import read_spec
 from jaxrl.training.job import Job
 from tests import tiny
 from tests.inference.engines import PROMPTS, draw
-from tests.models.families import FAMILIES, YARN
+from tests.models.families import FAMILIES, NEWER_FAMILIES, YARN, settings_of
 from tests.models.loading import TOKENS, load
 
 pytestmark = pytest.mark.parity
@@ -40,14 +41,17 @@ def build(folder, settings, base=tiny.SETTINGS):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     torch.manual_seed(0)
     for name, weight in model.named_parameters():
-        torch.nn.init.normal_(weight, mean=0.7 * ("norm" in name), std=0.2)
-    model.save_pretrained(folder)
+        torch.nn.init.normal_(weight, mean=0.7 * ("norm" in name or "scale" in name), std=0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
+    model.save_pretrained(folder, save_original_format=False)
     return folder, load_theirs(folder)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=FAMILIES | NEWER_FAMILIES)
 def family(request, tmp_path_factory):
-    return build(tmp_path_factory.mktemp(request.param), {"model_type": request.param} | FAMILIES[request.param])
+    return build(tmp_path_factory.mktemp("family"), settings_of(request.param))
 
 
 def their_logps(model, tokens):
@@ -66,8 +70,31 @@ def assert_same_logits(folder, theirs):
     assert error.max() < 1e-4
 
 
-def test_logits(family):
-    assert_same_logits(*family)
+def test_logits_and_gradients(family):
+    folder, theirs = family
+    model, params, mesh = load(folder, remat="elementwise")
+    ids, direction = np.array([TOKENS]), np.random.RandomState(0).normal(size=(1, len(TOKENS), 264)).astype("float32")
+
+    def along_direction(params):
+        hidden, _ = model.forward(params, ids, jnp.arange(ids.size)[None], jnp.full_like(ids, ids.size))
+        logits = model.logits(params, hidden)
+        return (logits * direction).sum(), logits
+
+    grads, logits = jax.device_get(model.jit(jax.grad(along_direction, has_aux=True), mesh)(params))
+    theirs = load_theirs(folder).requires_grad_(True)
+    expected = theirs(torch.tensor(ids)).logits
+    expected.backward(torch.tensor(direction))
+    error = np.abs(logits - expected.detach().numpy()).max()
+    print(f"The logits differ by {error:.1e}.")
+    assert error < 1e-4
+
+    wanted = {name: weight.grad.numpy() for name, weight in theirs.named_parameters()}
+    ours = {name: x.leaf if x.layer is None else x.leaf[x.layer] for name, x in tensors_of(model, grads).items()}
+    assert not any(ours.pop(name).any() for name in list(ours) if name.endswith("layer_scalar"))
+    assert ours.keys() == wanted.keys()
+    scale = np.median([np.linalg.norm(grad) for grad in wanted.values()])
+    for name, grad in wanted.items():
+        assert np.linalg.norm(ours[name] - grad) < 1e-3 * np.linalg.norm(grad) + 1e-5 * scale, name
 
 
 def test_greedy_output_after_prompts_shorter_and_longer_than_the_window(family):
@@ -79,12 +106,21 @@ def test_greedy_output_after_prompts_shorter_and_longer_than_the_window(family):
         np.testing.assert_allclose(logps, their_logps(theirs, whole)[-12:], atol=1e-4)
 
 
-@pytest.mark.parametrize("layout", ["objective.layout=concatenated", "data.row_length=192"])
+@pytest.mark.parametrize("layout", ["concatenated", "packed on eight devices"])
 def test_each_answer_scores_as_if_it_were_alone_with_its_prompt(family, configure, layout):
     folder, theirs = family
-    job = Job(configure(f"model.name={folder}", layout), jax.devices())
+    overrides = ["objective.layout=concatenated"]
+    if layout != "concatenated":
+        has_experts = read_spec(json.loads((folder / "config.json").read_text())).experts
+        overrides = [
+            "data.row_length=192",
+            "mesh.fsdp=2",
+            "mesh.tensor=2",
+            f"mesh.{'expert' if has_experts else 'data'}=2",
+        ]
+    job = Job(configure(f"model.name={folder}", *overrides), jax.devices())
     dataset, programs = job.read("train")["train"], job.programs(steps=1)
-    pairs, params = list(dataset.examples[:4]), load(folder)[1]
+    pairs, params = list(dataset.examples[:4]), load(folder, job.config.mesh)[1]
     batch = job.objective.collate(pairs, job.microbatch_shape(dataset))
     score = job.model.jit(job.objective.reference_logps, programs.mesh)
     expected = [[their_logps(theirs, [*x.prompt, *y])[-len(y) :].sum() for y in x.answers] for x in pairs]

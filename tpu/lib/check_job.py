@@ -9,9 +9,9 @@ from jax.sharding import AbstractMesh
 
 from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.devices.mesh import MeshConfig
-from jaxrl.devices.sharding import MESH_AXES
 from jaxrl.devices.slices import Slice
 from jaxrl.errors import UserError
+from jaxrl.models.undivided import require_expert_axis_fits
 from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.dpo.config import DPOConfig
 from jaxrl.objectives.grpo.config import GRPOConfig
@@ -72,7 +72,9 @@ def build(config: Config, tpu: Slice | None) -> None:
         job.objective.make_feed(job.mesh, MicrobatchShape(1, length, (0,), row_format.tiles_per_row(None, length)), [])
     if tpu:
         # Whether a microbatch is large enough depends on the slice, of which only the shape is needed.
-        job.mesh = AbstractMesh(tuple(config.mesh.sizes(tpu.chips)), MESH_AXES)
+        sizes = config.mesh.sizes(tpu.chips)
+        job.mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
+        require_expert_axis_fits(job.model, job.mesh)
         _ = job.microbatch_rows
 
 

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxrl.devices.sharding import axis_names
 from jaxrl.hub.weights.stored import blocks_of
 from jaxrl.hub.weights.tensor_format import StoredTensor
 from jaxrl.hub.weights.weight_file import read_ahead
@@ -64,8 +65,7 @@ def rows_to_columns(by_rows: NamedSharding, sharding: NamedSharding) -> Callable
 
 
 def _mesh_axes(sharding: NamedSharding, axis: int) -> tuple[str, ...]:
-    names = sharding.spec[axis] or ()
-    return (names,) if isinstance(names, str) else tuple(names)
+    return axis_names(sharding.spec[axis])
 
 
 def _read(

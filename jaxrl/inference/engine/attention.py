@@ -17,7 +17,7 @@ from jaxrl.devices.platform import runs_on_cpu
 from jaxrl.devices.sharding import SPREAD
 from jaxrl.inference.engine.cache import BY_REPLICA, PAGES, PagedCache, Slots
 from jaxrl.inference.engine.shape import EngineShape
-from jaxrl.models.decoder.transformer import KeyValues, Window
+from jaxrl.models.decoder.context import KeyValues, Sinks, Window
 from jaxrl.models.layers import Heads
 from jaxrl.ops.masking import MASKED
 from jaxrl.ops.soft_cap import soft_capped
@@ -30,8 +30,8 @@ Keys = Float[Array, "rows kv_heads keys dim"]
 class LayerPages(NamedTuple):
     """Where a layer finds its pages."""
 
-    kind: Int[Array, "*layers"]
-    first: Int[Array, "*layers"]
+    kind: Int[Array, ""]
+    first: Int[Array, ""]
 
 
 class _Softmax(NamedTuple):
@@ -58,16 +58,17 @@ def attend_cached(
     cache: PagedCache,
     slots: Slots,
     counts: Int[Array, " slots"],
+    layer: LayerPages,
     q: Heads,
     new: KeyValues,
     window: Window,
-    layer: LayerPages,
+    sinks: Sinks,
 ) -> Heads:
     """Attention for the first `counts` tokens of each slot, whose own keys and values are `new` and not yet cached."""
     heads = PartitionSpec("data", None, "tensor")
-    inputs = PAGES, BY_REPLICA, BY_REPLICA, heads, heads, PartitionSpec(), PartitionSpec()
+    inputs = PAGES, BY_REPLICA, BY_REPLICA, PartitionSpec(), heads, heads, PartitionSpec(), PartitionSpec("tensor")
     attend = jax.shard_map(partial(_attend, shape, cap), in_specs=inputs, out_specs=heads, check_vma=False)
-    return attend(cache, slots, counts, q, new, window, layer)
+    return attend(cache, slots, counts, layer, q, new, window, sinks)
 
 
 def _attend(
@@ -76,10 +77,11 @@ def _attend(
     cache: PagedCache,
     slots: Slots,
     counts: Int[Array, " slots"],
+    layer: LayerPages,
     q: Heads,
     new: KeyValues,
     window: Window,
-    layer: LayerPages,
+    sinks: Sinks,
 ) -> Heads:
     """One device's share of `attend_cached`."""
     rows, length, heads, dim = q.shape
@@ -107,6 +109,9 @@ def _attend(
     keys, values = (x.swapaxes(1, 2) for x in new)
     fresh = _softmax(queries, keys, values, _sees(steps[None], jnp.arange(length)[None], window), cap)
     whole = _joined(_of_all_devices(cached), fresh)
+    if sinks is not None:
+        scores = jnp.tile(sinks.astype(jnp.float32).reshape(kv_heads, -1, 1), (1, length, 1))
+        whole = _joined(whole, _Softmax(scores[None], jnp.ones((1, 1, 1, 1)), jnp.zeros((1, 1, 1, 1))))
     mixed = (whole.mixed / whole.total).astype(q.dtype)
     return mixed.reshape(rows, kv_heads, length, -1, dim).swapaxes(1, 2).reshape(q.shape)
 

@@ -1,4 +1,4 @@
-"""The paged KV cache on the devices: one array of pages for all layers, and writing to it.
+"""The paged KV cache on the devices: one array of pages for all layers of a stack, and writing to it.
 
 A replica's devices split the key heads, and any that are left over split each page's tokens. So even one long
 sequence lies evenly on all of them.
@@ -9,13 +9,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, Int, PyTree
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxrl.devices.sharding import SPREAD, constrain
-from jaxrl.inference.engine.shape import CacheSize, EngineShape
-from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.models.decoder.transformer import KeyValues
+from jaxrl.models.decoder.context import KeyValues
 
 NO_PAGE = -1
 PAGES = PartitionSpec("data", "tensor", SPREAD)
@@ -42,43 +40,43 @@ class Slots(NamedTuple):
     prompt_lengths: Int[Array, " prompts"]
     prompt_pages: Int[Array, "prompts kinds prompt_pages"]
 
-
-def abstract_cache(model: LanguageModel, shape: EngineShape, mesh: Mesh) -> PyTree[jax.ShapeDtypeStruct]:
-    """The cache at its full size on a decoding `mesh`, with nothing allocated."""
-    size = shape.replicas * shape.cache_sizes[-1].total, model.spec.kv_heads, shape.page, model.spec.head_dim
-    pages = jax.ShapeDtypeStruct(size, model.dtype, sharding=NamedSharding(mesh, PAGES))
-    return PagedCache._make([pages, pages])
+    def of_own_prompt(self, values: Shaped[Array, "prompts ..."]) -> Shaped[Array, "slots ..."]:
+        """For each slot of one replica, the entry of the prompt that it reads."""
+        return values[self.seats // self.readers.shape[1]]
 
 
-def size_of(shape: EngineShape, cache: PagedCache) -> CacheSize:
-    """The size that the cache of all replicas has reached."""
-    return next(size for size in shape.cache_sizes if shape.replicas * size.total == len(cache.keys))
+class StackPages(NamedTuple):
+    """Where the layers of a stack find their pages in a replica's array, in which they lie layer after layer."""
 
+    kinds: Int[np.ndarray, " layers"]
+    counts: Int[np.ndarray, " layers"]
 
-def grown(shape: EngineShape, cache: PagedCache) -> PagedCache:
-    """The cache at its next size, in which every page has the number that it had."""
-    old = size_of(shape, cache)
-    new = next(size for size in shape.cache_sizes if size.total > old.total)
-    places = np.arange(old.total) + np.repeat(new.starts - old.starts, old.of_layers)
+    @property
+    def starts(self) -> Int[np.ndarray, " layers"]:
+        return (self.counts.cumsum() - self.counts).astype(np.int32)
 
-    def grow(cache: PagedCache) -> PagedCache:
-        return PagedCache(*(jnp.zeros((new.total, *x.shape[1:]), x.dtype).at[places].set(x) for x in cache))
+    @property
+    def total(self) -> int:
+        return int(self.counts.sum())
 
-    return jax.shard_map(grow, in_specs=(PAGES,), out_specs=PAGES, check_vma=False)(cache)
+    def places(self, pages: Int[Array, "rows kinds *count"]) -> Int[Array, "layers rows *count"]:
+        """The pages' places in the array, for each layer. `NO_PAGE` lies past its end, where a write is dropped."""
+        pages = pages.swapaxes(0, 1)[self.kinds]
+        return jnp.where(pages == NO_PAGE, self.total, pages + self.starts.reshape(-1, *[1] * (pages.ndim - 1)))
 
 
 def write_prompts(
-    shape: EngineShape, cache: PagedCache, prompts: KeyValues, pages: Int[Array, "rows kinds prompt_pages"]
+    own: StackPages, cache: PagedCache, prompts: KeyValues, pages: Int[Array, "rows kinds prompt_pages"]
 ) -> PagedCache:
     """Writes the `[layers, rows, length, width]` keys and values of whole prompts, a page at a time."""
-    size = size_of(shape, cache)
+    page = cache.keys.shape[2]
 
     def in_pages(x: Float[Array, "layers rows length width"]) -> Float[Array, "layers rows pages page width"]:
-        x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % shape.page), (0, 0)))
-        return constrain(x.reshape(*x.shape[:2], -1, shape.page, x.shape[-1]), None, "replica", None, None, "heads")
+        x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % page), (0, 0)))
+        return constrain(x.reshape(*x.shape[:2], -1, page, x.shape[-1]), None, "replica", None, None, "heads")
 
     def write(cache: PagedCache, new: KeyValues, pages: Int[Array, "rows kinds prompt_pages"]) -> PagedCache:
-        pages = _of_each_layer(shape, size, pages[..., : new.keys.shape[2]])
+        pages = own.places(pages[..., : new.keys.shape[2]])
         by_head = [x.reshape(*x.shape[:-1], -1, cache.keys.shape[-1]).swapaxes(3, 4) for x in new]
         return PagedCache(*(old.at[pages].set(x, mode="drop") for old, x in zip(cache, by_head, strict=True)))
 
@@ -88,29 +86,21 @@ def write_prompts(
 
 
 def write_tokens(
-    shape: EngineShape, cache: PagedCache, new: KeyValues, slots: Slots, counts: Int[Array, " slots"]
+    own: StackPages, cache: PagedCache, new: KeyValues, slots: Slots, counts: Int[Array, " slots"]
 ) -> PagedCache:
     """Adds the first `counts` of each slot's `[layers, slots, length, heads, dim]` keys and values."""
-    size = size_of(shape, cache)
+    page_tokens = cache.keys.shape[2]
 
     def write(cache: PagedCache, new: KeyValues, slots: Slots, counts: Int[Array, " slots"]) -> PagedCache:
         steps, own_tokens = jnp.arange(new.keys.shape[2]), cache.keys.shape[2]
-        page, offset = jnp.divmod(slots.written[:, None] + steps, shape.page)
+        page, offset = jnp.divmod(slots.written[:, None] + steps, page_tokens)
         device, offset = jnp.divmod(offset, own_tokens)
         is_own = (steps < counts[:, None]) & (device == jax.lax.axis_index(SPREAD))
         pages = jnp.take_along_axis(slots.pages, page[:, None], axis=2, mode="clip")
-        pages = _of_each_layer(shape, size, jnp.where(is_own[:, None], pages, NO_PAGE))
+        pages = own.places(jnp.where(is_own[:, None], pages, NO_PAGE))
         # With an index for the head too, what is written are whole rows, in the cache's own layout.
         places = pages[..., None], jnp.arange(cache.keys.shape[1]), offset[..., None]
         return PagedCache(*(old.at[places].set(x, mode="drop") for old, x in zip(cache, new, strict=True)))
 
     inputs = PAGES, PartitionSpec(None, "data", None, "tensor"), BY_REPLICA, BY_REPLICA
     return jax.shard_map(write, in_specs=inputs, out_specs=PAGES, check_vma=False)(cache, new, slots, counts)
-
-
-def _of_each_layer(
-    shape: EngineShape, size: CacheSize, pages: Int[Array, "rows kinds count"]
-) -> Int[Array, "layers rows count"]:
-    """The pages' places in the cache. `NO_PAGE` lies past its end, where a write is dropped."""
-    pages = pages.swapaxes(0, 1)[shape.layer_kinds]
-    return jnp.where(pages == NO_PAGE, size.total, pages + size.starts[:, None, None])

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxrl.inference.engine.cache import NO_PAGE
-from jaxrl.inference.engine.shape import EngineShape
+from jaxrl.inference.engine.shape import RECURRENT, EngineShape
 
 FreePages = list[list[int]]
 """A replica's free pages, for each kind of layer."""
@@ -26,9 +26,7 @@ class PageTable:
 
     def reserve(self, start: int, stop: int) -> bool:
         """Holds the pages that the tokens from `start` to `stop` read and write, if enough are free."""
-        last = self._shape.pages_of(stop)
-        firsts = [max(start - size + 1, 0) // self._shape.page if size else 0 for size in self._shape.windows]
-        wanted = [range(min(first, last), last) for first in firsts]
+        wanted = [self._needed(window, start, stop) for window in self._shape.windows]
         if wanted == self._held:
             return True
         if any(len(new) - len(old) > len(free) for new, old, free in zip(wanted, self._held, self._free, strict=True)):
@@ -38,6 +36,13 @@ class PageTable:
 
     def release(self) -> None:
         self._hold([range(0)] * len(self._held))
+
+    def _needed(self, window: int | None, start: int, stop: int) -> range:
+        last = self._shape.pages_of(stop)
+        if window == RECURRENT:
+            return range(min(last, 1))
+        first = max(start - window + 1, 0) // self._shape.page if window else 0
+        return range(min(first, last), last)
 
     def _hold(self, wanted: list[range]) -> None:
         for pages, free, old, new in zip(self.pages, self._free, self._held, wanted, strict=True):

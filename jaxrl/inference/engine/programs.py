@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -12,26 +13,21 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 from jaxrl.collate.rows import ImageInputs
 from jaxrl.devices.placement import replicated, shardings_of
-from jaxrl.devices.sharding import constrain, decoding_mesh, partition
+from jaxrl.devices.sharding import constrain, decoding_mesh
 from jaxrl.inference.completions import Sampling
 from jaxrl.inference.drawing import draw_at
-from jaxrl.inference.engine.attention import LayerPages, attend_cached
-from jaxrl.inference.engine.cache import (
-    BY_REPLICA,
-    PagedCache,
-    Slots,
-    abstract_cache,
-    grown,
-    size_of,
-    write_prompts,
-    write_tokens,
-)
+from jaxrl.inference.engine.attention import attend_cached
+from jaxrl.inference.engine.cache import BY_REPLICA, Slots
+from jaxrl.inference.engine.layout import Cache, CacheLayout, PromptStates, States, states_of
 from jaxrl.inference.engine.shape import MAX_STEPS, EngineShape
 from jaxrl.inference.engine.weights import DecodingWeights, Leaves, WeightLayout
 from jaxrl.models.base import Params
+from jaxrl.models.decoder.context import Hidden, KeyValues, LayerContext, Sinks, StackOutputs, Window
+from jaxrl.models.decoder.layer import DecoderLayer
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.models.decoder.transformer import Hidden, KeyValues
-from jaxrl.models.layers import all_logits
+from jaxrl.models.decoder.spec import Stack
+from jaxrl.models.layers import Heads, all_logits
+from jaxrl.ops.lineage import FOR_EVER
 
 
 class PromptRows(NamedTuple):
@@ -45,8 +41,7 @@ class PromptRows(NamedTuple):
 class Prefilled(NamedTuple):
     last: Float[Array, "rows embed"]
     """The hidden state of each prompt's last token."""
-    key_values: KeyValues
-    """Of shape `[layers, rows, length, width]`, with the heads side by side, which any mesh can split."""
+    states: PromptStates
 
 
 class Drawn(NamedTuple):
@@ -68,7 +63,8 @@ class Stretch(NamedTuple):
 
 class _Decoding(NamedTuple):
     step: Int[Array, ""]
-    cache: PagedCache
+    cache: Cache
+    states: States
     last: Int[Array, " slots"]
     is_live: Bool[Array, " slots"]
     drawn: Drawn
@@ -91,51 +87,46 @@ class EnginePrograms:
         self._key_impl = key_impl
         self.mesh = decoding_mesh(mesh, model.spec.kv_heads)
         self.weights = WeightLayout(model, self.mesh)
-        self.abstract_cache = abstract_cache(model, shape, self.mesh)
+        self._layout = CacheLayout(model, shape, self.mesh)
+        self.abstract_cache = self._layout.abstract
 
         cache, everywhere = shardings_of(self.abstract_cache), replicated(self.mesh)
-        size = 1, shape.prefill_rows, 1, model.spec.kv_heads * model.spec.head_dim
-        by_heads = NamedSharding(self.mesh, partition(self.mesh, size, (None, "replica", None, "heads")))
         self.prefilled_shardings = Prefilled._make(
-            [NamedSharding(self.mesh, BY_REPLICA), KeyValues._make([by_heads] * 2)]
+            [NamedSharding(self.mesh, BY_REPLICA), self._layout.prompt_shardings]
         )
         self.prefill = model.jit(self._prefill, mesh, out_shardings=self.prefilled_shardings)
         jit = partial(model.jit, mesh=self.mesh, keep_unused=True)
-        self.allocate = jit(self._allocate, out_shardings=cache)
-        self.grow = jit(partial(grown, shape), out_shardings=cache)
+        self.allocate = jit(self._layout.allocate, out_shardings=cache)
+        self.grow = jit(self._layout.grown, out_shardings=cache)
         self.store = jit(self._store, donate_argnums=1, out_shardings=(cache, everywhere))
         self.decode = jit(self._decode, donate_argnums=1, out_shardings=(cache, everywhere, everywhere))
         self.append = jit(self._append, donate_argnums=1, out_shardings=cache)
-
-    def _allocate(self) -> PagedCache:
-        pages = self.shape.replicas * self.shape.cache_sizes[0].total
-        return PagedCache(*(jnp.zeros((pages, *x.shape[1:]), x.dtype) for x in self.abstract_cache))
 
     def _prefill(self, params: Params, rows: PromptRows) -> Prefilled:
         tokens, lengths = jnp.asarray(rows.tokens), jnp.asarray(rows.lengths)[:, None]
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         until = jnp.where(positions < lengths, lengths, positions + 1)
-        hidden, key_values = self.model.forward(params, tokens, positions, until, rows.image_inputs)
+        copies = jnp.where(positions < lengths, 1, 0)
+        hidden, outputs = self.model.forward(params, tokens, positions, until, rows.image_inputs, copies)
         last = jnp.take_along_axis(hidden, jnp.maximum(lengths - 1, 0)[..., None], axis=1)[:, 0]
-        by_rows = KeyValues(*(constrain(x.reshape(*x.shape[:3], -1), None, "batch", None, "heads") for x in key_values))
-        return Prefilled(constrain(last, "batch", None), by_rows)
+        return Prefilled(constrain(last, "batch", None), self._layout.prompt_states(outputs))
 
     def _store(
         self,
         leaves: Leaves,
-        cache: PagedCache,
+        cache: Cache,
         prefilled: Prefilled,
         pages: Int[Array, "rows kinds prompt_pages"],
         keys: UInt32[Array, "rows group key"],
-    ) -> tuple[PagedCache, Drawn]:
+    ) -> tuple[Cache, Drawn]:
         """Writes prompts to their pages, and draws the first token of each of their completions."""
         logits = self._logits(self.weights.modules(leaves), prefilled.last)
         drawn = jax.vmap(jax.vmap(self._draw, (0, None, None)), (0, None, 0))(keys, jnp.int32(0), logits)
-        return write_prompts(self.shape, cache, prefilled.key_values, pages), Drawn(*drawn)
+        return self._layout.write_prompts(cache, prefilled.states, pages), Drawn(*drawn)
 
     def _decode(
-        self, leaves: Leaves, cache: PagedCache, slots: Slots, stretch: Stretch
-    ) -> tuple[PagedCache, Drawn, Int[Array, " slots"]]:
+        self, leaves: Leaves, cache: Cache, slots: Slots, stretch: Stretch
+    ) -> tuple[Cache, Drawn, Int[Array, " slots"]]:
         """Draws tokens for every slot, each until a stop token. Gives them, and how many each slot drew."""
         weights, steps = self.weights.modules(leaves), stretch.steps
 
@@ -144,49 +135,62 @@ class EnginePrograms:
 
         def step(state: _Decoding) -> _Decoding:
             here, counts = slots._replace(written=slots.written + state.counts), state.is_live.astype(jnp.int32)
-            hidden, new = self._forward(weights, state.cache, here, state.last[:, None], counts)
+            hidden, new = self._forward(weights, state.cache, state.states, here, state.last[:, None], counts)
             tokens, logps = jax.vmap(self._draw)(stretch.keys, here.written + 1, self._logits(weights, hidden[:, 0]))
             tokens, logps = constrain(tokens, None), constrain(logps, None)
             # No token is negative. XLA would copy the cache unless the write had to wait for every read.
-            cache = write_tokens(self.shape, state.cache, new, here, counts * (tokens >= 0))
+            cache = self._layout.write_tokens(state.cache, new, here, counts * (tokens >= 0))
             drawn = jax.tree.map(lambda old, x: old.at[:, state.step].set(x), state.drawn, Drawn(tokens, logps))
             has_stopped = jnp.isin(tokens, jnp.array(self.stop_ids, jnp.int32))
             is_live = state.is_live & ~has_stopped & (state.step + 1 < steps)
-            return _Decoding(state.step + 1, cache, tokens, is_live, drawn, state.counts + counts)
+            return _Decoding(state.step + 1, cache, states_of(new), tokens, is_live, drawn, state.counts + counts)
 
         blank = Drawn(jnp.zeros((len(steps), MAX_STEPS), jnp.int32), jnp.zeros((len(steps), MAX_STEPS)))
-        start = _Decoding(jnp.int32(0), cache, stretch.tokens, steps > 0, blank, jnp.zeros_like(steps))
+        states = self._layout.read_states(cache, slots)
+        start = _Decoding(jnp.int32(0), cache, states, stretch.tokens, steps > 0, blank, jnp.zeros_like(steps))
         end = lax.while_loop(goes_on, step, start)
-        return end.cache, end.drawn, end.counts
+        return self._layout.write_states(end.cache, end.states, slots, end.counts), end.drawn, end.counts
 
     def _append(
         self,
         leaves: Leaves,
-        cache: PagedCache,
+        cache: Cache,
         slots: Slots,
         tokens: Int[Array, "slots length"],
         counts: Int[Array, " slots"],
-    ) -> PagedCache:
+    ) -> Cache:
         """Reads the first `counts` of each slot's `tokens` into the cache."""
-        _, new = self._forward(self.weights.modules(leaves), cache, slots, tokens, counts)
-        return write_tokens(self.shape, cache, new, slots, counts)
+        layout = self._layout
+        _, new = self._forward(
+            self.weights.modules(leaves), cache, layout.read_states(cache, slots), slots, tokens, counts
+        )
+        return layout.write_states(layout.write_tokens(cache, new, slots, counts), states_of(new), slots, counts)
 
     def _forward(
         self,
         weights: DecodingWeights,
-        cache: PagedCache,
+        cache: Cache,
+        states: States,
         slots: Slots,
         tokens: Int[Array, "slots length"],
         counts: Int[Array, " slots"],
-    ) -> tuple[Hidden, KeyValues]:
-        shape = self.shape
-        lengths = slots.prompt_lengths.reshape(shape.replicas, -1)
-        prompts = slots.seats.reshape(shape.replicas, -1) // slots.readers.shape[1]
-        starts = jnp.take_along_axis(lengths, prompts, axis=1).ravel() + slots.written
-        positions = starts[:, None] + jnp.arange(tokens.shape[1])
-        attend = partial(attend_cached, shape, self.model.spec.attention_cap, cache, slots, counts)
-        pages = LayerPages(jnp.asarray(shape.layer_kinds), jnp.asarray(size_of(shape, cache).starts))
-        return weights.decoder.decode(tokens, positions, attend, weights.layer_at, pages, dtype=self.model.dtype)
+    ) -> tuple[Hidden, StackOutputs]:
+        shape, model = self.shape, self.model
+        by_replica = jax.tree.map(lambda x: x.reshape(shape.replicas, -1, *x.shape[1:]), slots)
+        starts = jax.vmap(Slots.of_own_prompt)(by_replica, by_replica.prompt_lengths).ravel() + slots.written
+        steps = jnp.arange(tokens.shape[1])
+        is_real = steps < counts[:, None]
+        until, copies = jnp.where(is_real, FOR_EVER, steps + 1), jnp.where(is_real, 1, 0)
+
+        def layer_at(stack: Stack, index: Int[Array, ""]) -> tuple[DecoderLayer, LayerContext]:
+            def attend(q: Heads, new: KeyValues, window: Window, sinks: Sinks) -> Heads:
+                own, pages = self._layout.pages_at(cache, stack, index)
+                return attend_cached(shape, model.spec.attention_cap, own, slots, counts, pages, q, new, window, sinks)
+
+            state = jax.tree.map(itemgetter(index), states.get(stack.name))
+            return weights.layer_at(stack, index), LayerContext(attend, until, copies, model.kernel, state)
+
+        return weights.decoder.decode(tokens, starts[:, None] + steps, layer_at, dtype=model.dtype)
 
     def _logits(self, weights: DecodingWeights, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:
         def head(hidden: Hidden) -> Float[Array, "rows 1 vocab"]:

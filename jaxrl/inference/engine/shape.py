@@ -14,6 +14,7 @@ from jaxrl.devices.platform import platform_of
 from jaxrl.devices.sharding import SPREAD, decoding_mesh, shard_count
 from jaxrl.devices.slices import chip_of
 from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.models.decoder.spec import AttentionSpec, DeltaNetSpec, LayerKind
 
 MAX_STEPS = 32
 """The most tokens that a slot decodes before the host looks at it."""
@@ -23,6 +24,8 @@ _SHARE_OF_A_CHIP = 0.25
 _TOKENS_PER_SLOT = 256
 """A default cache has room for so many beside the prompts, or long prompts would leave most slots idle."""
 _GROWTH = 4
+RECURRENT = 0
+"""The window of a layer that keeps no keys. One page holds all its state of a prompt, or of a completion."""
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,10 @@ _ACCELERATOR_TILING = Tiling(page=128, slots=64, fewest_slots=64, append_rows=8,
 
 
 class CacheSize(NamedTuple):
-    """A replica's pages, which lie layer after layer."""
+    """A replica's pages."""
 
     of_kinds: Int[np.ndarray, " kinds"]
     of_layers: Int[np.ndarray, " layers"]
-
-    @property
-    def starts(self) -> Int[np.ndarray, " layers"]:
-        return (self.of_layers.cumsum() - self.of_layers).astype(np.int32)
 
     @property
     def total(self) -> int:
@@ -81,6 +80,7 @@ class EngineShape:
     page: int
     tiling: Tiling
     layer_windows: tuple[int | None, ...]
+    """Of each layer that has a cache of its own."""
     cache_tokens: int | None
     """A bound on the cache, which gives way to `least_pages`."""
     first_cache_tokens: int | None
@@ -149,7 +149,8 @@ class EngineShape:
     def _held(self, length: int, ahead: int) -> Int[np.ndarray, " kinds"]:
         """The pages of a run of tokens whose next `ahead` have room. A window may start anywhere in a page."""
         whole = self.pages_of(length)
-        return np.array([min(whole, self.pages_of(size + ahead) + 1) if size else whole for size in self.windows])
+        held = [whole if size is None else min(whole, self.pages_of(size + ahead) + 1) for size in self.windows]
+        return np.where(np.array(self.windows) == RECURRENT, 1, held)
 
 
 def engine_shape(
@@ -184,10 +185,8 @@ def engine_shape(
         cache_tokens //= replicas
     elif chip := chip_of(mesh.devices.flat[0].device_kind):
         room = _SHARE_OF_A_CHIP * chip.usable_hbm_bytes * mesh.size / replicas
-        cache_tokens = max(int(room / (model.spec.layers * _token_bytes(model))), modest)
-    # A window that holds the longest sequence is none.
-    longest = prompt_width + new_tokens
-    windows = [kind.window if kind.window and kind.window < longest else None for kind in model.spec.layer_kinds]
+        cache_tokens = max(int(room / _token_bytes(model)), modest)
+    windows = [_window(kind, prompt_width + new_tokens) for kind in model.spec.layer_kinds if kind.block.source is None]
     return EngineShape(
         replicas=replicas,
         prompts=own_prompts,
@@ -207,6 +206,15 @@ def engine_shape(
     )
 
 
+def _window(kind: LayerKind, longest: int) -> int | None:
+    """A window that holds the longest sequence is none."""
+    if isinstance(kind.block.mixer, DeltaNetSpec):
+        return RECURRENT
+    return kind.window if kind.window and kind.window < longest else None
+
+
 def _token_bytes(model: LanguageModel) -> int:
-    """Of a token's key and value in one layer."""
-    return 2 * model.spec.kv_heads * model.spec.head_dim * np.dtype(model.dtype).itemsize
+    """Of a token's keys and values in all layers."""
+    mixers = [kind.block.mixer for kind in model.spec.layer_kinds if kind.block.source is None]
+    width = sum(mixer.kv_heads * mixer.head_dim for mixer in mixers if isinstance(mixer, AttentionSpec))
+    return 2 * max(width, 1) * np.dtype(model.dtype).itemsize

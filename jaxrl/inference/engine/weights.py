@@ -14,8 +14,11 @@ from jaxrl.devices.placement import replicated
 from jaxrl.devices.platform import platform_of
 from jaxrl.devices.sharding import abstract_array
 from jaxrl.models.base import Params, abstract_param
+from jaxrl.models.decoder.experts import Experts
+from jaxrl.models.decoder.layer import DecoderLayer
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.models.decoder.transformer import Decoder, DecoderLayer
+from jaxrl.models.decoder.spec import Stack
+from jaxrl.models.decoder.transformer import Decoder
 from jaxrl.models.layers import Linear, map_params
 
 Leaves = list[Any]
@@ -26,17 +29,19 @@ class DecodingWeights(NamedTuple):
     decoder: Decoder
     """Without its layers and its output head."""
     head: Float[Array, "vocab embed"]
-    layers: DecoderLayer
-    """Stacked. A `Linear` may be a list of each layer's own."""
+    layers: dict[str, DecoderLayer]
+    """By stack. A `Linear` may be a list of each layer's own."""
 
-    def layer_at(self, number: Int[Array, ""]) -> DecoderLayer:
+    def layer_at(self, stack: Stack, number: Int[Array, ""]) -> DecoderLayer:
         def pick(part: Any) -> Any:
+            if isinstance(part, Experts):
+                return part.at_layer(number)
             if not isinstance(part, list):
                 return part[number]
             # Only the products are compiled for each layer, and they are calls into a library.
             return partial(jax.lax.switch, number, [linear.__call__ for linear in part])
 
-        return jax.tree.map(pick, self.layers, is_leaf=lambda part: isinstance(part, list))
+        return jax.tree.map(pick, self.layers[stack.name], is_leaf=lambda part: isinstance(part, list | Experts))
 
 
 class WeightLayout:
@@ -85,7 +90,7 @@ class WeightLayout:
 
     def _pick(self, params: Params) -> DecodingWeights:
         decoder = self._model.decoder(params)
-        head, layers = decoder.unembedding, decoder.layers
+        head, layers = decoder.unembedding, decoder.stacks
         del decoder.layers, decoder.lm_head
         return DecodingWeights(decoder, head, layers)
 
@@ -96,7 +101,7 @@ class WeightLayout:
             for index, x in weights.items()
         }
 
-    def _unstacked(self, layers: DecoderLayer) -> DecoderLayer:
+    def _unstacked(self, layers: dict[str, DecoderLayer]) -> dict[str, DecoderLayer]:
         def unstack(part: Any) -> Any:
             if not isinstance(part, Linear):
                 return part

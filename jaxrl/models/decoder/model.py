@@ -1,18 +1,25 @@
 """A decoder, as the objectives and the sampler run it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxrl.collate.rows import DecoderInputs, ImageInputs
 from jaxrl.models.base import Model, Params
 from jaxrl.models.decoder.attention import attend_rows
-from jaxrl.models.decoder.spec import DecoderSpec, read_spec
-from jaxrl.models.decoder.transformer import Decoder, Hidden, Inserted, KeyValues, Window
+from jaxrl.models.decoder.context import Hidden, KeyValues, LayerContext, Sinks, StackOutputs, Window
+from jaxrl.models.decoder.families import read_spec
+from jaxrl.models.decoder.flops import layer_flops
+from jaxrl.models.decoder.spec import DecoderSpec
+from jaxrl.models.decoder.transformer import Decoder, Inserted, build_decoder
 from jaxrl.models.layers import Heads, all_logits
 from jaxrl.models.naming import Naming
+from jaxrl.ops.lineage import continued
 from jaxrl.ops.output_head import TokenScores, at_temperature, token_scores
 from jaxrl.ops.soft_cap import soft_capped
 
@@ -29,25 +36,38 @@ class LanguageModel(Model[DecoderSpec]):
         return read_spec(settings)
 
     def build(self) -> nnx.Module:
-        return Decoder(self.spec)
+        return build_decoder(self.spec)
 
-    @property
+    @cached_property
     def naming(self) -> Naming:
-        return Naming(
-            rules=((r"^(?!lm_head\.)", "model."),),
-            copies={"lm_head.weight": "model.embed_tokens.weight"} if self.spec.tied else {},
+        spec = self.spec
+        own = Naming(
+            rules=((r"^(?!lm_head\.)", spec.prefix),),
+            copies={"lm_head.weight": f"{spec.prefix}embed_tokens.weight"} if spec.tied else {},
             ignored=r"rotary_emb\.inv_freq$",
         )
+        return own.then(spec.layer_naming)
 
     @property
     def warnings(self) -> list[str]:
-        dropout = "The model's config.json asks for attention dropout. jaxrl trains decoders without it."
-        return [dropout] if self.spec.dropout else []
+        spec = self.spec
+        found = [f"The model's config.json asks for {key}. jaxrl trains decoders without it." for key in spec.dropouts]
+        if (rope := spec.layer_kinds[0].rope) and rope.frequencies == rope.long_frequencies:
+            found.append(
+                f"A sequence may be longer than {rope.original_length} tokens, so all of them, short ones too, get "
+                "LongRoPE's long factors. To get the short ones, lower the run's length limits to that."
+            )
+        return found
 
     @property
     def never_sampled(self) -> tuple[int, ...]:
         """The tokens that the sampler rules out, such as an image's."""
-        return ()
+        return self.spec.never_sampled
+
+    def for_length(self, length: int) -> Self:
+        kinds = tuple(kind._replace(rope=kind.rope and kind.rope.for_length(length)) for kind in self.spec.layer_kinds)
+        spec: Any = replace(self.spec, layer_kinds=kinds)
+        return self if spec == self.spec else replace(self, spec=spec)
 
     def decoder(self, params: Params) -> Decoder:
         return self.bind(params)
@@ -67,18 +87,25 @@ class LanguageModel(Model[DecoderSpec]):
         positions: Int[Array, "rows length"],
         until: Int[Array, "rows length"],
         image_inputs: ImageInputs | None = None,
-    ) -> tuple[Hidden, KeyValues]:
-        """One pass over whole rows: the final hidden states, and each layer's keys and values."""
+        copies: Int[Array, "rows length"] | None = None,
+    ) -> tuple[Hidden, StackOutputs]:
+        """One pass over whole rows: the final hidden states, and what else the layers gave.
 
-        def attend(q: Heads, key_values: KeyValues, window: Window, _cache: None) -> Heads:
-            return attend_rows(q, key_values, until, positions, self.kernel, window, self.spec.attention_cap)
+        `copies` is as in `DecoderInputs`. By default no token is padding.
+        """
 
+        def attend(q: Heads, key_values: KeyValues, window: Window, sinks: Sinks) -> Heads:
+            return attend_rows(q, key_values, until, positions, self.kernel, window, self.spec.attention_cap, sinks)
+
+        copies = jnp.ones_like(input_ids) if copies is None else copies
+        context = LayerContext(attend, continued(until, copies > 0), copies, self.kernel)
         inserted = None if image_inputs is None else self.embed_images(params, image_inputs)
-        return self.decoder(params)(input_ids, positions, attend, dtype=self.dtype, remat=self.remat, inserted=inserted)
+        decoder = self.decoder(params)
+        return decoder(input_ids, positions, context, dtype=self.dtype, remat=self.remat, inserted=inserted)
 
     def score(self, params: Params, rows: DecoderInputs, temperature: float = 1.0) -> TokenScores:
         """Computes the log-probability of each target of `rows`, and statistics of its logits."""
-        hidden, _ = self.forward(params, rows.input_ids, rows.positions, rows.until, rows.image_inputs)
+        hidden, _ = self.forward(params, rows.input_ids, rows.positions, rows.until, rows.image_inputs, rows.copies)
         hidden, cap = at_temperature(hidden, self.spec.logit_cap, temperature)
         return token_scores(hidden, self.unembedding(params), rows.targets, soft_cap=cap)
 
@@ -92,7 +119,5 @@ class LanguageModel(Model[DecoderSpec]):
     def forward_flops(self, tokens: int, targets: int, attended: int) -> int:
         """The FLOPs that a forward pass cannot do without, where `attended` counts visible query-key pairs."""
         spec = self.spec
-        per_token = spec.width * (2 * (spec.heads + spec.kv_heads) * spec.head_dim + 3 * spec.mlp_width)
-        pairs = sum(min(attended, tokens * kind.window) if kind.window else attended for kind in spec.layer_kinds)
-        layers = spec.layers * tokens * per_token + pairs * 2 * spec.heads * spec.head_dim
-        return 2 * (layers + targets * spec.width * spec.vocabulary)
+        layers = sum(layer_flops(spec, kind, tokens, attended) for kind in spec.layer_kinds)
+        return layers + 2 * targets * spec.width * spec.vocabulary

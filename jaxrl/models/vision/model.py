@@ -12,7 +12,7 @@ from jaxrl.collate.rows import NEWLINE, TEXT, ImageInputs, map_image_inputs
 from jaxrl.devices.sharding import constrain
 from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.models.decoder.transformer import Decoder, Inserted
+from jaxrl.models.decoder.transformer import Decoder, Inserted, build_decoder
 from jaxrl.models.layers import Linear, gathered
 from jaxrl.models.naming import Naming
 from jaxrl.models.vision.names import naming_of
@@ -57,7 +57,7 @@ class Modules(nnx.Module):
         self.image_newline = (
             nnx.Param(jnp.zeros(spec.width), axes=(None,)) if spec.vision.family == "llava_next" else None
         )
-        self.text = Decoder(spec)
+        self.text = build_decoder(spec)
 
 
 class VisionLanguageModel(LanguageModel):

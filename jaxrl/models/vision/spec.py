@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 from jaxtyping import Array
 
+from jaxrl.errors import UserError
+from jaxrl.models import layers
 from jaxrl.models.configs import implemented, parse_config
-from jaxrl.models.decoder import spec as text
+from jaxrl.models.decoder import families
 from jaxrl.models.decoder.spec import DecoderSpec
+from jaxrl.models.naming import Naming
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -22,7 +25,7 @@ FAMILIES: dict[str, Family] = {
     "llava": "llava",
     "llava_next": "llava_next",
 }
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = text.ACTIVATIONS | {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = layers.ACTIVATIONS | {
     "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x)
 }
 
@@ -85,7 +88,11 @@ def read_spec(settings: Mapping[str, Any]) -> VisionLanguageSpec:
     """The architecture that the contents of a `config.json` describe."""
     config = parse_config(settings)
     family = FAMILIES[config.model_type]
-    decoder = replace(text.read_spec(config.text_config.to_dict()), tied=bool(config.tie_word_embeddings))
+    decoder = replace(families.read_spec(config.text_config.to_dict()), tied=bool(config.tie_word_embeddings))
+    if decoder.layer_naming != Naming():
+        raise UserError(
+            f"jaxrl does not implement {family} on a {config.text_config.model_type} decoder. Choose another model."
+        )
     return VisionLanguageSpec(**vars(decoder), vision=(_idefics3 if family == "idefics3" else _llava)(config))
 
 

@@ -18,9 +18,9 @@ Kernel = Literal["xla", "pallas", "interpreted"]
 
 LENGTH_MULTIPLES: dict[Kernel, int] = {"xla": 16, "pallas": 128, "interpreted": 128}
 # Large enough to outweigh a grid step's overhead; small enough for float32 heads of 256 in 16 MiB of VMEM.
-_MAX_BLOCK = 512
-# A CPU's tile should stay in its cache.
-_MAX_CPU_BLOCK = 256
+_MAX_BLOCK, _MAX_HEAD_DIM = 512, 256
+# For larger heads, and for a CPU, whose tile should stay in its cache.
+_SMALL_BLOCK = 256
 # Wider than any row, yet far from overflowing when it is subtracted from a position.
 _NO_WINDOW = 2**30
 
@@ -34,6 +34,7 @@ def blockwise_attention(
     *,
     window: int | Int[Array, ""] | None = None,
     soft_cap: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
     kernel: Kernel,
 ) -> Float[Array, "rows length heads head_dim"]:
     """`softmax(q k^T) v` over the visible keys, on one device, with no length x length array.
@@ -48,6 +49,7 @@ def blockwise_attention(
         positions: Each token's position in its sequence.
         window: At least 1, or None for no limit. It may be traced.
         soft_cap: Replaces each score `s` with `soft_cap * tanh(s / soft_cap)`.
+        sinks: For each head, a score that joins every softmax and has no value.
         kernel: What visits the tiles. The Pallas kernels need a length that is a multiple of 128.
 
     Returns:
@@ -55,14 +57,14 @@ def blockwise_attention(
     """
     _check_arguments(q, k, v, until, positions, window, kernel)
     rows, length, heads, head_dim = q.shape
-    visibility = blocked_visibility(until, positions, window, kernel)
+    visibility = blocked_visibility(until, positions, window, kernel, head_dim)
     padding = visibility.until[0].size - length
 
     def heads_first(x: Float[Array, "rows length n head_dim"]) -> Float[Array, "n tokens head_dim"]:
         x = jnp.pad(x.astype(q.dtype), ((0, 0), (0, padding), (0, 0), (0, 0)))
         return x.reshape(-1, *x.shape[2:]).swapaxes(0, 1)
 
-    out = _attend(heads_first(q), heads_first(k), heads_first(v), visibility, soft_cap, kernel)
+    out = _attend(heads_first(q), heads_first(k), heads_first(v), sinks, visibility, soft_cap, kernel)
     return out.swapaxes(0, 1).reshape(rows, -1, heads, head_dim)[:, :length]
 
 
@@ -71,13 +73,15 @@ def blocked_visibility(
     positions: Int[Array, "rows length"],
     window: int | Int[Array, ""] | None,
     kernel: Kernel,
+    head_dim: int = 128,
 ) -> Visibility:
     """Cuts each row into as few equal blocks as it can, and lays the rows end to end.
 
     A length with no large divisor is padded: blocks a quarter as wide would make 16 times as many tiles.
     """
     rows, length = until.shape
-    blocks = pl.cdiv(length, _MAX_CPU_BLOCK if kernel == "xla" and runs_on_cpu() else _MAX_BLOCK)
+    needs_small_blocks = head_dim > _MAX_HEAD_DIM or (kernel == "xla" and runs_on_cpu())
+    blocks = pl.cdiv(length, _SMALL_BLOCK if needs_small_blocks else _MAX_BLOCK)
     block = pl.cdiv(length, blocks * LENGTH_MULTIPLES[kernel]) * LENGTH_MULTIPLES[kernel]
     padded = blocks * block
     padding = ((0, 0), (0, padded - length))
@@ -110,27 +114,37 @@ def _check_arguments(
         raise ValueError(f"window must be at least 1, not {window}. Pass None for no window.")
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def _attend(q: Array, k: Array, v: Array, visibility: Visibility, cap: float | None, kernel: Kernel) -> Array:
-    return _attend_forward(q, k, v, visibility, cap, kernel)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+def _attend(
+    q: Array, k: Array, v: Array, sinks: Array | None, visibility: Visibility, cap: float | None, kernel: Kernel
+) -> Array:
+    return _attend_forward(q, k, v, sinks, visibility, cap, kernel)[0]
 
 
 def _attend_forward(
-    q: Array, k: Array, v: Array, visibility: Visibility, cap: float | None, kernel: Kernel
+    q: Array, k: Array, v: Array, sinks: Array | None, visibility: Visibility, cap: float | None, kernel: Kernel
 ) -> tuple[Array, tuple]:
     forward = loops.forward if kernel == "xla" else partial(kernels.forward, interpret=kernel == "interpreted")
-    out, logsumexp = map(save_attention, forward(q, k, v, visibility, cap))
-    return out, (q, k, v, visibility, out, logsumexp)
+    out, logsumexp = forward(q, k, v, visibility, cap)
+    if sinks is not None:
+        # A sink only adds to the softmax's total, which is all that the backward kernels need to know of it.
+        with_sinks = jnp.logaddexp(logsumexp, sinks[:, None, None])
+        out, logsumexp = (out * jnp.exp(logsumexp - with_sinks).mT).astype(q.dtype), with_sinks
+    out, logsumexp = save_attention(out), save_attention(logsumexp)
+    return out, (q, k, v, sinks, visibility, out, logsumexp)
 
 
 def _attend_backward(
     cap: float | None, kernel: Kernel, residuals: tuple, d_out: Array
-) -> tuple[Array, Array, Array, None]:
-    q, k, v, visibility, out, logsumexp = residuals
+) -> tuple[Array, Array, Array, Array | None, None]:
+    q, k, v, sinks, visibility, out, logsumexp = residuals
     # The softmax gradient needs sum(probs * d_probs) over all keys, which equals out . d_out.
     mean_d_probs = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)[:, None]
+    d_sinks = None
+    if sinks is not None:
+        d_sinks = -(jnp.exp(sinks[:, None, None] - logsumexp) * mean_d_probs).sum((1, 2)).astype(sinks.dtype)
     backward = loops.backward if kernel == "xla" else partial(kernels.backward, interpret=kernel == "interpreted")
-    return *backward(q, k, v, visibility, d_out, logsumexp, mean_d_probs, cap), None
+    return *backward(q, k, v, visibility, d_out, logsumexp, mean_d_probs, cap), d_sinks, None
 
 
 _attend.defvjp(_attend_forward, _attend_backward)

@@ -1,0 +1,54 @@
+"""What a `config.json` says about a decoder. Each file here has one publisher's `model_type`s."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from jaxrl.models.configs import implemented, parse_config
+from jaxrl.models.decoder.families import gemma, gemma4, gpt_oss, granite, llama, mistral, olmo, phi, qwen, qwen3_5
+from jaxrl.models.decoder.families.base import Family, Multimodal
+from jaxrl.models.decoder.spec import DecoderSpec
+
+FAMILIES: dict[str, Family | Multimodal] = {
+    model_type: family
+    for file in (llama, mistral, qwen, qwen3_5, gemma, gemma4, gpt_oss, granite, olmo, phi)
+    for model_type, family in file.FAMILIES.items()
+}
+
+# Settings that change the result, with the only values that we implement unless a family reads them.
+_FIXED: dict[str, list[Any]] = {
+    "per_layer_config": [None],
+    "rope_interleaved": [None, False],
+    "partial_rotary_factor": [None, 1],
+    "is_causal": [None, True],
+    "use_bidirectional_attention": [None, False],
+}
+
+
+def read_spec(settings: Mapping[str, Any]) -> DecoderSpec:
+    """The decoder that the contents of a `config.json` describe."""
+    family = FAMILIES[implemented("model_type", settings.get("model_type"), FAMILIES)]
+    if isinstance(family, Multimodal):
+        return _text_of(settings, family)
+    for key, values in (_FIXED | {key: [None] for key in family.unset}).items():
+        if key not in family.reads:
+            implemented(key, settings.get(key), values)
+    if settings["model_type"] == "mistral" and "layer_types" in settings:
+        # As transformers does when it loads such a file.
+        settings = {**settings, "model_type": "ministral"}
+    return family.describe(parse_config(settings))
+
+
+def _text_of(settings: Mapping[str, Any], family: Multimodal) -> DecoderSpec:
+    config = parse_config(settings)
+    for key in family.unset:
+        implemented(key, getattr(config.text_config, key), [None])
+    text = read_spec(config.text_config.to_dict())
+    tokens = (getattr(config, key) for key in family.placeholders)
+    return replace(
+        text,
+        tied=bool(config.tie_word_embeddings),
+        prefix="model.language_model.",
+        naming=text.naming.then(family.naming),
+        never_sampled=tuple(token for token in tokens if token is not None and token < text.vocabulary),
+    )
