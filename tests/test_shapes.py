@@ -20,7 +20,7 @@ from jaxrl.losses import dpo, grpo
 from jaxrl.models.lora import EMBEDDING, Lora
 from jaxrl.models.registry import MODELS
 from tests import shapes, tiny, tiny_seq2seq, tiny_vision, tiny_xlnet
-from tests.models.families import FAMILIES
+from tests.models.families import settings_of
 from tests.test_public_api import CALLS, PAIRS
 
 PACKAGES = ["losses", "collate", "ops", "models", "inference"]
@@ -88,8 +88,7 @@ def score_and_sample(model, params, image_inputs=None):
 
 def decoder(family, kernel):
     lora = Lora(rank=6, alpha=1, token_rows=((EMBEDDING, (8, 9)),))
-    settings = tiny.SETTINGS | FAMILIES[family] | {"model_type": family}
-    score_and_sample(*model_and_params(settings, kernel=kernel, lora=lora))
+    score_and_sample(*model_and_params(settings_of(family), kernel=kernel, lora=lora))
 
 
 def loaded_model():
@@ -131,6 +130,9 @@ PROGRAMS = [
     losses,
     partial(decoder, "llama", "xla"),
     partial(decoder, "gemma2", "interpreted"),
+    partial(decoder, "qwen3_5_moe_text", "xla"),
+    partial(decoder, "gemma4_text", "xla"),
+    partial(decoder, "gpt_oss", "interpreted"),
     partial(vision, "idefics3"),
     partial(vision, "llava_next"),
     partial(encoder_decoder, "flan", {"num_beams": GROUP}),

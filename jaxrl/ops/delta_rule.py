@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -98,13 +99,36 @@ def _within_chunk(inputs: DeltaInputs, until: Int[Array, "rows chunk"], start: I
     decayed = jnp.einsum("rij,rhj->rhi", sees.astype(jnp.float32), log_decay, precision="highest")
     between = jnp.exp(jnp.where(sees[:, None], decayed[..., None] - decayed[..., None, :], -jnp.inf))
     from_start = jnp.exp(decayed)[..., None]
-    # The solver takes the diagonal for 1, and reads only what lies below it.
-    system = beta[..., None] * between * (k @ k.mT)
-    known = beta[..., None] * jnp.concatenate([v, from_start * k], axis=-1)
-    solved = lax.linalg.triangular_solve(system, known, left_side=True, lower=True, unit_diagonal=True)
-    updates, forgetters = jnp.split(solved, [v.shape[-1]], axis=-1)
+    solve = _inverse(jnp.tril(beta[..., None] * between * (k @ k.mT), -1)) * beta[..., None, :]
+    updates, forgetters = solve @ v, solve @ (from_start * k)
     readers = jnp.concatenate([forgetters, from_start * q], axis=-2)
     return _Chunk(until, sees, decayed, k, updates, readers, between * (q @ k.mT))
+
+
+@jax.custom_jvp
+def _inverse(below: Float[Array, "*batch size size"]) -> Float[Array, "*batch size size"]:
+    """Inverts the identity plus a strictly lower triangle, in diagonal blocks that double, by products alone.
+
+    `triangular_solve` goes row by row on a TPU, and on a mesh of CPU devices it can hang.
+    """
+    index = np.arange(below.shape[-1])
+    # The smallest block, as a power of two, that holds both a row and a column.
+    level = np.frexp(index[:, None] ^ index)[1]
+    inverse = jnp.eye(len(index)) - jnp.where(level == 1, below, 0.0)
+    for joined in range(2, level.max() + 1):
+        inverse -= _exactly(inverse, jnp.where(level == joined, below, 0.0), inverse)
+    return inverse
+
+
+@_inverse.defjvp
+def _inverse_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _inverse(*primals)
+    return inverse, -_exactly(inverse, tangents[0], inverse)
+
+
+def _exactly(first: Array, second: Array, third: Array) -> Array:
+    """Their product, which an accelerator would round to bfloat16."""
+    return jnp.matmul(jnp.matmul(first, second, precision="highest"), third, precision="highest")
 
 
 def _across_chunks(

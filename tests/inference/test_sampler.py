@@ -9,7 +9,7 @@ from jaxrl.inference.completions import Sampling
 from jaxrl.inference.drawing import keep_likely
 from jaxrl.inference.engine.scheduler import Hooks
 from tests.inference.engines import PROMPTS, ScriptedTurns, draw
-from tests.models.families import write_family
+from tests.models.families import write_family, write_random
 from tests.models.loading import load
 
 
@@ -56,8 +56,9 @@ def test_any_stop_id_ends_a_completion_and_is_part_of_it(loaded):
 
 
 @pytest.mark.slow
-def test_turns_windows_and_evictions_give_the_logps_of_an_uncached_pass_on_any_mesh(tmp_path):
-    folder, sampling, stops = write_family(tmp_path, "gemma3_text"), Sampling(36), tuple(range(0, 264, 6))
+@pytest.mark.parametrize(("write", "family"), [(write_family, "gemma3_text"), (write_random, "qwen3_5_moe_text")])
+def test_turns_and_evictions_give_the_logps_of_an_uncached_pass_on_any_mesh(tmp_path, write, family):
+    folder, sampling, stops = write(tmp_path, family), Sampling(36), tuple(range(0, 264, 6))
 
     def converse(loaded, delay, **sizes):
         turns = ScriptedTurns(sampling.max_new_tokens, delay)

@@ -76,7 +76,7 @@ def test_export_in_several_files_and_import_return_the_same_tensors(model_dir, t
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "model_type='gpt2'.*one of: llama"),
-        ({"rope_scaling": {"rope_type": "proportional"}}, "rope_type='proportional'"),
+        ({"rope_scaling": {"rope_type": "axial"}}, "rope_type='axial'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
         ({"hidden_act": "relu2"}, "hidden_act='relu2'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -144,6 +144,27 @@ def test_a_soft_cap_matches_dense_attention_in_masked_and_unmasked_tiles(window)
     assert_matches_dense([[(1100, 200, 236)]], random_inputs(1, 1536), window, cap=1.5)
 
 
+@pytest.mark.parametrize("kernel", ["interpreted", "xla"])
+def test_a_sink_is_one_more_score_with_no_value(kernel):
+    # Heads of 512 also take the smaller blocks.
+    batch, (*inputs, d_out) = make_batch([[(300, 40, 44)]]), random_inputs(1, 384, head_dim=512)
+
+    def dense(q, k, v, sinks):
+        scores = jnp.where(batch.mask[:, None], jnp.einsum("rqhd,rkd->rhqk", q, k[:, :, 0]), -jnp.inf)
+        with_sinks = jnp.concatenate([scores, jnp.broadcast_to(sinks[:, None, None], (1, 2, 384, 1))], axis=-1)
+        return jnp.einsum("rhqk,rkd->rqhd", jax.nn.softmax(with_sinks)[..., :-1], v[:, :, 0])
+
+    def blockwise(q, k, v, sinks):
+        return blockwise_attention(q, k, v, batch.until, batch.positions, sinks=sinks, kernel=kernel)
+
+    def results(attention):
+        out, pullback = jax.vjp(attention, *inputs, jnp.array([-1.0, 6.0]))
+        return out, *pullback(d_out)
+
+    for actual, expected in zip(*(jax.jit(results, static_argnums=0)(f) for f in (blockwise, dense)), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-5 * np.abs(expected).max())
+
+
 @pytest.mark.slow
 def test_bfloat16_stays_within_its_rounding_error():
     inputs = random_inputs(1, 1024, heads=4, kv_heads=2, dtype=jnp.bfloat16)

@@ -86,7 +86,8 @@ def test_logits_and_gradients(family):
     expected.backward(torch.tensor(direction))
     error = np.abs(logits - expected.detach().numpy()).max()
     print(f"The logits differ by {error:.1e}.")
-    assert error < 1e-4
+    # Six layers of these large random weights make float32's rounding grow.
+    assert error < (3e-4 if model.spec.layers > 5 else 1e-4)
 
     wanted = {name: weight.grad.numpy() for name, weight in theirs.named_parameters()}
     ours = {name: x.leaf if x.layer is None else x.leaf[x.layer] for name, x in tensors_of(model, grads).items()}

@@ -111,7 +111,8 @@ def _attend(
     whole = _joined(_of_all_devices(cached), fresh)
     if sinks is not None:
         scores = jnp.tile(sinks.astype(jnp.float32).reshape(kv_heads, -1, 1), (1, length, 1))
-        whole = _joined(whole, _Softmax(scores[None], jnp.ones((1, 1, 1, 1)), jnp.zeros((1, 1, 1, 1))))
+        peak = jnp.broadcast_to(scores, whole.peak.shape)
+        whole = _joined(whole, _Softmax(peak, jnp.ones_like(peak), jnp.zeros_like(whole.mixed)))
     mixed = (whole.mixed / whole.total).astype(q.dtype)
     return mixed.reshape(rows, kv_heads, length, -1, dim).swapaxes(1, 2).reshape(q.shape)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, PyTree
 
 from jaxrl.devices.placement import shardings_of
 from jaxrl.devices.sharding import constrain, partition
@@ -73,10 +73,10 @@ class CacheLayout:
         return {name: jax.tree.map(side_by_side, x) if isinstance(x, KeyValues) else x for name, x in kept.items()}
 
     @property
-    def prompt_shardings(self) -> PromptStates:
+    def prompt_shardings(self) -> PyTree[NamedSharding]:
         """Of `prompt_states`, once they are on the decoding mesh."""
 
-        def specs_of(pages: PagedCache | RecurrentState) -> KeyValues | RecurrentState:
+        def specs_of(pages: PyTree[jax.ShapeDtypeStruct]) -> PyTree[PartitionSpec]:
             if isinstance(pages, RecurrentState):
                 return state_specs(self._mesh, pages, None, "data")
             _, kv_heads, _, dim = pages.keys.shape
@@ -123,13 +123,13 @@ class CacheLayout:
         pages = sum(len(arrays[0]) for arrays in cache.values())
         return next(size for size in self._shape.cache_sizes if self._shape.replicas * size.total == pages)
 
-    def _abstract(self, size: CacheSize) -> Cache:
+    def _abstract(self, size: CacheSize) -> dict[str, PyTree[jax.ShapeDtypeStruct]]:
         return {
             name: self._abstract_pages(stack.block.mixer, self._shape.replicas * self._pages(name, size).total)
             for name, stack in self._stacks.items()
         }
 
-    def _abstract_pages(self, mixer: AttentionSpec | DeltaNetSpec, pages: int) -> PagedCache | RecurrentState:
+    def _abstract_pages(self, mixer: AttentionSpec | DeltaNetSpec, pages: int) -> PyTree[jax.ShapeDtypeStruct]:
         def placed(x: jax.ShapeDtypeStruct, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
             return x.update(sharding=NamedSharding(self._mesh, spec))
 

@@ -3,14 +3,14 @@
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, PyTree
 
 from jaxrl.devices.sharding import partition
 from jaxrl.inference.engine.cache import BY_REPLICA, NO_PAGE, Slots, StackPages
 from jaxrl.models.decoder.context import RecurrentState
 
 
-def state_specs(mesh: Mesh | AbstractMesh, states: RecurrentState, *leading: str | None) -> RecurrentState:
+def state_specs(mesh: Mesh | AbstractMesh, states: PyTree, *leading: str | None) -> PyTree[PartitionSpec]:
     """How a decoding mesh splits `states`, with these mesh axes on their leading ones."""
     (heads,) = partition(mesh, states.memory.shape[-3:-2], ("heads",))
     (channels,) = partition(mesh, states.tail.shape[-1:], ("heads",))
@@ -46,7 +46,7 @@ def write_states(
     return on_each_device(cache, states, jnp.where(is_written[:, None], pages[..., 0], NO_PAGE))
 
 
-def _specs(cache: RecurrentState) -> tuple[RecurrentState, RecurrentState]:
+def _specs(cache: RecurrentState) -> tuple[PyTree[PartitionSpec], PyTree[PartitionSpec]]:
     """Those of the cache, and of `[layers, rows, ...]` states."""
     mesh = jax.sharding.get_abstract_mesh()
     return state_specs(mesh, cache, "data"), state_specs(mesh, cache, None, "data")

@@ -70,7 +70,7 @@ class GatedDeltaNet(nnx.Module):
 
 
 def _on_each_device(inputs: DeltaInputs, until: Int[Array, "rows length"], state: State | None) -> tuple[Heads, State]:
-    """Rows and heads are independent, and the compiler would not see that through the solver."""
+    """Rows and heads are independent, so no device needs anything of another."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         return gated_delta_rule(inputs, until, state)
