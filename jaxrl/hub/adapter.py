@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Collection, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from jaxrl.errors import UserError
+from jaxrl.hub.expert_adapters import WEIGHTS, from_peft, is_of_experts
 from jaxrl.hub.files import Files
 from jaxrl.hub.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from jaxrl.hub.weights.stored import Stored
-from jaxrl.hub.weights.tensor_format import read_header
+from jaxrl.hub.weights.tensor_format import Readable, read_header
 from jaxrl.hub.weights.weight_file import WeightFile
 from jaxrl.models.base import Model, Spec
 from jaxrl.models.lora import EMBEDDING, PARTS, Lora
@@ -20,7 +21,7 @@ PREFIX = "base_model.model."
 # PEFT's settings that change what an adapter computes. Each must be unset.
 _UNIMPLEMENTED = (
     *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "layers_to_transform", "layer_replication"),
-    *("lora_bias", "fan_in_fan_out", "target_parameters", "alora_invocation_tokens"),
+    *("lora_bias", "fan_in_fan_out", "alora_invocation_tokens"),
     *("use_qalora", "arrow_config", "use_bdlora", "megatron_config", "kasa_config"),
 )
 # Others, such as PiSSA and Astra, also rewrite the base weights, so the adapter is of no use on the base that it names.
@@ -43,6 +44,8 @@ class Adapter:
         ]
         if str(settings.get("init_lora_weights", True)).lower() not in _HARMLESS_STARTS:
             refused.append("init_lora_weights")
+        if any(target.rpartition(".")[2] not in WEIGHTS for target in settings.get("target_parameters") or ()):
+            refused.append("target_parameters")
         if refused:
             raise UserError(
                 f"The adapter {self.files.name} has {refused[0]}={settings[refused[0]]!r}, which jaxrl does not "
@@ -67,10 +70,15 @@ class Adapter:
         return self.files.open([ADAPTER_WEIGHTS])[0]
 
     def open_weights(self, naming: Naming) -> Stored:
-        return Stored(self.files.cache_if_small([self.weight_file]), partial(_own_name, naming))
+        return Stored(self._tensors(self.files.cache_if_small([self.weight_file])[0], naming), self.files.name)
+
+    def _tensors(self, file: WeightFile, naming: Naming) -> dict[str, Readable]:
+        stored = {name.removeprefix(PREFIX): tensor for name, tensor in read_header(file).items()}
+        tensors = from_peft(stored, self.settings.get("target_parameters") or (), self.settings.get("r", 8))
+        return {naming.current(name): tensor for name, tensor in tensors.items()}
 
     def _tensor_names(self, naming: Naming) -> list[str]:
-        return [_own_name(naming, name) for name in read_header(self.weight_file)]
+        return list(self._tensors(self.weight_file, naming))
 
     def warnings(self, naming: Naming) -> Iterator[str]:
         """Where training on from this adapter differs from what PEFT would do."""
@@ -88,24 +96,29 @@ class Adapter:
                 f"The adapter {self.files.name} holds {foreign[0]}, which is no part of LoRA. Merge it into its model "
                 "with PEFT, and start from that."
             )
-        layers = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
         # Stacked layers are adapted alike, so the first stands for all.
-        targets = tuple(sorted({re.sub(r"\.\d+\.", ".0.", name, count=1) for name in layers}))
+        targets, parameters = (
+            tuple(sorted({re.sub(r"\.\d+\.", ".0.", name, count=1) for name in each})) for each in _adapted(names)
+        )
         # A tied head may be listed too, but has no rows of its own.
         held = {name.split(".")[-3] for name in names if name.endswith(PARTS["token_rows"])}
         token_rows = tuple((x, ids) for x, ids in sorted(self.token_ids.items()) if x in held or x == EMBEDDING)
         rank, alpha = settings.get("r", 8), settings.get("lora_alpha", 8)
-        return Lora(rank, alpha, bool(settings.get("use_rslora")), targets, token_rows)
+        return Lora(rank, alpha, bool(settings.get("use_rslora")), targets, token_rows, parameters)
 
 
-def _own_name(naming: Naming, stored_name: str) -> str:
-    return naming.current(stored_name.removeprefix(PREFIX))
+def _adapted(names: Collection[str]) -> tuple[set[str], set[str]]:
+    """The linear layers and the experts' weights that have factors among the tensors `names`."""
+    experts = {name.partition(".lora_")[0] for name in names if is_of_experts(name)}
+    return {name.partition(".lora_")[0] for name in names if ".lora_" in name} - experts, experts
 
 
 def _target_modules(naming: Naming, names: Collection[str]) -> list[str]:
     """The adapted layers among the tensors `names`: by their last parts where those pick no others, or else in full."""
-    adapted = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
+    adapted, _ = _adapted(names)
     others = {name.removesuffix(".weight") for name in names if ".lora_" not in name} - adapted
+    # PEFT takes the names that an expert's matrices have in the files for the experts too.
+    others.update(*naming.expert_matrices.values())
     ends = {name.rpartition(".")[2] for name in adapted}
     # transformers' model may hold layers that ours never runs.
     is_exact = naming.unused == Naming.unused and not any(name.rpartition(".")[2] in ends for name in others)
@@ -118,6 +131,7 @@ def adapter_settings(
     """The contents of `adapter_config.json`. `names` are those of all the model's tensors, with LoRA's."""
     lora = model.lora
     assert lora
+    parameters = sorted({name[name.rindex("experts.") :] for name in _adapted(names)[1]})
     return {
         "peft_type": "LORA",
         "task_type": model.peft_task,
@@ -131,4 +145,4 @@ def adapter_settings(
         "target_modules": _target_modules(model.naming, names),
         "trainable_token_indices": dict(lora.token_rows) or None,
         "inference_mode": True,
-    }
+    } | ({"target_parameters": parameters} if parameters else {})

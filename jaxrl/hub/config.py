@@ -17,16 +17,23 @@ class LoraConfig(Section):
     """Whether it is scaled by `alpha / sqrt(rank)` instead."""
     target_modules: Annotated[tuple[str, ...] | None, BeforeValidator(listed)] = Field(None, min_length=1)
     """The layers to adapt, such as `[q_proj, v_proj]`; by default every linear layer but the output head."""
+    target_parameters: Annotated[tuple[str, ...] | None, BeforeValidator(listed)] = Field(None, min_length=1)
+    """The experts' weights to adapt too, such as `[gate_up_proj, down_proj]`; by default none."""
     trainable_token_indices: Annotated[tuple[NonNegativeInt, ...] | None, BeforeValidator(listed)] = Field(
         None, min_length=1
     )
     """The ids of tokens whose rows in a decoder's embedding and output head are trained too. New tokens' always are."""
 
-    @field_validator("target_modules")
+    @field_validator("target_modules", "target_parameters")
     @classmethod
-    def _read_targets(cls, targets: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    def _refuse_numbered_layers(cls, targets: tuple[str, ...] | None) -> tuple[str, ...] | None:
         if numbered := [target for target in targets or () if re.search(r"(^|\.)(layers?|block)\.\d", target)]:
             raise ValueError(f"all layers are adapted alike, so {numbered[0]} cannot name one. Give its last part.")
+        return targets
+
+    @field_validator("target_modules")
+    @classmethod
+    def _read_all_linear(cls, targets: tuple[str, ...] | None) -> tuple[str, ...] | None:
         return None if targets == ("all-linear",) else targets
 
 

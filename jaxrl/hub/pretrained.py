@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
+from jaxrl.devices.hosts import leader_logger
 from jaxrl.errors import UserError
 from jaxrl.hub.adapter import Adapter
 from jaxrl.hub.config import LoraConfig, ModelConfig
@@ -25,10 +26,13 @@ from jaxrl.hub.folder import (
 )
 from jaxrl.hub.processor import processor_files
 from jaxrl.hub.tokenizer import load_tokenizer, tokenizer_files, turn_end_ids
+from jaxrl.hub.weights.experts import fuse_experts
+from jaxrl.hub.weights.quantised import widened
 from jaxrl.hub.weights.stored import Stored
+from jaxrl.hub.weights.tensor_format import read_headers
 from jaxrl.hub.weights.weight_file import WeightFile
 from jaxrl.models.base import Model, Spec
-from jaxrl.models.configs import implemented
+from jaxrl.models.configs import Quantisation, implemented, read_quantisation, without_quantisation
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.lora import EMBEDDING, HEAD, Lora
 from jaxrl.models.naming import Naming
@@ -39,6 +43,8 @@ from jaxrl.settings import listed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+logger = leader_logger(__name__)
 
 _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
 
@@ -155,13 +161,14 @@ class Pretrained:
         if self.adapter is None:
             if asked is None:
                 return None
-            return Lora(asked.rank, asked.alpha, asked.use_rslora, asked.target_modules, self._rows(asked))
+            rows, parameters = self._rows(asked), asked.target_parameters or ()
+            return Lora(asked.rank, asked.alpha, asked.use_rslora, asked.target_modules, rows, parameters)
         lora = self.adapter.lora(naming)
         if asked and (asked.rank, asked.alpha, asked.use_rslora) != (lora.rank, lora.alpha, lora.use_rslora):
             raise UserError(
                 f"model.lora differs from the adapter, which has rank {lora.rank} and alpha {lora.alpha}. Leave it out."
             )
-        for key in ("target_modules", "trainable_token_indices"):
+        for key in ("target_modules", "target_parameters", "trainable_token_indices"):
             if asked and getattr(asked, key):
                 raise UserError(f"model.lora.{key} has no effect on an adapter that exists. Leave it out.")
         if lora.token_rows:
@@ -236,10 +243,23 @@ class Pretrained:
             raise UserError(f"{self._key}: {self.name} lacks {', '.join(missing)}. Copy or download the model again.")
         return self.files.open(names)
 
+    @cached_property
+    def _quantisation(self) -> Quantisation | None:
+        """Tells the user, the first time that it is asked for."""
+        if quantisation := read_quantisation(self.settings):
+            logger.warning(
+                f"{self.name} is stored in {quantisation.name}. Its weights are widened as they load, so they take "
+                "the memory of an unquantised model, and an export is not quantised."
+            )
+        return quantisation
+
     def open_weights(self, model: Model[Spec], *, may_cache: bool = True) -> Stored:
-        """The tensors in the files, with rows for any new tokens that `model` has."""
+        """The tensors in the files, as `model` holds them: widened, fused, and with rows for any new tokens."""
         files = self.files.cache_if_small(self.weight_files) if may_cache else self.weight_files
-        stored = Stored(files, model.naming.current)
+        in_files = read_headers(files)
+        tensors = widened(in_files, self._quantisation) if self._quantisation else in_files
+        renamed = {model.naming.current(name): tensor for name, tensor in tensors.items()}
+        stored = Stored(fuse_experts(renamed, model.naming, self.name), self.name)
         if model.spec.vocabulary > self._stored_spec.vocabulary:
             stored.grow_tables(self._stored_spec.vocabulary, model.spec.vocabulary)
         return stored
@@ -284,7 +304,8 @@ class Pretrained:
 
     def save_description(self, folder: epath.Path, dtype: str) -> None:
         """Writes everything but the weights, in place of any description that is there. `config.json` comes last."""
-        settings = {key: value for key, value in self.settings.items() if key != "torch_dtype"} | {"dtype": dtype}
+        settings = without_quantisation(self.settings) | {"dtype": dtype}
+        settings.pop("torch_dtype", None)
         if self.new_tokens:
             settings = _with_vocabulary(settings, self.new_tokens.stop)
         files = processor_files(self.files, self.processor_changes) if "vision_config" in settings else {}

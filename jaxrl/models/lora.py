@@ -1,19 +1,23 @@
 """Low-rank adaptation (Hu et al. 2021): a frozen weight `W` acts as `W + scale * B @ A`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from flax import nnx
 
 from jaxrl.errors import UserError, suggest
+from jaxrl.models.expert_linear import ExpertLinear
 from jaxrl.models.layers import Embedding, Linear
 
 PARTS = {"lora_A": "lora_A.weight", "lora_B": "lora_B.weight", "token_rows": "token_adapter.trainable_tokens_delta"}
 """The weights that LoRA adds to a layer, each with its name in PEFT. That "delta" replaces rows, and is not added."""
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
+_LIKE_AN_EXPERT = r"(^|\.)(experts|(gate|up|gate_up|down)_proj|w[123]|(in|out)put_linear)$"
+
+M = TypeVar("M", bound=nnx.Module)
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,16 @@ class Lora:
     """The ends of the names of the layers to adapt, as in PEFT; None for every linear layer."""
     token_rows: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """`EMBEDDING` and `HEAD`, each with the ids of the tokens whose rows in it are trained."""
+    parameters: tuple[str, ...] = ()
+    """The ends of the names of the experts' weights to adapt."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`, after JSON has made lists of the tuples."""
-        targets = tuple(fields["targets"] or ()) or None
+        targets = None if fields["targets"] is None else tuple(fields["targets"])
         token_rows = tuple((table, tuple(ids)) for table, ids in fields.get("token_rows", ()))
-        return cls(fields["rank"], fields["alpha"], fields["use_rslora"], targets, token_rows)
+        parameters = tuple(fields.get("parameters", ()))
+        return cls(fields["rank"], fields["alpha"], fields["use_rslora"], targets, token_rows, parameters)
 
     @property
     def scale(self) -> float:
@@ -41,35 +48,60 @@ class Lora:
 
     def attach(self, module: nnx.Module, name_of: Callable[[str], str | None]) -> None:
         """Adapts `module` in place. `name_of` gives a layer's name in transformers, or None to leave it alone."""
-        found = [(".".join(map(str, path)), x) for path, x in nnx.iter_graph(module) if isinstance(x, Linear)]
-        layers = {name: layer for path, layer in found if (name := name_of(path))}
-        for target in self.targets or ():
-            if not any(_matches(target, name) for name in layers):
-                ends = dict.fromkeys(name.rpartition(".")[2] for name in layers)
-                raise UserError(f"LoRA: {target!r} is not a linear layer that can be adapted. {suggest(target, ends)}")
+        layers, experts = _named(module, Linear, name_of), _named(module, ExpertLinear, name_of)
+        self._require_targets(layers, experts)
         for name, layer in layers.items():
             if self.targets is None or any(_matches(target, name) for target in self.targets):
                 layer.adapt(self.rank, self.scale)
+        for name, weights in experts.items():
+            if any(_matches(target, name) for target in self.parameters):
+                weights.adapt(self.rank, self.scale)
         tables = {path[-1]: x for path, x in nnx.iter_graph(module) if isinstance(x, Embedding)}
         for table, ids in self.token_rows:
             if table not in tables:
                 raise UserError(f"LoRA: the model has no {table} of its own whose rows could be trained.")
             tables[table].adapt(ids)
 
-    def merge(self, name: str, weight: np.ndarray, parts: Mapping[str, np.ndarray]) -> np.ndarray:
-        """The tensor `name` with its layer's `PARTS` merged in, in float32."""
+    def _require_targets(self, layers: Collection[str], experts: Collection[str]) -> None:
+        for target in self.targets or ():
+            if any(_matches(target, name) for name in layers):
+                continue
+            if experts and re.search(_LIKE_AN_EXPERT, target):
+                raise UserError(
+                    f"LoRA: {target!r} belongs to the experts, which are not linear layers. "
+                    "Adapt them with model.lora.target_parameters=[gate_up_proj,down_proj]."
+                )
+            raise UserError(f"LoRA: {target!r} is not a linear layer that can be adapted. {_suggest(target, layers)}")
+        for target in self.parameters:
+            if not any(_matches(target, name) for name in experts):
+                remedy = _suggest(target, experts) if experts else "The model has no experts, so leave it out."
+                raise UserError(f"LoRA: {target!r} in target_parameters is not a weight of the experts. {remedy}")
+
+    def merge(
+        self, name: str, weight: np.ndarray, parts: Mapping[str, np.ndarray], *, inputs_first: bool = False
+    ) -> np.ndarray:
+        """The tensor `name` with its layer's `PARTS` merged in, in float32. `inputs_first` is that of any experts."""
         merged = weight.astype(np.float32)
         if "token_rows" in parts:
             merged[list(self.trained_ids(name))] = parts["token_rows"]
         else:
             update = np.matmul(parts["lora_B"], parts["lora_A"], dtype=np.float32)
             update *= self.scale
-            merged += update
+            merged += update.swapaxes(1, 2) if inputs_first and update.ndim == 3 else update
         return merged
 
     def trained_ids(self, name: str) -> tuple[int, ...]:
         """The trained rows of the tensor `name`."""
         return dict(self.token_rows).get(table_of(name) or "", ())
+
+
+def _named(module: nnx.Module, kind: type[M], name_of: Callable[[str], str | None]) -> dict[str, M]:
+    found = [(".".join(map(str, path)), x) for path, x in nnx.iter_graph(module) if isinstance(x, kind)]
+    return {name: layer for path, layer in found if (name := name_of(path))}
+
+
+def _suggest(target: str, names: Collection[str]) -> str:
+    return suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in names))
 
 
 def _matches(target: str, name: str) -> bool:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 Rules = tuple[tuple[str, str], ...]
 """Patterns with their replacements. They are applied in order."""
 _NOTHING = "(?!)"
@@ -27,6 +29,10 @@ class Naming:
     """Tensors that we have no place for, and that must be all 0."""
     unused: str = _NOTHING
     """Tensors that never reach the output. An export copies them, since transformers expects them."""
+    expert_matrices: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    """For files with tensors for each expert: each of our fused weights, and the matrices that it has of an expert."""
+    exports_fused: bool = False
+    """Whether an export has the fused weights all the same."""
 
     def then(self, other: "Naming") -> "Naming":
         """Both namings, with these rules applied first."""
@@ -38,15 +44,25 @@ class Naming:
             _either(self.ignored, other.ignored),
             _either(self.zeros, other.zeros),
             _either(self.unused, other.unused),
+            {**self.expert_matrices, **other.expert_matrices},
+            self.exports_fused or other.exports_fused,
         )
 
     def of(self, path: str) -> str:
         """The name in transformers of the weight at `path`."""
         return _rewrite(path, self.rules)
 
-    def for_export(self, name: str) -> str:
-        """The spelling of `name` in an export."""
-        return _rewrite(name, self.exported)
+    def exported_tensors(self, name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
+        """What an export holds of the tensor `name`, as views of `weight`: all of it, or each expert's matrices."""
+        module, _, last = _rewrite(name, self.exported).rpartition(".")
+        is_split = module.endswith(".experts") and not self.exports_fused and not re.search(self.unused, name)
+        if not is_split or not (matrices := self.expert_matrices.get(last)):
+            return {_rewrite(name, self.exported): weight}
+        return {
+            f"{module}.{number}.{matrix}.weight": values
+            for number, expert in enumerate(weight)
+            for matrix, values in zip(matrices, np.split(expert, len(matrices)), strict=True)
+        }
 
     def current(self, stored_name: str) -> str:
         """The name in transformers of a tensor that a file holds."""
@@ -69,6 +85,11 @@ def respelt(*spellings: tuple[str, str]) -> Naming:
         older=tuple((_literal(stored), name.lstrip("^")) for name, stored in spellings),
         exported=tuple((_literal(name), stored.lstrip("^")) for name, stored in spellings),
     )
+
+
+def expert_by_expert(gate: str, up: str, down: str) -> Naming:
+    """For files that hold each expert's three matrices apart, under these names."""
+    return Naming(expert_matrices={"gate_up_proj": (gate, up), "down_proj": (down,)})
 
 
 def _literal(part: str) -> str:

@@ -127,10 +127,10 @@ def write_random(folder, family, **changes):
     settings, rng = settings_of(family, **changes), np.random.RandomState(0)
     (tiny.write_tokenizer(folder) / "config.json").write_text(json.dumps(settings))
     model = LanguageModel(read_spec(settings))
-    weights = {
-        model.naming.for_export(name): np.float32(rng.normal(0.7 * ("norm" in name or "scal" in name), 0.2, x.shape))
-        for name, x in tensors_of(model, model.shapes).items()
-    }
+    weights = {}
+    for name, tensor in tensors_of(model, model.shapes).items():
+        weight = np.float32(rng.normal(0.7 * ("norm" in name or "scal" in name), 0.2, tensor.shape))
+        weights |= model.naming.exported_tensors(name, weight)
     safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
 

@@ -21,32 +21,11 @@ from tests import tiny
 from tests.inference.engines import PROMPTS, draw
 from tests.models.families import FAMILIES, NEWER_FAMILIES, YARN, settings_of
 from tests.models.loading import TOKENS, load
+from tests.parity.checkpoints.random_models import assert_same_logits, build, load_theirs
 
 pytestmark = pytest.mark.parity
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-
-
-def load_theirs(folder):
-    # Only the eager attention applies a soft cap.
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager", output_loading_info=True
-    )
-    assert not any(report.values())
-    return model.requires_grad_(False)
-
-
-def build(folder, settings, base=tiny.SETTINGS):
-    (tiny.write_tokenizer(folder) / "config.json").write_text(json.dumps(base | settings))
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
-    torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        torch.nn.init.normal_(weight, mean=0.7 * ("norm" in name or "scale" in name), std=0.2)
-    for name, buffer in model.named_buffers():
-        if name.endswith("layer_scalar"):
-            buffer.uniform_(0.5, 1.5)
-    model.save_pretrained(folder, save_original_format=False)
-    return folder, load_theirs(folder)
 
 
 @pytest.fixture(scope="module", params=FAMILIES | NEWER_FAMILIES)
@@ -56,18 +35,6 @@ def family(request, tmp_path_factory):
 
 def their_logps(model, tokens):
     return model(torch.tensor([tokens])).logits[0].log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
-
-
-def assert_same_logits(folder, theirs):
-    model, params, mesh = load(folder)
-
-    def logits(params, ids):
-        hidden, _ = model.forward(params, ids, jnp.arange(ids.size)[None], jnp.full_like(ids, ids.size))
-        return model.logits(params, hidden)
-
-    error = np.abs(model.jit(logits, mesh)(params, np.array([TOKENS])) - theirs(torch.tensor([TOKENS])).logits.numpy())
-    print(f"The logits differ by {error.max():.1e}.")
-    assert error.max() < 1e-4
 
 
 def test_logits_and_gradients(family):

@@ -27,7 +27,10 @@ class Footprint(NamedTuple):
 def host_footprint(
     model: Model[Spec], mesh: Mesh, hosts: int, *, hub_bytes: int, free_disk: int, to_bucket: bool
 ) -> Footprint:
-    """Estimates what a host needs to load and export float32 weights. `hub_bytes` is their size on the hub, or 0."""
+    """Estimates what a host needs to load and export float32 weights. `hub_bytes` is their size on the hub, or 0.
+
+    Tensors that an export only copies, such as an unused tower's, are not counted: only the files tell their sizes.
+    """
     itemsize = np.dtype(np.float32).itemsize
 
     def held_by_a_host(weight: jax.ShapeDtypeStruct) -> int:
@@ -37,7 +40,10 @@ def host_footprint(
     shapes = {name: tensor.shape for name, tensor in tensors_of(model, factors_and_rest(model.shapes)[1]).items()}
     files = [sum(map(math.prod, group.values())) * itemsize for group in group_into_files(shapes, np.float32)]
     largest_tensor = max(map(math.prod, shapes.values())) * itemsize
-    in_flight = min(CONCURRENT_READS * BLOCK_BYTES, sum(files))
+    # An expert is read whole, however large, and is held twice while it is widened or fused.
+    experts = [math.prod(shape[1:]) * itemsize for name, shape in shapes.items() if ".experts." in name]
+    request = 2 * max(BLOCK_BYTES, *experts) if experts else BLOCK_BYTES
+    in_flight = min(CONCURRENT_READS * request, sum(files))
     files_at_once = min(1 + CONCURRENT_UPLOADS if to_bucket else 1, len(files))
     # A merge holds a tensor as stored, in float32, and with its update.
     working = 3 * largest_tensor * files_at_once if needs_starting_weights(model) else largest_tensor

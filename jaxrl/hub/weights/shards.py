@@ -1,7 +1,8 @@
 """From stored tensors to a sharded array, with each host reading only its own share of the bytes.
 
 A file holds a matrix row by row, but most weights are split by columns, and a request for part of every row would
-be too small. So each host reads whole rows, and the devices trade them for columns.
+be too small. So each host reads whole rows, and the devices trade them for columns. Where a tensor has a matrix
+for each expert, a row is a whole expert.
 """
 
 import functools
@@ -15,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrl.devices.sharding import axis_names
 from jaxrl.hub.weights.stored import blocks_of
-from jaxrl.hub.weights.tensor_format import StoredTensor
+from jaxrl.hub.weights.tensor_format import Readable
 from jaxrl.hub.weights.weight_file import read_ahead
 
 
@@ -29,7 +30,7 @@ class Shard(NamedTuple):
     """With an axis of layers in front, even for a weight that is not stacked."""
 
 
-def read_sharded(layers: Sequence[StoredTensor], weight: jax.ShapeDtypeStruct) -> jax.Array:
+def read_sharded(layers: Sequence[Readable], weight: jax.ShapeDtypeStruct) -> jax.Array:
     """The array that `weight` describes, from its one tensor or from one for each layer. Every host calls this."""
     sharding, row_axis = weight.sharding, weight.ndim - len(layers[0].shape)
     # A lone host needs every byte anyway, and is spared a compilation.
@@ -42,23 +43,24 @@ def read_sharded(layers: Sequence[StoredTensor], weight: jax.ShapeDtypeStruct) -
 
 
 def split_by_rows(sharding: NamedSharding, shape: Sequence[int], row_axis: int) -> NamedSharding | None:
-    """`sharding` with the mesh axes that split a matrix's columns moved to its rows, if it has any and they divide."""
-    if len(shape) != row_axis + 2:
+    """`sharding` with the mesh axes that split one later axis moved to the rows, if it has any and they divide."""
+    later = [axis for axis in range(row_axis + 1, len(shape)) if _mesh_axes(sharding, axis)]
+    if len(later) != 1:
         return None
-    rows, columns = _mesh_axes(sharding, row_axis), _mesh_axes(sharding, row_axis + 1)
-    parts = math.prod(sharding.mesh.shape[name] for name in rows + columns)
-    if not columns or shape[row_axis] % parts:
+    names = _mesh_axes(sharding, row_axis) + _mesh_axes(sharding, later[0])
+    if shape[row_axis] % math.prod(sharding.mesh.shape[name] for name in names):
         return None
-    return NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:row_axis], rows + columns, None))
+    whole = [None] * (len(shape) - row_axis - 1)
+    return NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:row_axis], names, *whole))
 
 
 @functools.cache
 def rows_to_columns(by_rows: NamedSharding, sharding: NamedSharding) -> Callable[[jax.Array], jax.Array]:
     """Reshards an array by one all-to-all. Left to itself, the compiler may gather all of it on every device."""
-    row_axis = len(by_rows.spec) - 2
+    row_axis, column_axis = (x for x in range(len(by_rows.spec)) if _mesh_axes(by_rows, x) != _mesh_axes(sharding, x))
 
     def trade(rows: jax.Array) -> jax.Array:
-        return jax.lax.all_to_all(rows, _mesh_axes(sharding, row_axis + 1), row_axis + 1, row_axis, tiled=True)
+        return jax.lax.all_to_all(rows, _mesh_axes(sharding, column_axis), column_axis, row_axis, tiled=True)
 
     traded = jax.shard_map(trade, mesh=sharding.mesh, in_specs=by_rows.spec, out_specs=sharding.spec)
     return jax.jit(traded, out_shardings=sharding)
@@ -69,7 +71,7 @@ def _mesh_axes(sharding: NamedSharding, axis: int) -> tuple[str, ...]:
 
 
 def _read(
-    layers: Sequence[StoredTensor], weight: jax.ShapeDtypeStruct, sharding: NamedSharding, row_axis: int
+    layers: Sequence[Readable], weight: jax.ShapeDtypeStruct, sharding: NamedSharding, row_axis: int
 ) -> jax.Array:
     shape = sharding.shard_shape(weight.shape)
     shards = {}

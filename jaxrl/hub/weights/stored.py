@@ -1,7 +1,7 @@
 """The tensors in a model's files, read in blocks of rows."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,20 +9,20 @@ import numpy as np
 
 from jaxrl.errors import UserError
 from jaxrl.hub.weights import weight_file
-from jaxrl.hub.weights.tensor_format import FLOATS, StoredTensor, read_header
-from jaxrl.hub.weights.weight_file import WeightFile, read_ahead
+from jaxrl.hub.weights.tensor_format import FLOATS, Readable
+from jaxrl.hub.weights.weight_file import read_ahead
 from jaxrl.models.lora import table_of
 from jaxrl.models.naming import Naming
 
 
 @dataclass(frozen=True)
-class GrownTable(StoredTensor):
+class GrownTable(Readable):
     """A table with more rows than its file has. Each new one is the mean of the old.
 
     A new token's logit then starts as the mean of the others, so it takes next to no probability from them.
     """
 
-    original: StoredTensor
+    original: Readable
 
     @cached_property
     def _mean(self) -> np.ndarray:
@@ -40,12 +40,9 @@ class GrownTable(StoredTensor):
 class Stored:
     """The tensors in a model's files, by their names in transformers."""
 
-    def __init__(self, files: Sequence[WeightFile], rename: Callable[[str], str]) -> None:
-        """Reads the headers alone."""
-        self._place = files[0].address.rpartition("/")[0]
-        self.tensors: dict[str, StoredTensor] = {}
-        for header in read_ahead(read_header, files):
-            self.tensors |= {rename(name): tensor for name, tensor in header.items()}
+    def __init__(self, tensors: Mapping[str, Readable], place: str) -> None:
+        """`place` is where the files are, for messages."""
+        self.tensors, self._place = dict(tensors), place
 
     def read(self, name: str) -> np.ndarray:
         """A whole tensor."""
@@ -63,7 +60,7 @@ class Stored:
         """Gives the embedding and the output head `new_rows` rows, if they have `rows` as they should."""
         for name, old in self.tensors.items():
             if table_of(name) and old.shape[0] == rows:
-                self.tensors[name] = GrownTable(old.file, old.offset, (new_rows, *old.shape[1:]), old.kind, old)
+                self.tensors[name] = GrownTable((new_rows, *old.shape[1:]), old.kind, old)
 
     def require(self, shapes: Mapping[str, tuple[int, ...]], naming: Naming) -> None:
         """Checks that the files hold these tensors and no others, and lets a tied copy stand in for its original."""
@@ -92,7 +89,7 @@ class Stored:
                 raise refuse(f"the model has no place for {name}")
 
 
-def blocks_of(tensor: StoredTensor, wanted: Iterable[range]) -> Iterator[range]:
+def blocks_of(tensor: Readable, wanted: Iterable[range]) -> Iterator[range]:
     """The `wanted` rows as requests: ranges that touch are joined, and long ones are cut to `BLOCK_BYTES`."""
     runs: list[range] = []
     for rows in sorted(wanted, key=lambda rows: rows.start):
@@ -106,13 +103,13 @@ def blocks_of(tensor: StoredTensor, wanted: Iterable[range]) -> Iterator[range]:
             yield range(start, min(start + length, run.stop))
 
 
-def read_blocks(tensor: StoredTensor) -> Iterator[np.ndarray]:
+def read_blocks(tensor: Readable) -> Iterator[np.ndarray]:
     """All the rows of a tensor, in order. A scalar is one row."""
     rows = range(tensor.shape[0] if tensor.shape else 1)
     return read_ahead(tensor.read_rows, blocks_of(tensor, [rows]))
 
 
-def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+def _are_equal(first: Readable, second: Readable) -> bool:
     if first is second or first.shape != second.shape:
         return first is second
 

@@ -13,7 +13,7 @@ from jaxrl.models.decoder.families.base import (
     layer_kinds,
 )
 from jaxrl.models.decoder.spec import DecoderSpec
-from jaxrl.models.naming import respelt
+from jaxrl.models.naming import expert_by_expert, respelt
 
 
 def ministral3(config: Config) -> DecoderSpec:
@@ -32,7 +32,7 @@ def ministral3(config: Config) -> DecoderSpec:
 def mixtral(config: Config) -> DecoderSpec:
     experts = experts_spec(config, "num_local_experts", "num_experts_per_tok", "intermediate_size")
     naming = EXPERT_NAMES.then(GATE_NAMES).then(respelt((".mlp.", ".block_sparse_moe.")))
-    return describe(config, layer_kinds(config, experts), naming=naming)
+    return describe(config, layer_kinds(config, experts), naming=naming.then(expert_by_expert("w1", "w3", "w2")))
 
 
 FAMILIES: dict[str, Family | Multimodal] = {

@@ -14,6 +14,9 @@ from jaxrl.models.decoder.families.base import (
     positive,
 )
 from jaxrl.models.decoder.spec import DecoderSpec
+from jaxrl.models.naming import expert_by_expert
+
+MOE_NAMES = EXPERT_NAMES.then(GATE_NAMES).then(expert_by_expert("gate_proj", "up_proj", "down_proj"))
 
 
 def qwen2(config: Config) -> DecoderSpec:
@@ -31,7 +34,7 @@ def qwen3_moe(config: Config) -> DecoderSpec:
     for number, kind in enumerate(kinds):
         if (number + 1) % step == 0 and number not in config.mlp_only_layers:
             kinds[number] = kind._replace(block=replace(kind.block, mlp_width=None, experts=experts))
-    return describe(config, kinds, qk_norm="head", naming=EXPERT_NAMES.then(GATE_NAMES), **biases(config))
+    return describe(config, kinds, qk_norm="head", naming=MOE_NAMES, **biases(config))
 
 
 FAMILIES = {"qwen2": Family(qwen2), "qwen3": Family(qwen3), "qwen3_moe": Family(qwen3_moe, unset=("layer_types",))}

@@ -3,8 +3,6 @@
 from jaxrl.errors import UserError
 from jaxrl.models.configs import implemented
 from jaxrl.models.decoder.families.base import (
-    EXPERT_NAMES,
-    GATE_NAMES,
     Config,
     Family,
     Multimodal,
@@ -15,12 +13,19 @@ from jaxrl.models.decoder.families.base import (
     experts_spec,
     positive,
 )
+from jaxrl.models.decoder.families.qwen import MOE_NAMES
 from jaxrl.models.decoder.spec import Block, DecoderSpec, DeltaNetSpec, ExpertsSpec, LayerKind
 from jaxrl.models.naming import Naming
 
 _DELTA_NET_KEYS = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-# The layers that predict further tokens serve speculative decoding.
-_NAMES = EXPERT_NAMES.then(GATE_NAMES).then(Naming(unused=r"^mtp\."))
+_NAMES = MOE_NAMES.then(
+    Naming(
+        # transformers keeps this prefix when it saves the decoder of a multimodal checkpoint alone.
+        older=((r"^model\.language_model\.", "model."),),
+        # The layers that predict further tokens serve speculative decoding.
+        unused=r"^mtp\.",
+    )
+)
 
 
 def dense(config: Config) -> DecoderSpec:
@@ -50,8 +55,13 @@ def _describe(config: Config, mlp_width: int, experts: ExpertsSpec | None) -> De
 
 
 _WITH_TOWER = Multimodal(
-    # An adapter that was trained on the decoder alone has its names.
-    Naming(older=((r"^model\.(?=layers|embed_tokens|norm)", "model.language_model."),), unused=r"^model\.visual\."),
+    Naming(
+        # An adapter that was trained on the decoder alone has its names.
+        older=((r"^model\.(?=layers|embed_tokens|norm)", "model.language_model."),),
+        unused=r"^model\.visual\.",
+        # As Qwen publishes them.
+        exports_fused=True,
+    ),
     ("image_token_id", "video_token_id"),
 )
 
