@@ -90,7 +90,7 @@ def test_a_run_adapts_the_experts_and_is_exported_from_its_folder(mixtral, confi
 
 
 def test_sampling_with_adapted_experts_agrees_with_scoring(mixtral):
-    _, own, mesh = load(mixtral, MeshConfig(fsdp=2, expert=2))
+    _, own, mesh = load(mixtral)
     lora, rng = Lora(2, 4, targets=(), parameters=("gate_up_proj", "down_proj")), np.random.RandomState(0)
     model = Pretrained(ModelConfig(name=mixtral)).plain_model(lora)
     abstract = model.split(model.abstract_params(mesh))[0]

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from jaxrl.hub.repository import fits_the_cache
 from jaxrl.hub.weights.loading import factors_and_rest, tensors_of
-from jaxrl.hub.weights.saving import CONCURRENT_UPLOADS, group_into_files, needs_starting_weights
+from jaxrl.hub.weights.saving import CONCURRENT_UPLOADS, GATHER_BYTES, group_into_files, needs_starting_weights
 from jaxrl.hub.weights.weight_file import BLOCK_BYTES, CONCURRENT_READS
 from jaxrl.models.base import Model, Spec
 
@@ -46,7 +46,8 @@ def host_footprint(
     in_flight = min(CONCURRENT_READS * request, sum(files))
     files_at_once = min(1 + CONCURRENT_UPLOADS if to_bucket else 1, len(files))
     # A merge holds a tensor as stored, in float32, and with its update.
-    working = 3 * largest_tensor * files_at_once if needs_starting_weights(model) else largest_tensor
+    merging = 3 * largest_tensor * files_at_once
+    working = merging if needs_starting_weights(model) else largest_tensor + min(largest_tensor, GATHER_BYTES)
     return Footprint(
         load_disk=hub_bytes if fits_the_cache(hub_bytes, free_disk) else 0,
         load_memory=max(map(held_by_a_host, jax.tree.leaves(model.abstract_params(mesh)))) + in_flight,

@@ -133,9 +133,11 @@ def _gather_file(
     for name in shapes:
         weight = _gather(held[name], writes) if name in held else None
         parts = {x: _gather(held[part_name(name, x)], writes) for x in PARTS if part_name(name, x) in held}
-        if writes and weight is None:
+        if not writes:
+            continue
+        if weight is None:
             waiting[name] = parts
-        elif writes:
+        else:
             fill(name, weight, parts)
 
     def write(path: os.PathLike[str]) -> None:
