@@ -40,11 +40,7 @@ def cases(options: Options) -> Iterator[Case]:
 
 def real_case(options: Options, name: str, kind: str, *, batch: int, at_once: Sequence[int], max_length: int) -> Case:
     """jaxrl gets the whole file, since the longest pair bears on the width of its rows. `max_length` cuts nothing."""
-    rows = read_pairs(options, REAL_DATA[name])
-    # Neighbours in these files share a question, and so have less padding than a real run's batches.
-    random.Random(0).shuffle(rows)
-    # The warm-up is quickest on the shortest pairs.
-    rows = sorted(rows, key=lambda row: len(str(row)))[:batch] + rows
+    rows = real_pairs(options, name, batch)
     config = jaxrl_config(options, batch, max_length)
     ours = partial(time_jaxrl, config, rows)
     unpacked = partial(time_jaxrl, config | {"data": config["data"] | {"packing": False}}, rows)
@@ -56,6 +52,15 @@ def real_case(options: Options, name: str, kind: str, *, batch: int, at_once: Se
         [*own, *trl_sides(options, rows[: batch * options.steps], batch, at_once)],
         skip="" if rows else how_to_supply(REAL_DATA[name]),
     )
+
+
+def real_pairs(options: Options, name: str, batch: int) -> Rows:
+    """The pairs of the case of that name, shuffled, after a batch to warm up on."""
+    rows = read_pairs(options, REAL_DATA[name])
+    # Neighbours in these files share a question, and so have less padding than a real run's batches.
+    random.Random(0).shuffle(rows)
+    # The warm-up is quickest on the shortest pairs.
+    return sorted(rows, key=lambda row: len(str(row)))[:batch] + rows
 
 
 def read_pairs(options: Options, name: str) -> Rows:
