@@ -58,7 +58,9 @@ def lora_case(
         theirs = partial(_time_trl, find, targets, settings, rows[: batch * options.steps])
         peers += on_torch("TRL", theirs, options, f"{size} at once")
     ours = partial(_time_jaxrl, find, targets, jaxrl_config(options, batch, 1024), rows)
-    return Case(name, f"DPO with LoRA, {title}", ours, peers, skip="" if rows else how_to_supply(REAL_DATA["dpo-short"]))
+    return Case(
+        name, f"DPO with LoRA, {title}", ours, peers, skip="" if rows else how_to_supply(REAL_DATA["dpo-short"])
+    )
 
 
 def _time_jaxrl(find: Callable[[], str], targets: list[str], config: dict, rows: Rows) -> Timing:

@@ -147,6 +147,7 @@ def test_every_large_weight_is_split_over_a_mesh_with_an_expert_axis():
         ("phi3", {"partial_rotary_factor": 0.5}, "short_factor"),
         ("ministral3", {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}, "llama_4_scaling_beta"),
         ("mixtral", {"num_experts_per_tok": 5}, "only 4 experts"),
+        ("mixtral", {"layer_types": ["sliding_attention", FULL]}, "layer_types='full_attention'"),
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step above 0"),
         ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 6}, "layer_types='sliding_attention'"),
         ("qwen3_5_text", {"linear_num_key_heads": 3}, "linear_num_key_heads must divide"),

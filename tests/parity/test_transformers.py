@@ -9,6 +9,7 @@ from jaxrl.inference.drawing import keep_likely
 from jaxrl.tools.demo import MODEL
 from jaxrl.training.optimizer import OptimizerConfig, make_schedule
 from tests import tiny
+from tests.models.families import write_random
 from tests.models.loading import TOKENS, VARIATIONS, load
 
 pytestmark = pytest.mark.parity
@@ -36,6 +37,18 @@ def their_logits(name, ids, **options):
 def test_logits_of_each_variation(tmp_path, name):
     theirs = their_logits(tiny.write_model(tmp_path, **VARIATIONS[name]), TOKENS)
     np.testing.assert_allclose(our_logits(tmp_path, TOKENS), theirs, atol=1e-4)
+
+
+def test_longrope_changes_its_factors_where_transformers_does(tmp_path):
+    model = jaxrl.load_model(write_random(tmp_path, "phi3", original_max_position_embeddings=12), mesh={"fsdp": 1})
+    for ids in (TOKENS[:12], TOKENS[:13]):
+        np.testing.assert_allclose(model.apply(model.params, np.array([ids])), their_logits(tmp_path, ids), atol=1e-4)
+
+
+def test_a_recurrent_layer_skips_padding_on_either_side(tmp_path):
+    model = jaxrl.load_model(write_random(tmp_path, "qwen3_5_text", num_hidden_layers=3), mesh={"fsdp": 1})
+    logits = model.apply(model.params, np.array([[9] * 3 + TOKENS + [9]]), np.array([[0] * 3 + [1] * 24 + [0]]))
+    np.testing.assert_allclose(logits[:, 3:-1], their_logits(tmp_path, TOKENS), atol=1e-4)
 
 
 def test_logits_of_real_weights():

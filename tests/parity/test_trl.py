@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -42,6 +43,40 @@ def test_six_dpo_steps_of_real_weights(configure):
     np.testing.assert_allclose(ours["grad_norm"], theirs["grad_norm"], atol=0.01, rtol=0)
     for key in COMPARED:
         np.testing.assert_allclose(ours[key], theirs[key], atol=1e-3, rtol=1e-5, err_msg=key)
+
+
+@pytest.mark.skipif(not os.environ.get("JAXRL_PARITY_GRANITE"), reason="takes minutes, a 2.7 GB download and 12 GB")
+def test_logits_and_dpo_steps_of_a_real_mixture_of_experts(configure, tmp_path):
+    import peft
+    import torch
+
+    rows, name = preference_pairs()[:8], "ibm-granite/granite-3.1-1b-a400m-instruct"
+    settings = "train.steps=4", "train.batch_size=2", "optimizer.learning_rate=1e-4", "data.max_length=512"
+    config = configure(f"model.name={name}", f"model.adapter={tmp_path / 'start'}", "data.shuffle=false", *settings)
+    lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
+    trainer = trl_trainer("DPO", config, rows, {"peft_config": lora})
+    trainer.model.save_pretrained(tmp_path / "start")
+    ids = np.array([trainer.train_dataset[0]["prompt_ids"]])
+    with torch.no_grad():
+        logits = trainer.model(torch.tensor(ids)).logits.numpy()
+        greedy = trainer.model.generate(input_ids=torch.tensor(ids), max_new_tokens=16, do_sample=False)[0, ids.size :]
+    trainer.train()
+    theirs = trainer.state.log_history[:-1]
+    del trainer
+    gc.collect()
+
+    model = jaxrl.load_model(name, mesh={"fsdp": 1})
+    error = np.abs(model.apply(model.params, ids) - logits).max()
+    drawn = jaxrl.sample(model, [rows[0]["prompt"]], jax.random.key(0), max_new_tokens=16, temperature=0.0)
+    del model
+    ours = tiny.read_metrics(Path(jaxrl.train(config, train_data=rows).output_dir))
+    errors = {key: max(abs(a[key] - b[key]) for a, b in zip(ours, theirs, strict=True)) for key in theirs[0]}
+    print(error, errors, [(line["loss"], line["grad_norm"]) for line in theirs])
+    assert error < 1e-3
+    assert drawn.completion_ids[0, : len(greedy)].tolist() == greedy.tolist()
+    assert errors["loss"] < 1e-4
+    assert errors["grad_norm"] < 0.01
+    assert max(errors[key] for key in COMPARED) < 2e-3
 
 
 def test_a_mixture_with_decay_and_a_schedule_ends_at_the_same_weights(configure, tmp_path):

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxrl.models.configs import implemented, parse_config
 from jaxrl.models.decoder.families import gemma, gemma4, gpt_oss, granite, llama, mistral, olmo, phi, qwen, qwen3_5
-from jaxrl.models.decoder.families.base import Family, Multimodal
+from jaxrl.models.decoder.families.base import Family, Multimodal, usual_layer_type
 from jaxrl.models.decoder.spec import DecoderSpec
 
 FAMILIES: dict[str, Family | Multimodal] = {
@@ -36,7 +36,11 @@ def read_spec(settings: Mapping[str, Any]) -> DecoderSpec:
     if settings["model_type"] == "mistral" and "layer_types" in settings:
         # As transformers does when it loads such a file.
         settings = {**settings, "model_type": "ministral"}
-    return family.describe(parse_config(settings))
+    config = parse_config(settings)
+    if family.has_one_layer_type:
+        for layer_type in settings.get("layer_types") or ():
+            implemented("layer_types", layer_type, [usual_layer_type(config)])
+    return family.describe(config)
 
 
 def _text_of(settings: Mapping[str, Any], family: Multimodal) -> DecoderSpec:

@@ -33,6 +33,8 @@ class Family(NamedTuple):
     describe: Callable[[Config], DecoderSpec]
     unset: tuple[str, ...] = ()
     """Settings that transformers applies in part or not at all, so that their meaning is in doubt."""
+    has_one_layer_type: bool = False
+    """Whether transformers gives any `sliding_window` to all its layers, whatever `layer_types` says."""
     reads: tuple[str, ...] = ()
     """Settings that it implements, and other families refuse."""
 
@@ -73,9 +75,15 @@ def biases(config: Config) -> dict[str, Any]:
 def layer_kinds(config: Config, experts: ExpertsSpec | None = None, *, partial_rope: bool = False) -> list[LayerKind]:
     """Layers of attention, each followed by an MLP or by `experts`."""
     block = Block(attention_spec(config), None if experts else config.intermediate_size, experts)
-    usual = "full_attention" if getattr(config, "sliding_window", None) is None else "sliding_attention"
-    layer_types = getattr(config, "layer_types", None) or [usual] * positive(config, "num_hidden_layers")
+    layer_types = getattr(config, "layer_types", None) or [usual_layer_type(config)] * positive(
+        config, "num_hidden_layers"
+    )
     return [attention_kind(config, layer_type, block, partial_rope=partial_rope) for layer_type in layer_types]
+
+
+def usual_layer_type(config: Config) -> str:
+    """That of every layer, if the config lists no `layer_types`."""
+    return "full_attention" if getattr(config, "sliding_window", None) is None else "sliding_attention"
 
 
 def attention_spec(config: Config) -> AttentionSpec:

@@ -41,5 +41,7 @@ def _variations(config: Config) -> dict[str, Any]:
     }
 
 
-_NO_WINDOWS = ("sliding_window", "layer_types")
-FAMILIES = {"granite": Family(granite, _NO_WINDOWS), "granitemoe": Family(granitemoe, _NO_WINDOWS)}
+FAMILIES = {
+    "granite": Family(granite, unset=("sliding_window",)),
+    "granitemoe": Family(granitemoe, unset=("sliding_window",)),
+}

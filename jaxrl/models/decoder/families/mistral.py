@@ -38,7 +38,7 @@ def mixtral(config: Config) -> DecoderSpec:
 FAMILIES: dict[str, Family | Multimodal] = {
     "mistral": Family(describe),
     "ministral": Family(describe),
-    "ministral3": Family(ministral3, unset=("layer_types",)),
-    "mixtral": Family(mixtral, unset=("layer_types",)),
+    "ministral3": Family(ministral3, has_one_layer_type=True),
+    "mixtral": Family(mixtral, has_one_layer_type=True),
     "mistral3": Multimodal(LLAVA_NAMES, ("image_token_id",)),
 }

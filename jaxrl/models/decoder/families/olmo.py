@@ -8,4 +8,4 @@ def olmo(config: Config) -> DecoderSpec:
     return describe(config, branch_norms="after", qk_norm="all_heads", **biases(config))
 
 
-FAMILIES = {"olmo2": Family(olmo, unset=("sliding_window", "layer_types")), "olmo3": Family(olmo)}
+FAMILIES = {"olmo2": Family(olmo, unset=("sliding_window",)), "olmo3": Family(olmo)}

@@ -8,4 +8,4 @@ def phi3(config: Config) -> DecoderSpec:
     return describe(config, layer_kinds(config, partial_rope=True), fused_projections=True)
 
 
-FAMILIES = {"phi3": Family(phi3, unset=("layer_types",), reads=("partial_rotary_factor",))}
+FAMILIES = {"phi3": Family(phi3, has_one_layer_type=True, reads=("partial_rotary_factor",))}

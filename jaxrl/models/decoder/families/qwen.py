@@ -37,4 +37,4 @@ def qwen3_moe(config: Config) -> DecoderSpec:
     return describe(config, kinds, qk_norm="head", naming=MOE_NAMES, **biases(config))
 
 
-FAMILIES = {"qwen2": Family(qwen2), "qwen3": Family(qwen3), "qwen3_moe": Family(qwen3_moe, unset=("layer_types",))}
+FAMILIES = {"qwen2": Family(qwen2), "qwen3": Family(qwen3), "qwen3_moe": Family(qwen3_moe, has_one_layer_type=True)}
