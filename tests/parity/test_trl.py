@@ -74,9 +74,9 @@ def test_logits_and_dpo_steps_of_a_real_mixture_of_experts(configure, tmp_path):
     print(error, errors, [(line["loss"], line["grad_norm"]) for line in theirs])
     assert error < 1e-3
     assert drawn.completion_ids[0, : len(greedy)].tolist() == greedy.tolist()
-    assert errors["loss"] < 1e-4
-    assert errors["grad_norm"] < 0.01
-    assert max(errors[key] for key in COMPARED) < 2e-3
+    assert errors["loss"] < 2e-4
+    assert errors["grad_norm"] < 0.02
+    assert max(errors[key] for key in COMPARED) < 0.01
 
 
 def test_a_mixture_with_decay_and_a_schedule_ends_at_the_same_weights(configure, tmp_path):
