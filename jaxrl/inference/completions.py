@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, UInt16
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Completions(NamedTuple):
     """Whether it ended before the length limit cut it."""
     sampled: Bool[np.ndarray, "prompts group time"]
     """Whether the model drew the token, which it did not for a reply's."""
+    routes: UInt16[np.ndarray, "prompts group time layers"]
+    """For each layer with experts, the `Routing.fingerprints` of the pass that drew the token."""
 
 
 class Turns(Protocol):

@@ -23,6 +23,7 @@ from jaxrl.objectives.batches import Batch, BatchStats, Context, Losses, Microba
 from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.feed import Feed
 from jaxrl.objectives.formats.base import RowFormat
+from jaxrl.objectives.router import load_balancing
 from jaxrl.objectives.setup import Setup
 
 C = TypeVar("C", bound=ObjectiveConfig)
@@ -60,6 +61,7 @@ class Objective(ABC, Generic[C, F]):
     def __init__(self, config: C, setup: Setup[Any]) -> None:
         self.config, self.setup = config, setup
         self.format = self.make_format()
+        self.balancing = load_balancing(config, setup.model)
         read = {*SourceKeys.model_fields, *self.format.data_keys}
         if unread := setup.data.changed(*(key for key in DataConfig.model_fields if key not in read)):
             raise UserError(f"data.{unread[0]} has no effect on {config.name} with this model. Leave it out.")

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Int, Key, PyTree
 from jaxrl.losses.weighted import Statistic, WeightedSum
 from jaxrl.models.base import Params
 from jaxrl.objectives.rollout import Rollout, RolloutSeconds
+from jaxrl.objectives.router import RouterSums
 
 R = TypeVar("R", covariant=True)
 """The rows of a format: a tree of arrays whose first axis is split over the devices."""
@@ -57,6 +58,8 @@ class Losses(NamedTuple):
     metrics: Mapping[str, Statistic]
     carry: Carry = None
     """What the next microbatch gets as `Context.carry`."""
+    routing: RouterSums | None = None
+    """The policy's, if it has experts. From it the step adds the loss that balances them, and their metrics."""
 
 
 class Context(NamedTuple):

@@ -16,10 +16,11 @@ from jaxrl.objectives.base import Objective
 from jaxrl.objectives.batches import Context, Losses, Microbatch
 from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.formats.decoder import SequenceFormat
+from jaxrl.objectives.router import RouterKeys, router_sums
 from jaxrl.ops.masking import IGNORE
 
 
-class SFTConfig(ObjectiveConfig):
+class SFTConfig(RouterKeys, ObjectiveConfig):
     name: Literal["sft"]
 
     default_learning_rate = 2e-5
@@ -54,10 +55,11 @@ class SFT(Objective[SFTConfig, SequenceFormat]):
 
     def loss(self, params: Params, microbatch: Microbatch[Packed], context: Context) -> Losses:
         rows = decoder_rows(microbatch.rows)
-        scores = self.format.model.score(params, rows)
+        scores, routing = self.format.model.score_and_route(params, rows)
         trained = rows.targets != IGNORE
         metrics = {"entropy": scores.entropy, "mean_token_accuracy": scores.is_top}
         return Losses(
             {"tokens": masked_sum(-scores.logps, trained)},
             {name: masked_sum(values, trained) for name, values in metrics.items()},
+            routing=router_sums(routing),
         )

@@ -66,6 +66,8 @@ def log_findings(job: Job, datasets: Mapping[str, Dataset], shape: MicrobatchSha
         for line in dataset.report.summary():
             logger.info(line)
     warnings = [*job.model.warnings, *sharding_warnings(job.model, job.mesh)]
+    if job.objective.balancing:
+        warnings += job.objective.balancing.warnings
     warnings += emptiness_warnings(job, datasets["train"], shape)
     if job.pretrained.adapter:
         warnings += job.pretrained.adapter.warnings(job.model.naming)

@@ -11,10 +11,11 @@ import numpy as np
 
 from jaxrl.devices.hosts import leader_logger
 from jaxrl.errors import RunError
-from jaxrl.losses.weighted import Smallest, Statistic, WeightedSum
+from jaxrl.losses.weighted import Largest, Smallest, Statistic, WeightedSum
 from jaxrl.objectives.base import AnyObjective
 from jaxrl.objectives.batches import Batch, BatchStats, Losses
 from jaxrl.objectives.rollout import Rollout, RolloutSeconds, rollout_metrics, time_metrics
+from jaxrl.objectives.router import added_up
 from jaxrl.runs.history import Metrics
 from jaxrl.training.step import Update
 
@@ -36,13 +37,14 @@ def merged(parts: Iterable[Mapping[str, Statistic]]) -> dict[str, Statistic]:
 
 
 def pool(parts: Iterable[Mapping[str, Statistic]]) -> Metrics:
-    """The value of each statistic over all the parts. A mean of nothing is left out."""
+    """The value of each statistic over all the parts. A mean or a maximum of nothing is left out."""
     pooled = {}
     for name, statistic in merged(parts).items():
-        if not isinstance(statistic, WeightedSum):
-            pooled[name] = float(statistic[0])
-        elif statistic.weight:
-            pooled[name] = float(statistic.total / statistic.weight)
+        if isinstance(statistic, WeightedSum):
+            if statistic.weight:
+                pooled[name] = float(statistic.total / statistic.weight)
+        elif not (isinstance(statistic, Largest) and statistic.value == -math.inf):
+            pooled[name] = float(statistic.value)
     return pooled
 
 
@@ -96,6 +98,7 @@ class Meter:
             "learning_rate": float(steps[-1].update.learning_rate),
             **rollout_metrics([step.rollout for step in steps if step.rollout]),
             **pool(part.metrics for step in applied for part in step.losses),
+            **self._router_metrics(applied),
             "num_tokens": self.tokens,
             "step_time": seconds / len(steps),
             **time_metrics(seconds / len(steps), [step.seconds for step in steps if step.seconds is not None]),
@@ -109,6 +112,14 @@ class Meter:
         if len(applied) < len(steps):
             metrics["skipped_steps"] = len(steps) - len(applied)
         return metrics
+
+    def _router_metrics(self, steps: Sequence[_Step]) -> Metrics:
+        """Those of each step's own batch, averaged."""
+        if not (balancing := self._objective.balancing):
+            return {}
+        batches = [added_up(part.routing for part in step.losses) for step in steps]
+        lines = [line for sums in batches if sums and (line := balancing.metrics(sums))]
+        return {name: float(np.mean([line[name] for line in lines])) for name in lines[0]} if lines else {}
 
     def _was_applied(self, step: _Step) -> bool:
         if math.isfinite(step.update.loss) and math.isfinite(step.update.grad_norm):

@@ -1,6 +1,7 @@
 """The compiled programs of a run. A step is `accumulate` for each of its microbatches, then `update`.
 
 Two programs, not one, let a batch take as few microbatches as its packing needs, each of one of a few static shapes.
+The loss that balances experts needs the whole batch's load, so `count_load` first runs on all microbatches but one.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.devices import replicas, stopping
@@ -47,6 +48,8 @@ class Accumulator(NamedTuple):
     """With a first axis for the replicas, if `Programs.sums_by_replica`."""
     carry: Carry
     """The objective's, which outlasts the step."""
+    load: Float[Array, "layers experts"] | None = None
+    """The tokens that each expert gets in the whole batch, if `Programs.counts_load`."""
 
 
 class Update(NamedTuple):
@@ -74,7 +77,11 @@ class Programs:
         is_separable = isinstance(model, LanguageModel) and not objective.config.needs_whole_batch
         self.sums_by_replica = is_separable and mesh.shape["data"] > 1
         grads = replicas.one_for_each_replica(params) if self.sums_by_replica else params
-        self.abstract_accumulator = Accumulator(scalar, grads, objective.format.abstract_carry(mesh))
+        balancing, load = objective.balancing, None
+        if balancing and balancing.coefficient:
+            load = scalar.update(shape=(balancing.layers, balancing.experts))
+        self.counts_load = load is not None
+        self.abstract_accumulator = Accumulator(scalar, grads, objective.format.abstract_carry(mesh), load)
         _, frozen = model.split(model.abstract_params(mesh, model.dtype))
         held = {name: self.abstract_auxiliary(name) for name, each in self.auxiliary.items() if not each.precompute}
         self.abstract_frozen = FrozenParams(frozen, held)
@@ -89,6 +96,7 @@ class Programs:
         self.accumulate = jit(
             self._accumulate, out_shardings=(accumulator, self.everywhere), donate_argnums=0, keep_unused=True
         )
+        self.count_load = jit(self._count_load, out_shardings=self.everywhere, keep_unused=True)
         # Without this analysis, XLA's CPU backend copies the whole state twice instead of changing it in place.
         in_place = {"xla_cpu_copy_insertion_use_region_analysis": True} if platform_of(mesh) == "cpu" else None
         self.update = jit(
@@ -120,11 +128,13 @@ class Programs:
     def compile_ahead(
         self, accumulator: Accumulator, state: State, frozen: FrozenParams, batch: Batch[object], shape: MicrobatchShape
     ) -> None:
-        """Compiles `accumulate` for every shape of the run, with the arrays of this batch's first microbatch."""
+        """Compiles a microbatch's programs for every shape of the run, with the arrays of this batch's first."""
         rows, shared = batch.microbatches[0]
         blanks = [Microbatch(each, shared) for each in self.objective.format.blanks_like(rows, shape)]
         calls = [(accumulator, state, frozen, *self._inputs(batch, blank, 0, 0)) for blank in blanks]
         stopping.compile_each(self.accumulate, calls)
+        if self.counts_load:
+            stopping.compile_each(self.count_load, calls)
         if self.sums_by_replica:
             stopping.compile_once(self.exchange, accumulator)
 
@@ -132,6 +142,8 @@ class Programs:
         self, accumulator: Accumulator, state: State, frozen: FrozenParams, batch: Batch[object], step: int = 0
     ) -> tuple[Accumulator, list[Losses]]:
         """Queues the microbatches, each while the one before it runs, and does not wait for the last."""
+        if self.counts_load:
+            accumulator = self._count_ahead(accumulator, state, frozen, batch, step)
         parts = []
         for index, microbatch in enumerate(batch.microbatches):
             arguments = accumulator, state, frozen, *self._inputs(batch, microbatch, step, index)
@@ -162,6 +174,17 @@ class Programs:
         """Puts this host's part of a microbatch on its devices."""
         return Microbatch(on_devices(microbatch.rows, self.by_rows), on_devices(microbatch.shared, self.everywhere))
 
+    def _count_ahead(
+        self, accumulator: Accumulator, state: State, frozen: FrozenParams, batch: Batch[object], step: int
+    ) -> Accumulator:
+        """Counts the load of all microbatches but the first, which adds its own before its backward pass."""
+        for index, microbatch in enumerate(batch.microbatches[1:], 1):
+            inputs = self._inputs(batch, microbatch, step, index)
+            load = stopping.launch(self.count_load, accumulator, state, frozen, *inputs)
+            jax.block_until_ready(accumulator.load)
+            accumulator = accumulator._replace(load=load)
+        return accumulator
+
     def _inputs(self, batch: Batch[object], microbatch: Microbatch[object], step: int, index: int) -> tuple[Any, ...]:
         weights = {name: np.float32(weight) for name, weight in batch.weights.items()}
         return self.place(microbatch), weights, np.array([step, index], np.uint32)
@@ -171,6 +194,21 @@ class Programs:
 
     def _start_accumulator(self) -> Accumulator:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.abstract_accumulator)
+
+    def _count_load(
+        self,
+        accumulator: Accumulator,
+        state: State,
+        frozen: FrozenParams,
+        microbatch: Microbatch[object],
+        weights: Mapping[str, Float[Array, ""]],
+        number: Int[Array, "2"],
+    ) -> Float[Array, "layers experts"]:
+        """Adds a microbatch's load. Of the loss, the compiler keeps only the policy's layers, up to the last router."""
+        routing = self._loss_function(frozen, microbatch, self._context(accumulator, number))(state.params).routing
+        assert routing
+        assert accumulator.load is not None
+        return accumulator.load + routing.load
 
     def _accumulate(
         self,
@@ -185,23 +223,27 @@ class Programs:
         if not self.sums_by_replica:
             return self._add_gradient(accumulator, state.params, frozen, microbatch, weights, number)
 
-        def own_rows(sums: Params, params: Params, frozen: FrozenParams, *inputs: Any) -> tuple[Params, Any]:
+        def own_rows(
+            sums: Params, load: Array | None, params: Params, frozen: FrozenParams, *inputs: Any
+        ) -> tuple[Params, Any]:
             trained = replicas.specs_of(self.abstract_state.params)
             specs = trained, trained, replicas.specs_of(self.abstract_frozen)
             sums, params, frozen = jax.lax.with_sharding_constraint((replicas.own_entry(sums), params, frozen), specs)
-            (loss, sums, _), losses = self._add_gradient(
-                Accumulator(jnp.zeros(()), sums, None), params, frozen, *inputs
+            (loss, sums, _, load), losses = self._add_gradient(
+                Accumulator(jnp.zeros(()), sums, None, load), params, frozen, *inputs
             )
             sums = jax.lax.with_sharding_constraint(sums, trained)
             losses = jax.tree.map(_over_replicas, losses, is_leaf=lambda node: isinstance(node, Statistic))
-            return jax.tree.map(lambda x: x[None], sums), (jax.lax.psum(loss, replicas.REPLICA), losses)
+            return jax.tree.map(lambda x: x[None], sums), (jax.lax.psum(loss, replicas.REPLICA), load, losses)
 
         own, same = PartitionSpec(replicas.REPLICA), PartitionSpec()
         add = replicas.in_each_replica(
-            own_rows, (own, same, same, Microbatch._make([own, same]), same, same), (own, same)
+            own_rows, (own, same, same, same, Microbatch._make([own, same]), same, same), (own, same)
         )
-        grads, (loss, losses) = add(accumulator.grads, state.params, frozen, microbatch, weights, number)
-        return Accumulator(accumulator.loss + loss, grads, None), losses
+        grads, (loss, load, losses) = add(
+            accumulator.grads, accumulator.load, state.params, frozen, microbatch, weights, number
+        )
+        return Accumulator(accumulator.loss + loss, grads, None, load), losses
 
     def _exchange(self, accumulator: Accumulator) -> Accumulator:
         return accumulator._replace(grads=replicas.exchanged(accumulator.grads, self.abstract_state.params))
@@ -215,21 +257,37 @@ class Programs:
         weights: Mapping[str, Float[Array, ""]],
         number: Int[Array, "2"],
     ) -> tuple[Accumulator, Losses]:
-        key, dropout_key = training_keys(self.objective.setup.seed, number[0])
-        context = Context({}, key, jax.random.fold_in(dropout_key, number[1]), accumulator.carry)
-        loss_of = self._loss_function(frozen, microbatch, context)
+        loss_of = self._loss_function(frozen, microbatch, self._context(accumulator, number))
 
-        def share_of_loss(params: Params) -> tuple[Float[Array, ""], Losses]:
-            losses = loss_of(params)
+        def share_of_loss(params: Params) -> tuple[Float[Array, ""], tuple[Losses, Array | None]]:
+            losses, load = loss_of(params), accumulator.load
             shares = [term._replace(weight=weights[name]).mean() for name, term in losses.terms.items()]
-            return jnp.stack(shares).sum(), losses
+            if load is not None:
+                share, load = self._balancing_share(load, losses, is_first=number[1] == 0)
+                shares.append(share)
+            return jnp.stack(shares).sum(), (losses, load)
 
-        loss, pull_back, losses = jax.vjp(share_of_loss, params, has_aux=True)
+        loss, pull_back, (losses, load) = jax.vjp(share_of_loss, params, has_aux=True)
         # Each layer's gradient is added in place, so no second copy of the whole gradient is ever held.
         sums = jax.tree.map(jax.new_ref, accumulator.grads)
         pull_back.with_refs(sums)(jnp.ones_like(loss))  # type: ignore[attr-defined]
         grads = jax.tree.map(jax.freeze, sums)
-        return Accumulator(accumulator.loss + loss, grads, losses.carry), losses._replace(carry=None)
+        return Accumulator(accumulator.loss + loss, grads, losses.carry, load), losses._replace(carry=None)
+
+    def _balancing_share(
+        self, load: Float[Array, "layers experts"], losses: Losses, is_first: Bool[Array, ""]
+    ) -> tuple[Float[Array, ""], Float[Array, "layers experts"]]:
+        """A microbatch's share of the loss that balances the experts, and the whole batch's load."""
+        balancing, routing = self.objective.balancing, losses.routing
+        assert balancing
+        assert routing, "The loss of a model with experts must return its routing."
+        own = jax.lax.psum(routing.load, replicas.REPLICA) if self.sums_by_replica else routing.load
+        load += jnp.where(is_first, own, 0.0)
+        return balancing.coefficient * jnp.asarray(balancing.loss(load, routing.probability)), load
+
+    def _context(self, accumulator: Accumulator, number: Int[Array, "2"]) -> Context:
+        key, dropout_key = training_keys(self.objective.setup.seed, number[0])
+        return Context({}, key, jax.random.fold_in(dropout_key, number[1]), accumulator.carry)
 
     def _evaluate(
         self, carry: Carry, params: Params, frozen: FrozenParams, microbatch: Microbatch[object], number: Int[Array, ""]
@@ -253,7 +311,7 @@ class Programs:
     def _update(
         self, state: State, accumulator: Accumulator, step: Int[Array, ""]
     ) -> tuple[State, Accumulator, Update]:
-        loss, grads, carry = accumulator
+        loss, grads, carry, _ = accumulator
         if self.sums_by_replica:
             grads = replicas.totals(grads, self.abstract_state.params)
         grad_norm, rate = optax.tree.norm(grads), jnp.asarray(self.schedule(step), jnp.float32)

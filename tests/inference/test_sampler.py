@@ -8,6 +8,7 @@ from jaxrl.devices.mesh import MeshConfig
 from jaxrl.inference.completions import Sampling
 from jaxrl.inference.drawing import keep_likely
 from jaxrl.inference.engine.scheduler import Hooks
+from jaxrl.models.decoder.context import routing_of
 from tests.inference.engines import PROMPTS, ScriptedTurns, draw
 from tests.models.families import write_family, write_random
 from tests.models.loading import load
@@ -22,6 +23,23 @@ def uncached_logps(loaded, tokens, temperature=1.0):
         return jax.nn.log_softmax(hidden[0] @ model.bind(params).unembedding.T / temperature)
 
     return np.asarray(model.jit(run, mesh)(params, np.array([[*tokens] + [0] * (48 - len(tokens))])))[: len(tokens)]
+
+
+def uncached_routes(loaded, drawn):
+    """What `drawn.routes` should be, from one causal pass over all the sequences."""
+    model, params, mesh = loaded
+    ids, places = np.zeros((drawn.lengths.size, 48), int), list(np.ndindex(drawn.lengths.shape))
+    for row, place in zip(ids, places, strict=True):
+        tokens = [*PROMPTS[place[0]], *drawn.tokens[place]]
+        row[: len(tokens)] = tokens
+
+    def run(params, ids):
+        _, outputs = model.forward(params, ids, jnp.broadcast_to(jnp.arange(48), ids.shape), jnp.full_like(ids, 48))
+        return routing_of(outputs).fingerprints()
+
+    every, time = np.asarray(model.jit(run, mesh)(params, ids)), drawn.tokens.shape[-1]
+    routes = [row[len(PROMPTS[prompt]) - 1 :][:time] for row, (prompt, _) in zip(every, places, strict=True)]
+    return np.reshape(routes, drawn.routes.shape) * drawn.sampled[..., None]
 
 
 @pytest.fixture(scope="module")
@@ -72,11 +90,14 @@ def test_turns_and_evictions_give_the_logps_of_an_uncached_pass_on_any_mesh(tmp_
         tokens, sampled = drawn.tokens[row, member, :length], drawn.sampled[row, member, :length]
         logps = uncached_logps(loaded, [*prompt, *tokens[:-1]])[len(prompt) - 1 :][np.arange(length), tokens]
         np.testing.assert_allclose(drawn.logps[row, member, :length], logps * sampled, atol=1e-4)
+    if loaded[0].spec.experts:
+        np.testing.assert_array_equal(drawn.routes, uncached_routes(loaded, drawn))
 
     # Two replicas, each with two key heads over four devices, few slots and the least cache.
     split, tight = load(folder, MeshConfig(data=2, fsdp=2, tensor=2)), {"cache_tokens": 2, "slots": 2}
     crowded = converse(split, delay=0, **tight)
     np.testing.assert_array_equal(crowded.tokens, drawn.tokens)
+    np.testing.assert_array_equal(crowded.routes, drawn.routes)
     np.testing.assert_allclose(crowded.logps, drawn.logps, atol=1e-4)
     # When the replies come changes no bit.
     jax.tree.map(np.testing.assert_array_equal, converse(split, delay=5, **tight), crowded)

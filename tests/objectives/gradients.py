@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxrl.objectives.router import added_up
 from jaxrl.training.auxiliary import load_frozen
 from jaxrl.training.job import Job
 from jaxrl.training.metrics import pool
@@ -36,7 +37,10 @@ def first_batch(config, rows=None, *, prepare=nudged):
     for name, weight in batch.weights.items():
         assert sum(part.terms[name].weight for part in parts) == weight
     grads = jax.tree.map(lambda x: x[-1], accumulator.grads) if programs.sums_by_replica else accumulator.grads
-    return Outcome(float(accumulator.loss), grads, pool(x.metrics for x in parts), len(parts), shape.length)
+    metrics = pool(x.metrics for x in parts)
+    if routing := added_up(x.routing for x in parts):
+        metrics |= job.objective.balancing.metrics(routing)
+    return Outcome(float(accumulator.loss), grads, metrics, len(parts), shape.length)
 
 
 def assert_same(outcome, expected):

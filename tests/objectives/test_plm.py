@@ -73,7 +73,7 @@ class Steps:
         examples = [self.dataset.examples[index] for index in self.job.order(self.dataset)[batch]]
         collated = self.job.objective.collate(examples, self.job.microbatch_shape(self.dataset))
         start, state = self.programs.start_accumulator()._replace(carry=self.memory), State(params or self.params, ())
-        (loss, _, self.memory), parts = self.programs.add_batch(start, state, FrozenParams({}, {}), collated, step)
+        (loss, _, self.memory, _), parts = self.programs.add_batch(start, state, FrozenParams({}, {}), collated, step)
         assert sum(part.terms["targets"].weight for part in parts) == collated.weights["targets"] == 4 * 6
         return float(loss)
 

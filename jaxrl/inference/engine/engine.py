@@ -30,6 +30,7 @@ class SamplingEngine:
 
     def __init__(self, programs: EnginePrograms, params: Params) -> None:
         self.shape, self.stop_ids = programs.shape, programs.stop_ids
+        self.expert_layers = programs.model.spec.expert_layers
         self._programs, self._params = programs, params
         self._weights = programs.weights.lay_out(params)
         self._cache = stopping.launch(programs.allocate)
@@ -54,12 +55,16 @@ class SamplingEngine:
         self._cache, drawn = stopping.launch(
             self._programs.store, self._weights, self._cache, prefilled, pages, all_keys
         )
-        tokens, logps = (x.tolist() for x in stopping.fetch(drawn))
+        drawn = stopping.fetch(drawn)
+        tokens, logps = drawn.tokens.tolist(), drawn.logps.tolist()
 
         def start(row: int, member: int) -> TokenSequence:
             table = PageTable(shape, self._free[prompts[row].replica], shape.new_tokens)
+            routes = np.zeros((shape.new_tokens, self.expert_layers), np.uint16)
+            if drawn.routes is not None:
+                routes[0] = drawn.routes[row, member]
             return TokenSequence(
-                prompts[row], keys[row][member], table, [tokens[row][member]], [logps[row][member]], [True]
+                prompts[row], keys[row][member], table, routes, [tokens[row][member]], [logps[row][member]], [True]
             )
 
         return [[start(row, member) for member in range(len(own))] for row, own in enumerate(keys)]
@@ -68,9 +73,11 @@ class SamplingEngine:
         """Adds up to `steps` tokens to each sequence, and returns early when fewer than `least_live` go on."""
         slots, stretch = _decode_inputs(self.shape, seating, steps, least_live)
         self._cache, *results = stopping.launch(self._programs.decode, self._weights, self._cache, slots, stretch)
-        (tokens, logps), counts = stopping.fetch(results)
+        (tokens, logps, routes), counts = stopping.fetch(results)
         for slot, sequence in enumerate(_flat(seating)):
             if sequence:
+                if routes is not None:
+                    sequence.routes[len(sequence.tokens) :][: counts[slot]] = routes[slot, : counts[slot]]
                 sequence.extend(tokens[slot, : counts[slot]].tolist(), logps[slot, : counts[slot]].tolist())
                 sequence.written += int(counts[slot])
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt16, UInt32
 
 from jaxrl.collate.rows import ImageInputs
 from jaxrl.devices.placement import replicated, shardings_of
@@ -22,7 +22,7 @@ from jaxrl.inference.engine.layout import Cache, CacheLayout, PromptStates, Stat
 from jaxrl.inference.engine.shape import MAX_STEPS, EngineShape
 from jaxrl.inference.engine.weights import DecodingWeights, Leaves, WeightLayout
 from jaxrl.models.base import Params
-from jaxrl.models.decoder.context import Hidden, KeyValues, LayerContext, Sinks, StackOutputs, Window
+from jaxrl.models.decoder.context import Hidden, KeyValues, LayerContext, Sinks, StackOutputs, Window, routing_of
 from jaxrl.models.decoder.layer import DecoderLayer
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.decoder.spec import Stack
@@ -42,11 +42,14 @@ class Prefilled(NamedTuple):
     last: Float[Array, "rows embed"]
     """The hidden state of each prompt's last token."""
     states: PromptStates
+    routes: UInt16[Array, "rows layers"] | None
+    """The fingerprints of that token's experts, if the model has any."""
 
 
 class Drawn(NamedTuple):
     tokens: Int[Array, "rows draws"]
     logps: Float[Array, "rows draws"]
+    routes: UInt16[Array, "rows draws layers"] | None
 
 
 class Stretch(NamedTuple):
@@ -91,8 +94,9 @@ class EnginePrograms:
         self.abstract_cache = self._layout.abstract
 
         cache, everywhere = shardings_of(self.abstract_cache), replicated(self.mesh)
+        by_replica = NamedSharding(self.mesh, BY_REPLICA)
         self.prefilled_shardings = Prefilled._make(
-            [NamedSharding(self.mesh, BY_REPLICA), self._layout.prompt_shardings]
+            [by_replica, self._layout.prompt_shardings, by_replica if model.spec.experts else None]
         )
         self.prefill = model.jit(self._prefill, mesh, out_shardings=self.prefilled_shardings)
         jit = partial(model.jit, mesh=self.mesh, keep_unused=True)
@@ -108,8 +112,14 @@ class EnginePrograms:
         until = jnp.where(positions < lengths, lengths, positions + 1)
         copies = jnp.where(positions < lengths, 1, 0)
         hidden, outputs = self.model.forward(params, tokens, positions, until, rows.image_inputs, copies)
-        last = jnp.take_along_axis(hidden, jnp.maximum(lengths - 1, 0)[..., None], axis=1)[:, 0]
-        return Prefilled(constrain(last, "batch", None), self._layout.prompt_states(outputs))
+
+        def at_last_token(x: Array) -> Array:
+            last = jnp.take_along_axis(x, jnp.maximum(lengths - 1, 0)[..., None], axis=1)[:, 0]
+            return constrain(last, "batch", None)
+
+        routing = routing_of(outputs)
+        routes = at_last_token(routing.fingerprints()) if routing else None
+        return Prefilled(at_last_token(hidden), self._layout.prompt_states(outputs), routes)
 
     def _store(
         self,
@@ -121,8 +131,9 @@ class EnginePrograms:
     ) -> tuple[Cache, Drawn]:
         """Writes prompts to their pages, and draws the first token of each of their completions."""
         logits = self._logits(self.weights.modules(leaves), prefilled.last)
-        drawn = jax.vmap(jax.vmap(self._draw, (0, None, None)), (0, None, 0))(keys, jnp.int32(0), logits)
-        return self._layout.write_prompts(cache, prefilled.states, pages), Drawn(*drawn)
+        tokens, logps = jax.vmap(jax.vmap(self._draw, (0, None, None)), (0, None, 0))(keys, jnp.int32(0), logits)
+        routes = None if prefilled.routes is None else prefilled.routes[:, None].repeat(keys.shape[1], axis=1)
+        return self._layout.write_prompts(cache, prefilled.states, pages), Drawn(tokens, logps, routes)
 
     def _decode(
         self, leaves: Leaves, cache: Cache, slots: Slots, stretch: Stretch
@@ -140,12 +151,16 @@ class EnginePrograms:
             tokens, logps = constrain(tokens, None), constrain(logps, None)
             # No token is negative. XLA would copy the cache unless the write had to wait for every read.
             cache = self._layout.write_tokens(state.cache, new, here, counts * (tokens >= 0))
-            drawn = jax.tree.map(lambda old, x: old.at[:, state.step].set(x), state.drawn, Drawn(tokens, logps))
+            routing = routing_of(new)
+            routes = constrain(routing.fingerprints()[:, 0], None, None) if routing else None
+            drawn = jax.tree.map(lambda old, x: old.at[:, state.step].set(x), state.drawn, Drawn(tokens, logps, routes))
             has_stopped = jnp.isin(tokens, jnp.array(self.stop_ids, jnp.int32))
             is_live = state.is_live & ~has_stopped & (state.step + 1 < steps)
             return _Decoding(state.step + 1, cache, states_of(new), tokens, is_live, drawn, state.counts + counts)
 
-        blank = Drawn(jnp.zeros((len(steps), MAX_STEPS), jnp.int32), jnp.zeros((len(steps), MAX_STEPS)))
+        size, layers = (len(steps), MAX_STEPS), self.model.spec.expert_layers
+        no_routes = jnp.zeros((*size, layers), jnp.uint16) if layers else None
+        blank = Drawn(jnp.zeros(size, jnp.int32), jnp.zeros(size), no_routes)
         states = self._layout.read_states(cache, slots)
         start = _Decoding(jnp.int32(0), cache, states, stretch.tokens, steps > 0, blank, jnp.zeros_like(steps))
         end = lax.while_loop(goes_on, step, start)

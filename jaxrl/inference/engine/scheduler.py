@@ -96,6 +96,7 @@ class Scheduler:
             np.zeros(size[:2], np.int32),
             np.zeros(size[:2], bool),
             np.zeros(size, bool),
+            np.zeros((*size, engine.expert_layers), np.uint16),
         )
 
     def run(self) -> Completions:
@@ -265,6 +266,7 @@ class Scheduler:
         length = done.lengths[place] = len(sequence.tokens)
         done.tokens[place][:length], done.logps[place][:length] = sequence.tokens, sequence.logps
         done.sampled[place][:length], done.finished[place] = sequence.sampled, finished
+        done.routes[place] = sequence.routes * done.sampled[place][:, None]
         self._unfinished[progress.prompt] -= 1
         if self._hooks.on_group and not self._unfinished[progress.prompt]:
             self._hooks.on_group(progress.prompt, Completions(*(array[progress.prompt] for array in done)))

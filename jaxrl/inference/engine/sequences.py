@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import jax
 import numpy as np
-from jaxtyping import UInt32
+from jaxtyping import UInt16, UInt32
 
 from jaxrl.inference.engine.cache import NO_PAGE, Slots
 from jaxrl.inference.engine.pages import PageTable
@@ -28,6 +28,8 @@ class TokenSequence:
     prompt: CachedPrompt
     key: UInt32[np.ndarray, " key"]
     table: PageTable
+    routes: UInt16[np.ndarray, "new_tokens layers"]
+    """As in `Completions`, at the places of its sampled tokens."""
     tokens: list[int] = field(default_factory=list)
     logps: list[float] = field(default_factory=list)
     sampled: list[bool] = field(default_factory=list)

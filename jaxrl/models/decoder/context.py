@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxtyping import Array, Float, Int
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt16
 
 from jaxrl.models.decoder.rope import Rotation
 from jaxrl.models.layers import Heads
@@ -65,6 +67,15 @@ class Routing(NamedTuple):
     probability: Float[Array, "*layers experts"]
     """The sum over the tokens of each expert's probability."""
 
+    def fingerprints(self) -> UInt16[Array, "rows length *layers"]:
+        """A hash of each token's set of experts. Sets that differ in one expert never collide."""
+        hashes = self.experts.astype(jnp.uint16) + 1
+        # Each step can be undone, so no two experts share a hash.
+        for odd in (0x9E37, 0x85EB):
+            hashes *= odd
+            hashes ^= hashes >> 7
+        return jnp.moveaxis(hashes.sum(-1, dtype=jnp.uint16), (-2, -1), (0, 1))
+
 
 class LayerOutputs(NamedTuple):
     """What a layer gives beside the hidden states."""
@@ -75,3 +86,9 @@ class LayerOutputs(NamedTuple):
 
 StackOutputs = dict[str, LayerOutputs]
 """Those of each stack's layers, by its name."""
+
+
+def routing_of(outputs: StackOutputs) -> Routing | None:
+    """That of all layers with experts, stack after stack. None if there are none."""
+    stacks = [outputs[name].routing for name in sorted(outputs) if outputs[name].routing]
+    return jax.tree.map(lambda *x: jnp.concatenate(x), *stacks) if stacks else None

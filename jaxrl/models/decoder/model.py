@@ -12,7 +12,16 @@ from jaxtyping import Array, Float, Int
 from jaxrl.collate.rows import DecoderInputs, ImageInputs
 from jaxrl.models.base import Model, Params
 from jaxrl.models.decoder.attention import attend_rows
-from jaxrl.models.decoder.context import Hidden, KeyValues, LayerContext, Sinks, StackOutputs, Window
+from jaxrl.models.decoder.context import (
+    Hidden,
+    KeyValues,
+    LayerContext,
+    Routing,
+    Sinks,
+    StackOutputs,
+    Window,
+    routing_of,
+)
 from jaxrl.models.decoder.families import read_spec
 from jaxrl.models.decoder.flops import layer_flops
 from jaxrl.models.decoder.spec import DecoderSpec
@@ -105,9 +114,17 @@ class LanguageModel(Model[DecoderSpec]):
 
     def score(self, params: Params, rows: DecoderInputs, temperature: float = 1.0) -> TokenScores:
         """Computes the log-probability of each target of `rows`, and statistics of its logits."""
-        hidden, _ = self.forward(params, rows.input_ids, rows.positions, rows.until, rows.image_inputs, rows.copies)
+        return self.score_and_route(params, rows, temperature)[0]
+
+    def score_and_route(
+        self, params: Params, rows: DecoderInputs, temperature: float = 1.0
+    ) -> tuple[TokenScores, Routing | None]:
+        """`score`, and the routing of the same pass if the model has experts."""
+        hidden, outputs = self.forward(
+            params, rows.input_ids, rows.positions, rows.until, rows.image_inputs, rows.copies
+        )
         hidden, cap = at_temperature(hidden, self.spec.logit_cap, temperature)
-        return token_scores(hidden, self.unembedding(params), rows.targets, soft_cap=cap)
+        return token_scores(hidden, self.unembedding(params), rows.targets, soft_cap=cap), routing_of(outputs)
 
     def logits(
         self, params: Params, hidden: Hidden, temperature: float = 1.0, head: OutputHead | None = None

@@ -148,6 +148,10 @@ class DecoderSpec:
         return next((kind.block.experts for kind in self.layer_kinds if kind.block.experts), None)
 
     @property
+    def expert_layers(self) -> int:
+        return sum(kind.block.experts is not None for kind in self.layer_kinds)
+
+    @property
     def stacks(self) -> tuple[Stack, ...]:
         numbers: dict[Block, list[int]] = {}
         for number, kind in enumerate(self.layer_kinds):

@@ -9,6 +9,7 @@ from jaxrl.errors import suggest
 from jaxrl.losses.dpo import VARIANTS, check_dpo_options
 from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.reference import ReferenceKeys
+from jaxrl.objectives.router import RouterKeys
 from jaxrl.settings import listed
 from jaxrl.user_code import UserCode, names_user_code
 
@@ -16,7 +17,7 @@ SFT_TERM = "sft"
 REFERENCE_FREE = ("simpo", "orpo", "cpo")
 
 
-class DPOConfig(ReferenceKeys, ObjectiveConfig):
+class DPOConfig(RouterKeys, ReferenceKeys, ObjectiveConfig):
     name: Literal["dpo"]
     beta: float = Field(0.1, gt=0)
     """How tightly the policy is held to the reference; the rewards' scale in `simpo` and `cpo`; lambda in `orpo`."""

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,11 +29,21 @@ from jaxrl.objectives.formats.decoder import DecoderFormat
 from jaxrl.objectives.formats.encoder_decoder import EncoderDecoderFormat
 from jaxrl.objectives.formats.pairs import PAIR, ConcatenatedFormat, SharedPromptFormat
 from jaxrl.objectives.reference import open_reference
+from jaxrl.objectives.router import RouterSums, router_sums
 from jaxrl.objectives.setup import Setup
 from jaxrl.ops.masking import IGNORE
 from jaxrl.ops.output_head import TokenScores
 
 _PROMPT_PART = 2
+
+
+class PairScores(NamedTuple):
+    """All are 0 for the pairs of other microbatches. Where the prompt is scored too, it follows the two answers."""
+
+    sums: TokenScores
+    """Each score, summed over an answer."""
+    lengths: Float[Array, "pairs parts"]
+    routing: RouterSums | None = None
 
 
 class DPO(Objective[DPOConfig, F]):
@@ -47,14 +57,11 @@ class DPO(Objective[DPOConfig, F]):
         self._reference_files, self._reference = open_reference(config.ref_model, setup)
 
     @abstractmethod
-    def score(self, model: Any, params: Params, rows: Any) -> tuple[TokenScores, Float[Array, "pairs parts"]]:
-        """Each score summed over an answer, and the answers' lengths. All are 0 for pairs that `rows` lack.
-
-        Where the prompt is scored too, it follows the two answers.
-        """
+    def score(self, model: Any, params: Params, rows: Any) -> PairScores:
+        """Scores the pairs of one microbatch."""
 
     def reference_logps(self, params: Params, microbatch: Microbatch[Any]) -> Float[Array, "pairs 2"]:
-        return self.score(self._reference, params, microbatch.rows)[0].logps[:, :2]
+        return self.score(self._reference, params, microbatch.rows).sums.logps[:, :2]
 
     def term_weights(self, examples: Sequence[Example]) -> dict[str, float]:
         chosen_tokens = sum(int(example.trained[: len(example.answers[0])].sum()) for example in examples)
@@ -67,12 +74,13 @@ class DPO(Objective[DPOConfig, F]):
             ref_logps = jnp.asarray(microbatch.shared[REFERENCE])
         else:
             ref_logps = self.reference_logps(context.auxiliary[REFERENCE], microbatch)
-        scores, lengths = self.score(self.setup.model, params, microbatch.rows)
+        scores, lengths, routing = self.score(self.setup.model, params, microbatch.rows)
         prompt_nll = None
         if lengths.shape[1] > _PROMPT_PART:
             prompt_nll = WeightedSum(-scores.logps[:, _PROMPT_PART].sum(), lengths[:, _PROMPT_PART].sum())
         answers = TokenScores(*(values[:, :2] for values in scores))
-        return preference_losses(self.config, self._custom_losses, answers, lengths[:, :2], ref_logps, prompt_nll)
+        losses = preference_losses(self.config, self._custom_losses, answers, lengths[:, :2], ref_logps, prompt_nll)
+        return losses._replace(routing=routing)
 
     def auxiliary_models(self) -> dict[str, AuxiliaryModel]:
         if self.config.is_reference_free:
@@ -104,16 +112,17 @@ class DecoderDPO(DPO[DecoderFormat[Any]]):
             weights["prompt_and_chosen_tokens"] = prompts + weights["chosen_tokens"]
         return weights
 
-    def score(self, model: LanguageModel, params: Params, rows: Any) -> tuple[TokenScores, Float[Array, "pairs parts"]]:
+    def score(self, model: LanguageModel, params: Params, rows: Any) -> PairScores:
         packed = self.format.packed(rows)
         inputs = decoder_rows(packed)
         part = jnp.where(packed.answer == PROMPT, _PROMPT_PART, packed.answer)
         parts = packed._replace(answer=part, trained=inputs.targets != IGNORE)
+        scores, routing = model.score_and_route(params, inputs)
         *sums, lengths = (
             sum_by_answer(values, parts, self.setup.batch_size, 3 if self._scores_prompt else 2)
-            for values in (*model.score(params, inputs), jnp.ones(packed.tokens.shape))
+            for values in (*scores, jnp.ones(packed.tokens.shape))
         )
-        return TokenScores(*sums), lengths
+        return PairScores(TokenScores(*sums), lengths, router_sums(routing))
 
     @property
     def _scores_prompt(self) -> bool:
@@ -145,9 +154,7 @@ class EncoderDecoderDPO(DPO[EncoderDecoderFormat]):
 
         return encoder.texts(record, *(plain_text(parts, name) for name in parts.fields)).then(note_equal_answers)
 
-    def score(
-        self, model: EncoderDecoder, params: Params, rows: Seq2SeqRows
-    ) -> tuple[TokenScores, Float[Array, "pairs 2"]]:
+    def score(self, model: EncoderDecoder, params: Params, rows: Seq2SeqRows) -> PairScores:
         assert rows.targets is not None
         batch_size = self.setup.batch_size
         scores = model.score(params, *self.format.forward(params, rows, model=model))
@@ -156,4 +163,4 @@ class EncoderDecoderDPO(DPO[EncoderDecoderFormat]):
             jnp.zeros((batch_size, 2)).at[pairs].add(values.sum(-1, dtype=jnp.float32), mode="drop")
             for values in (*scores, rows.targets.mask)
         )
-        return TokenScores(*sums), lengths
+        return PairScores(TokenScores(*sums), lengths)

@@ -36,6 +36,7 @@ class Batcher:
     row_format: GroupFormat
     shape: MicrobatchShape
     features: SharedFeatures | None
+    balances_experts: bool
 
     def batch(self, groups: Groups, own: slice, encoded: Sequence[PromptRows], *, has_rows: bool) -> Batch[Packed]:
         """The batch of the groups `own`. `encoded` has a frozen tower's features for the sampler's parts of those."""
@@ -43,9 +44,10 @@ class Batcher:
         all_lengths = self._lengths(groups.completions)
         lengths, count = all_lengths[own], advantages.shape[1]
         scored = np.where(all_lengths, groups.completions.sampled.sum(-1), 0)
-        # A built-in loss with no KL and no entropy bonus has no gradient in a group whose rewards are all equal. Single
+        # A built-in loss with no further term has no gradient in a group whose rewards are all equal. Single
         # completions never have one, and are scored for their metrics.
-        is_scored = advantages.any(1) | bool(config.beta or config.entropy_coef or config.custom_loss or count == 1)
+        has_further_terms = config.beta or config.entropy_coef or self.balances_experts
+        is_scored = advantages.any(1) | bool(has_further_terms or config.custom_loss or count == 1)
 
         def collate(members: slice) -> tuple[list[Microbatch[Packed]], BatchStats]:
             examples, owners = [], []

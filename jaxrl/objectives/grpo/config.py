@@ -11,6 +11,7 @@ from jaxrl.losses.grpo import VARIANTS, Variant, check_grpo_options
 from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.grpo.turns.config import ToolKeys
 from jaxrl.objectives.reference import ReferenceKeys
+from jaxrl.objectives.router import RouterKeys
 from jaxrl.settings import Section, listed
 from jaxrl.user_code import UserCode, names_user_code
 
@@ -78,7 +79,7 @@ class Draw(NamedTuple):
     temperature: float
 
 
-class GRPOConfig(ToolKeys, ReferenceKeys, ObjectiveConfig):
+class GRPOConfig(RouterKeys, ToolKeys, ReferenceKeys, ObjectiveConfig):
     name: Literal["grpo"]
     rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(listed)] = ()
     """The reward functions. `reward_funcs`, from Python, takes their place."""

@@ -30,6 +30,7 @@ from jaxrl.objectives.grpo.rewards.scoring import Rewards
 from jaxrl.objectives.grpo.rounds import Rounds
 from jaxrl.objectives.grpo.sampling import GroupSampler
 from jaxrl.objectives.rollout import Rollout, rollout_metric_names
+from jaxrl.objectives.router import ROUTER_METRICS, load_balancing
 
 logger = leader_logger(__name__)
 
@@ -40,7 +41,9 @@ _NEED_A_GROUP = frozenset(
 )
 # All of them are means over the policy's own samples, which those of another temperature are not.
 _NEED_THE_POLICY = (
-    _NEED_A_GROUP | {"entropy", "kl"} | {f"sampling/sampling_logp_difference/{name}" for name in ("mean", "max")}
+    _NEED_A_GROUP
+    | {"entropy", "kl", "sampling/routing_difference", *ROUTER_METRICS}
+    | {f"sampling/sampling_logp_difference/{name}" for name in ("mean", "max")}
 )
 _UNFILLED = (
     "The last round of dynamic sampling left groups whose rewards are all equal. See dynamic_sampling/frac_unfilled; "
@@ -76,7 +79,8 @@ class RolloutFeed(Feed):
         if self.sampler.tiles and not row_format.rows_hold_pixels:
             self._features = SharedFeatures(row_format.setup, mesh, shape, self.sampler.rows, self.sampler.tiles)
             self.held_bytes = self._features.held_bytes * config.steps_per_generation
-        self._batcher = Batcher(config, row_format, shape, self._features)
+        balancing = load_balancing(config, row_format.model)
+        self._batcher = Batcher(config, row_format, shape, self._features, bool(balancing and balancing.coefficient))
 
     def prepare(self, examples: Sequence[Example], number: int, *, training: bool) -> Pending:
         return self._prepare([examples], number, (), None, training=training)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped, UInt16
 
 from jaxrl.collate.rows import Packed
 from jaxrl.data.batching.order import in_batches
@@ -23,8 +23,8 @@ from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.turns.toolbox import Toolbox, has_environment, has_turns, open_toolbox
 from jaxrl.objectives.setup import Setup
 
-ADVANTAGES, SAMPLER_LOGPS = "advantages", "sampler_logps"
-"""The extras of each token."""
+ADVANTAGES, SAMPLER_LOGPS, SAMPLER_ROUTES = "advantages", "sampler_logps", "sampler_routes"
+"""The extras of each token. Only a model with experts has the last."""
 IS_FRESH = "is_fresh"
 """A shared array: whether the weights that are trained drew these samples."""
 
@@ -101,7 +101,9 @@ class GroupFormat(PackedFormat):
                 answers = [np.asarray(drawn.tokens[member, : lengths[member]]) for member in members]
                 exists = np.arange(drawn.tokens.shape[1]) < lengths[members, None]
                 logps, sampled = drawn.logps[members][exists], drawn.sampled[members][exists]
-                yield _group(prompt, answers, sampled, advantages[members].repeat(lengths[members]), logps)
+                each_token = advantages[members].repeat(lengths[members])
+                routes = drawn.routes[members][exists] if drawn.routes.size else None
+                yield self._group(prompt, answers, sampled, each_token, logps, routes)
 
     def collate(
         self, examples: Sequence[Example], shape: MicrobatchShape
@@ -121,7 +123,7 @@ class GroupFormat(PackedFormat):
         groups = []
         for answers in in_batches(blanks, (row_length - len(example.prompt)) // self._completion):
             zeros = np.zeros(len(answers) * self._completion)
-            groups.append(_group(example, answers, np.ones(len(zeros), bool), zeros, zeros))
+            groups.append(self._group(example, answers, np.ones(len(zeros), bool), zeros, zeros))
         return groups
 
     def histograms(self, lengths: Lengths) -> list[Histogram]:
@@ -135,6 +137,30 @@ class GroupFormat(PackedFormat):
         """An environment may add to a prompt, up to the limit."""
         return max(len(example.prompt), (self.setup.max_prompt_length or 0) if self.has_environment else 0)
 
+    def _group(
+        self,
+        prompt: Example,
+        answers: Sequence[Ids],
+        sampled: Bool[np.ndarray, " answer_tokens"],
+        advantages: Float[np.ndarray, " answer_tokens"],
+        logps: Float[np.ndarray, " answer_tokens"],
+        routes: UInt16[np.ndarray, "answer_tokens layers"] | None = None,
+    ) -> Example:
+        def after_prompt(values: Shaped[np.ndarray, "answer_tokens ..."]) -> Shaped[np.ndarray, "tokens ..."]:
+            return np.concatenate([np.zeros((len(prompt.prompt), *values.shape[1:]), values.dtype), values])
+
+        extras = {ADVANTAGES: advantages.astype(np.float32), SAMPLER_LOGPS: logps.astype(np.float32)}
+        if layers := self.model.spec.expert_layers:
+            extras[SAMPLER_ROUTES] = np.zeros((len(sampled), layers), np.uint16) if routes is None else routes
+        return Example(
+            prompt.prompt,
+            tuple(answers),
+            sampled,
+            token_extras={name: after_prompt(values) for name, values in extras.items()},
+            images=prompt.images,
+            cuts=prompt.cuts,
+        )
+
 
 def by_prompt(prompts: Sequence[Example], members: Iterable[int]) -> list[tuple[Example, list[int]]]:
     """Each distinct prompt of those `members` of a group, with the members that have it."""
@@ -142,23 +168,3 @@ def by_prompt(prompts: Sequence[Example], members: Iterable[int]) -> list[tuple[
     for member in members:
         found.setdefault(prompts[member].prompt.tobytes(), (prompts[member], []))[1].append(member)
     return list(found.values())
-
-
-def _group(
-    prompt: Example,
-    answers: Sequence[Ids],
-    sampled: Bool[np.ndarray, " answer_tokens"],
-    advantages: Float[np.ndarray, " answer_tokens"],
-    logps: Float[np.ndarray, " answer_tokens"],
-) -> Example:
-    def after_prompt(values: Float[np.ndarray, " answer_tokens"]) -> Float[np.ndarray, " tokens"]:
-        return np.pad(values.astype(np.float32), (len(prompt.prompt), 0))
-
-    return Example(
-        prompt.prompt,
-        tuple(answers),
-        sampled,
-        token_extras={ADVANTAGES: after_prompt(advantages), SAMPLER_LOGPS: after_prompt(logps)},
-        images=prompt.images,
-        cuts=prompt.cuts,
-    )

@@ -49,6 +49,8 @@ def to_bytes(rounds: Sequence[Judged]) -> bytes:
     arrays: dict[str, Any] = {}
     for number, (completions, verdicts) in enumerate(rounds):
         own = completions._asdict() | {"verdicts": json.dumps(verdicts).encode()}
+        # Only a rollout's first step reads them, and a checkpoint comes after it.
+        del own["routes"]
         arrays |= {_prefix(number) + name: value for name, value in own.items()}
     file = io.BytesIO()
     np.savez(file, **arrays)
@@ -61,6 +63,7 @@ def from_bytes(contents: bytes) -> list[Judged]:
     arrays.setdefault("sampled", np.arange(arrays["tokens"].shape[-1]) < arrays["lengths"][..., None])
     rounds: list[Judged] = []
     while f"{(prefix := _prefix(len(rounds)))}verdicts" in arrays:
+        arrays[f"{prefix}routes"] = np.zeros((*arrays[f"{prefix}tokens"].shape, 0), np.uint16)
         completions = Completions(*(arrays[prefix + name] for name in Completions._fields))
         rounds.append(Judged(completions, json.loads(arrays[f"{prefix}verdicts"].item())))
     return rounds

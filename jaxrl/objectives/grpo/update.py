@@ -14,7 +14,8 @@ from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.batches import Losses, Microbatch
 from jaxrl.objectives.custom_loss import Arrays, CustomLoss
 from jaxrl.objectives.grpo.config import GRPOConfig
-from jaxrl.objectives.grpo.format import ADVANTAGES, IS_FRESH, SAMPLER_LOGPS
+from jaxrl.objectives.grpo.format import ADVANTAGES, IS_FRESH, SAMPLER_LOGPS, SAMPLER_ROUTES
+from jaxrl.objectives.router import router_sums
 
 _POLICY, _ENTROPY = "policy", "entropy"
 
@@ -71,7 +72,7 @@ def policy_loss(
     if reference:
         ref_model, ref_params = reference
         ref_logps = by_completion(ref_model.score(ref_params, rows, config.temperature).logps)
-    scores = model.score(params, rows, config.temperature)
+    scores, routing = model.score_and_route(params, rows, config.temperature)
     logps, mask = by_completion(scores.logps), by_completion(packed.trained)
     advantages = by_completion(packed.extras[ADVANTAGES])[:, 0]
     # The first ratio is exactly 1, whatever rounding parts the sampler from the trainer.
@@ -93,11 +94,14 @@ def policy_loss(
     drift, is_compared = jnp.abs(scores.logps - sampler_logps), packed.trained & is_fresh
     metrics["entropy"] = masked_sum(scores.entropy, packed.trained)
     metrics["sampling/sampling_logp_difference/mean"] = masked_sum(drift, is_compared)
-    metrics["sampling/sampling_logp_difference/max"] = Largest(jnp.where(is_compared, drift, 0.0).max())
+    metrics["sampling/sampling_logp_difference/max"] = Largest(jnp.where(is_compared, drift, -jnp.inf).max())
+    if routing:
+        differs = routing.fingerprints() != packed.extras[SAMPLER_ROUTES]
+        metrics["sampling/routing_difference"] = masked_sum(differs.mean(-1), is_compared)
     if ref_logps is not None:
         metrics["kl"] = masked_sum(kl_to_reference(terms, ref_logps), mask)
     bonus = {_ENTROPY: masked_sum(-config.entropy_coef * scores.entropy, packed.trained)} if config.entropy_coef else {}
-    return Losses({_POLICY: loss} | bonus, metrics)
+    return Losses({_POLICY: loss} | bonus, metrics, routing=router_sums(routing))
 
 
 def _clip_metrics(loss_type: str, t: PolicyTerms) -> dict[str, Statistic]:

@@ -67,7 +67,10 @@ class Blueprint:
         weights = {name: np.float32(weight) for name, weight in self.batch.weights.items()}
 
         number, held = np.zeros(2, np.uint32), self.feed.held_bytes
-        yield "accumulate", programs.accumulate.lower(accumulator, state, frozen, microbatch, weights, number), held
+        arguments = accumulator, state, frozen, microbatch, weights, number
+        if programs.counts_load:
+            yield "count_load", programs.count_load.lower(*arguments), held
+        yield "accumulate", programs.accumulate.lower(*arguments), held
         if programs.sums_by_replica:
             yield "exchange", programs.exchange.lower(accumulator), sum(resident.values()) - resident["gradients"]
         yield "update", programs.update.lower(state, accumulator, np.int32(0)), bytes_on_a_device(frozen) + held

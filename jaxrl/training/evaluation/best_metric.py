@@ -11,6 +11,7 @@ from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.errors import UserError, suggest
 from jaxrl.objectives.feed import Feed
+from jaxrl.objectives.router import ROUTER_METRICS
 from jaxrl.runs.best import Best, greater_is_better
 from jaxrl.training.config import TrainConfig
 from jaxrl.training.step import Programs
@@ -60,5 +61,6 @@ def _metric_names(programs: Programs, feed: Feed, shape: MicrobatchShape) -> tup
     microbatch = programs.abstract_microbatch(feed.abstract_rows(rows), shared)
     arguments = programs.abstract_accumulator.carry, state.params, programs.abstract_frozen, microbatch, np.uint32(0)
     own = feed.metric_names()
-    names = {"loss", *programs.evaluate.eval_shape(*arguments)[1].metrics} - own.omitted | own.names
+    _, losses = programs.evaluate.eval_shape(*arguments)
+    names = {"loss", *losses.metrics, *(ROUTER_METRICS if losses.routing else ())} - own.omitted | own.names
     return names | objective.derived_metrics(dict.fromkeys(names, 0.0)).keys(), own.is_open

@@ -13,6 +13,7 @@ from jaxrl.models.base import Params, merge
 from jaxrl.objectives.batches import Losses
 from jaxrl.objectives.feed import Feed, TrainerState
 from jaxrl.objectives.rollout import rollout_metrics
+from jaxrl.objectives.router import AUX_LOSS, RouterSums, added_up
 from jaxrl.runs.history import Metrics
 from jaxrl.training.metrics import merged, pool
 from jaxrl.training.step import FrozenParams, Programs
@@ -44,12 +45,15 @@ def score_dataset(
     weights: Counter[str] = Counter()
     totals: defaultdict[str, float] = defaultdict(float)
     statistics: dict[str, Statistic] = {}
+    routing: RouterSums | None = None
     rollouts = []
     completions: list[dict[str, Any]] = []
     queued: list[Losses] = []
 
     def add_up(results: Losses) -> None:
+        nonlocal routing
         losses = stopping.fetch(results)
+        routing = added_up([routing, losses.routing])
         statistics.update(merged([statistics, losses.metrics]))
         for name, term in losses.terms.items():
             totals[name] += float(term.total)
@@ -71,6 +75,9 @@ def score_dataset(
         add_up(queued.pop())
     loss = sum(total / weights[name] for name, total in totals.items())
     metrics = {"loss": float(loss)} | rollout_metrics(rollouts) | pool([statistics])
+    if objective.balancing and routing:
+        metrics |= objective.balancing.metrics(routing)
+        metrics["loss"] += objective.balancing.coefficient * metrics.get(AUX_LOSS, 0.0)
     omitted = feed.metric_names().omitted
     metrics = {name: value for name, value in metrics.items() if name not in omitted}
     predictions = feed.predict(dataset, policy)

@@ -66,7 +66,12 @@ def test_what_the_steps_of_a_filtered_rollout_train_on_and_log(configure, grpo, 
         numbers = np.array([[prompt.record.fields["n"]] * 4 for prompt in prompts])
         sampled = np.arange(5) <= numbers[..., None] % 5
         drawn = Completions(
-            sampled * (100 + numbers[..., None]), sampled * -1.0, sampled.sum(-1), numbers >= 0, sampled
+            sampled * (100 + numbers[..., None]),
+            sampled * -1.0,
+            sampled.sum(-1),
+            numbers >= 0,
+            sampled,
+            np.zeros((*sampled.shape, 0), np.uint16),
         )
         for index in range(len(prompts)):
             on_group(index, Completions(*(array[index] for array in drawn)))

@@ -58,4 +58,5 @@ def play(turns, scripts, limit, stop_ids=(tiny.EOS,)):
     lengths = np.reshape([len(row) for row in tokens.values()], shape)
     finished = np.reshape([row[-1] in stop_ids for row in tokens.values()], shape)
     logps = np.zeros((*shape, limit), np.float32)
-    return Completions(padded(tokens, np.int32), logps, lengths, finished, padded(sampled, bool))
+    routes = np.zeros((*shape, limit, 0), np.uint16)
+    return Completions(padded(tokens, np.int32), logps, lengths, finished, padded(sampled, bool), routes)
