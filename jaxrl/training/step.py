@@ -267,7 +267,8 @@ class Programs:
                 shares.append(share)
             return jnp.stack(shares).sum(), (losses, load)
 
-        loss, pull_back, (losses, load) = jax.vjp(share_of_loss, params, has_aux=True)
+        loss, pull_back, others = jax.vjp(share_of_loss, params, has_aux=True)
+        losses, load = others
         # Each layer's gradient is added in place, so no second copy of the whole gradient is ever held.
         sums = jax.tree.map(jax.new_ref, accumulator.grads)
         pull_back.with_refs(sums)(jnp.ones_like(loss))  # type: ignore[attr-defined]
