@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from jaxrl.devices import stopping
 from jaxrl.inference.engine.cache import NO_PAGE
+from jaxrl.inference.engine.programs import Drawn
 from jaxrl.inference.engine.scheduler import Hooks
 from jaxrl.inference.engine.shape import MAX_STEPS, EngineShape, Tiling
 from tests.inference.engines import ScriptedTurns, reply_to, run
@@ -35,7 +36,13 @@ def expected(prompt, key, shape):
     return tokens
 
 
+def drawn_as(tokens):
+    """The one layer's fingerprint is the token's successor."""
+    return Drawn(tokens, np.zeros(tokens.shape), np.uint16(tokens[..., None] + 1))
+
+
 class PlainPrograms:
+    expert_layers = 1
     stop_ids = (STOP,)
     weights = SimpleNamespace(lay_out=lambda params: None)
 
@@ -61,7 +68,7 @@ class PlainPrograms:
                 self.write(cache, row * shape.replicas // len(prompts), pages[row], index, token)
             views = [prompt[-(size or 0) :] for size in shape.windows]
             tokens[row] = [self.choose(key, 0, views) for key in keys[row]]
-        return cache, (tokens, np.zeros(tokens.shape))
+        return cache, drawn_as(tokens)
 
     def decode(self, weights, cache, slots, stretch):
         width = len(stretch.steps) // self.shape.replicas
@@ -77,7 +84,7 @@ class PlainPrograms:
                 tokens[slot, counts[slot]] = last[slot]
                 counts[slot] += 1
             live = [slot for slot in live if last[slot] != STOP and counts[slot] < stretch.steps[slot]]
-        return cache, (tokens, np.zeros(tokens.shape)), counts
+        return cache, drawn_as(tokens), counts
 
     def append(self, weights, cache, slots, tokens, counts):
         for slot, count in enumerate(counts):
@@ -161,6 +168,7 @@ def test_a_completion_follows_from_its_prompt_and_key_whatever_the_slots_pages_a
         tokens = drawn.tokens[row, member, : ended[row][member]].tolist()
         assert tokens == expected(prompts[row], keys[row, member], shape)
         assert drawn.finished[row, member] == (tokens[-1] == STOP)
+    np.testing.assert_array_equal(drawn.routes[..., 0], (drawn.tokens + 1) * drawn.sampled)
     assert programs.prompts_read == len(prompts)
     assert len(set(turns.asked)) == len(turns.asked), "an evicted sequence's tools do not run again"
 

@@ -29,8 +29,7 @@ class SamplingEngine:
     """
 
     def __init__(self, programs: EnginePrograms, params: Params) -> None:
-        self.shape, self.stop_ids = programs.shape, programs.stop_ids
-        self.expert_layers = programs.model.spec.expert_layers
+        self.shape, self.stop_ids, self.expert_layers = programs.shape, programs.stop_ids, programs.expert_layers
         self._programs, self._params = programs, params
         self._weights = programs.weights.lay_out(params)
         self._cache = stopping.launch(programs.allocate)

@@ -88,6 +88,7 @@ class EnginePrograms:
     ) -> None:
         self.model, self.shape, self.sampling, self.stop_ids = model, shape, sampling, stop_ids
         self._key_impl = key_impl
+        self.expert_layers = model.spec.expert_layers
         self.mesh = decoding_mesh(mesh, model.spec.kv_heads)
         self.weights = WeightLayout(model, self.mesh)
         self._layout = CacheLayout(model, shape, self.mesh)
@@ -158,8 +159,8 @@ class EnginePrograms:
             is_live = state.is_live & ~has_stopped & (state.step + 1 < steps)
             return _Decoding(state.step + 1, cache, states_of(new), tokens, is_live, drawn, state.counts + counts)
 
-        size, layers = (len(steps), MAX_STEPS), self.model.spec.expert_layers
-        no_routes = jnp.zeros((*size, layers), jnp.uint16) if layers else None
+        size = len(steps), MAX_STEPS
+        no_routes = jnp.zeros((*size, self.expert_layers), jnp.uint16) if self.expert_layers else None
         blank = Drawn(jnp.zeros(size, jnp.int32), jnp.zeros(size), no_routes)
         states = self._layout.read_states(cache, slots)
         start = _Decoding(jnp.int32(0), cache, states, stretch.tokens, steps > 0, blank, jnp.zeros_like(steps))
