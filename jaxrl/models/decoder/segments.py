@@ -1,6 +1,6 @@
 """Scanning layers of several stacks in their order, with one compiled copy of each for as long as a pattern repeats."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, PyTree
 
 from jaxrl.models.decoder.context import Hidden, LayerOutputs, StackOutputs
 from jaxrl.models.decoder.spec import DecoderSpec, Stack
@@ -53,13 +53,18 @@ def _runs_in(segment: Segment) -> int:
     return len(segment.period) * segment.repeats
 
 
-def scan_segments(spec: DecoderSpec, apply_layer: ApplyLayer, x: Hidden) -> tuple[Hidden, StackOutputs]:
-    """Passes `x` through every layer, and stacks their outputs as their weights are."""
+def scan_segments(
+    spec: DecoderSpec, apply_layer: ApplyLayer, x: Hidden, weights: Mapping[str, PyTree]
+) -> tuple[Hidden, StackOutputs]:
+    """Passes `x` through every layer, and stacks their outputs as their weights are.
+
+    `weights` are those of each stack that `apply_layer` closes over, if a gradient may be taken.
+    """
     outputs: StackOutputs = {}
     indices = np.array([spec.place_of(layer)[1] for layer in range(spec.layers)], np.int32)
     for period, repeats in segments_of(spec):
         own, indices = np.split(indices, [repeats * sum(run.length for run in period)])
-        apply_period = partial(_apply_period, period, partial(apply_layer, outputs))
+        apply_period = partial(_apply_period, period, partial(apply_layer, outputs), weights)
         if repeats == 1:
             x, new = apply_period(x, jnp.asarray(own))
         else:
@@ -72,9 +77,13 @@ def scan_segments(spec: DecoderSpec, apply_layer: ApplyLayer, x: Hidden) -> tupl
 def _apply_period(
     period: Sequence[Run],
     apply_layer: Callable[..., tuple[Hidden, LayerOutputs]],
+    weights: Mapping[str, PyTree],
     x: Hidden,
     indices: Int[Array, " layers"],
 ) -> tuple[Hidden, StackOutputs]:
+    # JAX 0.10 adds a scan's gradients in place only if the weights come first among its constants, before activations
+    # such as shared keys. They are ordered by first use, and this use is never computed.
+    jax.lax.optimization_barrier([weights.get(run.stack.name) for run in period])
     outputs: StackOutputs = {}
     for stack, length in period:
         x, new = jax.lax.scan(partial(apply_layer, stack), x, indices[:length])

@@ -84,7 +84,7 @@ class Decoder(nnx.Module):
             return rematerialised(apply, remat)(x, index, layer)
 
         if len(stacks) > 1:
-            x, outputs = scan_segments(self.spec, apply_layer, x)
+            x, outputs = scan_segments(self.spec, apply_layer, x, stacks)
             return self._finish(x), outputs
         # One stack is the scan's own input, whose gradient is written a layer at a time under any transformation.
         scanned = jnp.arange(self.spec.layers), stacks[""]
@@ -107,7 +107,7 @@ class Decoder(nnx.Module):
             layer, context = layer_at(stack, index)
             return layer(x, inputs_at(earlier, stack, index), context)
 
-        x, outputs = scan_segments(self.spec, apply_layer, x)
+        x, outputs = scan_segments(self.spec, apply_layer, x, {})
         return self._finish(x), outputs
 
     def layer_embeddings(self, input_ids: Int[Array, "rows length"], embedded: Hidden) -> LayerEmbeddings:
