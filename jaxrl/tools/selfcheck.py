@@ -4,19 +4,16 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from jaxrl.collate.rows import decoder_rows
-from jaxrl.data.batching.packing import fill_rows
 from jaxrl.devices.hosts import from_every_host, from_leader
 from jaxrl.devices.mesh import MeshConfig, make_mesh
 from jaxrl.devices.runtime import start_runtime
@@ -25,13 +22,11 @@ from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.folder import WEIGHTS
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.saving import weight_files
-from jaxrl.models.decoder.attention import attend_rows
-from jaxrl.models.decoder.context import KeyValues
-from jaxrl.objectives.formats.base import blank_example
 from jaxrl.ops.attention.attention import Kernel
 from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.log import read_lines
 from jaxrl.storage import locate
+from jaxrl.tools import kernel_errors
 from jaxrl.training.trainer import train
 
 _SIZES = {"vocab_size": 128, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
@@ -45,35 +40,23 @@ def selfcheck(output_dir: str | None) -> Iterator[str]:
     device = jax.devices()[0]
     yield f"{jax.device_count()} x {device.device_kind} on {jax.process_count()} host(s), jax {jax.__version__}"
     kernel: Kernel = "pallas" if device.platform == "tpu" else "interpreted"
-    error = np.max(from_every_host(partial(_kernel_error, kernel)))
-    _require(error < 0.02, f"the attention kernel differs from plain XLA by {error:.1%}")
-    yield f"the {kernel} attention kernel is within {error:.2%} of plain XLA in bfloat16, forward and backward"
+    yield _compare(f"the {kernel} attention kernel", partial(kernel_errors.attention, kernel))
     with TemporaryDirectory() as scratch:
         _write_tiny_model(Path(scratch))
         name = from_leader(lambda: f"selfcheck-{os.urandom(4).hex()}")
         folder = RunFolder(locate(output_dir or scratch) / name)
         yield from _check_training(folder, scratch)
         from_leader(folder.path.rmtree)
+    # Only some models need these, so a failure here comes after all that the others need has passed.
+    yield _compare("attention with sinks (gpt-oss)", partial(kernel_errors.attention_with_sinks, kernel))
+    yield _compare("the grouped product (experts)", partial(kernel_errors.grouped, kernel))
+    yield _compare("the delta rule (Qwen3.5)", kernel_errors.delta_rule)
 
 
-def _kernel_error(kernel: Kernel) -> float:
-    examples = [blank_example(300, 260, 90), blank_example(5, 1, 200), blank_example(1, 1000)]
-    rows = decoder_rows(fill_rows(examples, [[0, 1], [2]], 1024))
-    rng = np.random.default_rng(0)
-    q, k, v, cotangent = (jnp.bfloat16(rng.normal(0, 0.4, (2, 1024, heads, 128))) for heads in (4, 2, 2, 4))
-
-    @partial(jax.jit, static_argnums=0)
-    def run(kernel: Kernel, *inputs: jax.Array) -> list[jax.Array]:
-        mixed, pull_back = jax.vjp(
-            lambda q, *kv: attend_rows(q, KeyValues(*kv), rows.until, rows.positions, kernel), *inputs
-        )
-        return [x.astype(jnp.float32) for x in (mixed, *pull_back(cotangent))]
-
-    errors = [
-        jnp.linalg.norm(a - b) / jnp.linalg.norm(b)
-        for a, b in zip(run(kernel, q, k, v), run("xla", q, k, v), strict=True)
-    ]
-    return float(np.max(errors))
+def _compare(name: str, measure_error: Callable[[], float]) -> str:
+    error = np.max(from_every_host(measure_error))
+    _require(error < 0.02, f"{name} differs from plain XLA by {error:.1%}")
+    return f"{name} is within {error:.2%} of plain XLA, forward and backward"
 
 
 def _check_training(folder: RunFolder, model: str) -> Iterator[str]:

@@ -109,5 +109,5 @@ def test_a_checkpoint_records_its_format(configure, tmp_path):
 def test_the_selfcheck_passes_and_leaves_nothing_behind(tmp_path, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["selfcheck", "--output-dir", str(tmp_path)])
-    assert [line[:3] for line in capsys.readouterr().out.splitlines()] == ["ok:"] * 4
+    assert [line[:3] for line in capsys.readouterr().out.splitlines()] == ["ok:"] * 7
     assert not list(tmp_path.iterdir())
