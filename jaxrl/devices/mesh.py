@@ -56,7 +56,7 @@ def make_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
     if -1 not in named and devices[0].platform == "cpu" and jax.process_count() == 1:
         devices = devices[: math.prod(named)]
     sizes = config.sizes(len(devices))
-    arranged = _arrange_slices([sizes["data"], sizes["fsdp"] * sizes.get(EXPERT, 1), sizes["tensor"]], devices)
+    arranged = _arrange_slices([sizes.get(axis, 1) for axis in ALL_AXES], devices)
     return Mesh(arranged.reshape(*sizes.values()), tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
 
@@ -72,18 +72,20 @@ def group_by_slice(devices: Sequence[jax.Device]) -> list[list[jax.Device]]:
 
 def _arrange_slices(sizes: Sequence[int], devices: Sequence[jax.Device]) -> np.ndarray:
     """The network between slices is slow, so `data` crosses it, which moves only gradients."""
-    data, fsdp, tensor = sizes
+    data, fsdp, expert, tensor = sizes
     slices = group_by_slice(devices)
     along_data = math.gcd(data, len(slices))
     along_fsdp = len(slices) // along_data
     if len({len(chips) for chips in slices}) > 1:
         raise UserError(f"The TPU slices have {[len(chips) for chips in slices]} chips. Use slices of one size.")
-    remedy = f"Set mesh.data={len(slices)} mesh.fsdp=-1, and keep mesh.tensor within a slice of {len(slices[0])} chips."
+    inner = "mesh.expert times mesh.tensor" if expert > 1 else "mesh.tensor"
+    remedy = f"Set mesh.data={len(slices)} mesh.fsdp=-1, and keep {inner} within a slice of {len(slices[0])} chips."
     if fsdp % along_fsdp:
-        raise UserError(f"mesh: tensor={tensor} would split each layer over several TPU slices. {remedy}")
+        raise UserError(f"{inner} is {expert * tensor}, and would split each layer over several TPU slices. {remedy}")
     if along_fsdp > 1:
         logger.warning(f"mesh.fsdp spans {along_fsdp} TPU slices, so weights cross the slow network. {remedy}")
-    blocks = [_arrange_slice((data // along_data, fsdp // along_fsdp, tensor), chips) for chips in slices]
+    # Most weights are gathered along `fsdp` and `expert` together, so they are laid out as one axis.
+    blocks = [_arrange_slice((data // along_data, fsdp // along_fsdp * expert, tensor), chips) for chips in slices]
     return np.concatenate([np.hstack(blocks[n : n + along_fsdp]) for n in range(0, len(blocks), along_fsdp)])
 
 

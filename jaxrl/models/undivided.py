@@ -1,4 +1,4 @@
-"""What a user is told of weights that a mesh cannot split."""
+"""How a model's weights suit a mesh, and what a user is told of those that it cannot split."""
 
 import math
 
@@ -8,18 +8,32 @@ from jax.sharding import AbstractMesh, Mesh
 from jaxrl.devices.sharding import EXPERT, shard_count
 from jaxrl.errors import UserError
 from jaxrl.models.base import Model, Spec, dotted
-from jaxrl.models.decoder.spec import DecoderSpec
+from jaxrl.models.decoder.spec import DecoderSpec, ExpertsSpec
 from jaxrl.models.lora import is_factor
 
 # Norms, biases and tables of positions are never split all ways, and are too small to matter.
 _LARGE_WEIGHT = 2**22
+# Routers and experts' biases are large when stacked, yet add little to a device's share.
+_TOLERATED_SHARE = 1.1
+
+
+def experts_of(model: Model[Spec]) -> ExpertsSpec | None:
+    return model.spec.experts if isinstance(model.spec, DecoderSpec) else None
+
+
+def expert_shares(model: Model[Spec]) -> tuple[float, float]:
+    """The share of the weights that lie in experts, and the share of those that a token uses."""
+    if not (experts := experts_of(model)):
+        return 0.0, 1.0
+    count = sum(x.size for path, x in flatten_dict(model.shapes).items() if "experts" in path)
+    return count / model.parameter_count, experts.active / experts.count
 
 
 def require_expert_axis_fits(model: Model[Spec], mesh: Mesh | AbstractMesh) -> None:
     """Refuses a `mesh.expert` that cannot split the model's experts evenly."""
     if (size := mesh.shape.get(EXPERT, 1)) == 1:
         return
-    if not isinstance(model.spec, DecoderSpec) or not (experts := model.spec.experts):
+    if not (experts := experts_of(model)):
         raise UserError("mesh.expert has no effect, since the model has no experts. Use mesh.fsdp.")
     if experts.count % size:
         raise UserError(f"mesh.expert is {size}, but a layer has {experts.count} experts. Choose a divisor of that.")
@@ -32,13 +46,28 @@ def sharding_warnings(model: Model[Spec], mesh: Mesh) -> list[str]:
     large = {name: x for name, x in weights.items() if x.size >= _LARGE_WEIGHT and not is_factor(name)}
     held = {name: math.prod(x.sharding.shard_shape(x.shape)) for name, x in large.items()}
     undivided = [name for name, x in large.items() if held[name] * ways > x.size]
-    if not undivided:
+    share = ways * sum(held.values()) / sum(x.size for x in large.values()) if undivided else 1
+    if share < _TOLERATED_SHARE:
         return []
     worst = max(undivided, key=held.__getitem__)
-    even_share = sum(x.size for x in large.values()) / ways
-    fsdp = math.gcd(mesh.size, *(large[name].shape[-1] for name in undivided))
     return [
-        f"The mesh cannot split {worst} {list(large[worst].shape)} over {ways} devices, so each holds "
-        f"{sum(held.values()) / even_share:.1f} times its share of the weights and of their optimiser state. "
-        f"Choose sizes that divide the model's widths, such as mesh.data=-1 mesh.fsdp={fsdp} mesh.tensor=1."
+        f"The mesh cannot split {worst} {list(large[worst].shape)} over {ways} devices, so each holds {share:.1f} "
+        "times its share of the weights and of their optimiser state. "
+        + _remedy(model, mesh, [large[name].shape[-1] for name in undivided])
     ]
+
+
+def _remedy(model: Model[Spec], mesh: Mesh, widths: list[int]) -> str:
+    """`widths` are the last axes of the weights that stay whole."""
+    if isinstance(spec := model.spec, DecoderSpec) and spec.experts:
+        if spec.experts.count % shard_count(mesh, "experts"):
+            return (
+                "mesh.expert and mesh.tensor give each device whole experts, "
+                f"so make their product divide {spec.experts.count}."
+            )
+        widths = [spec.width]
+    expert = " mesh.expert=1" if EXPERT in mesh.shape else ""
+    return (
+        "Choose sizes that divide the model's widths, such as "
+        f"mesh.data=-1 mesh.fsdp={math.gcd(mesh.size, *widths)}{expert} mesh.tensor=1."
+    )

@@ -23,7 +23,7 @@ from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.hub.weights.loading import load_weights
 from jaxrl.models.base import Params
-from jaxrl.models.undivided import require_expert_axis_fits
+from jaxrl.models.undivided import expert_shares, require_expert_axis_fits
 from jaxrl.objectives import make_objective
 from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.setup import EnvironmentFactories, RewardFunction, Setup, Tool
@@ -157,6 +157,7 @@ class Job:
         row_format, rows = self.objective.format, self.microbatch_rows
         if row_format.fixed_row_length or self.config.objective.needs_whole_batch:
             return None
+        overhead = microbatch_overhead(self.mesh, *expert_shares(self.model))
         return Geometry(
             sizes=datasets[0].sizes,
             order=self.order(datasets[0]),
@@ -165,7 +166,7 @@ class Job:
             multiple=self.model.length_multiple,
             rows=rows,
             packs=row_format.packs,
-            overhead=microbatch_overhead(self.mesh) * shard_count(self.mesh, "batch") / rows,
+            overhead=overhead * shard_count(self.mesh, "batch") / rows,
             flops_per_slot=6 * self.model.parameter_count,
             shares=row_format.used_shares,
         )

@@ -11,13 +11,14 @@ import pytest
 from jax.experimental import topologies
 
 from jaxrl.collate.rows import Packed, decoder_rows
+from jaxrl.devices.costs import microbatch_overhead
 from jaxrl.devices.mesh import MeshConfig, make_mesh
 from jaxrl.devices.slices import parse_slice
 from jaxrl.errors import UserError
 from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.inference.completions import Sampling
-from jaxrl.models.undivided import sharding_warnings
+from jaxrl.models.undivided import expert_shares, sharding_warnings
 from tests.devices.chips import chips_of
 from tests.inference.engines import draw
 from tests.models.loading import TOKENS, load
@@ -111,6 +112,35 @@ def test_weights_split_over_slices_get_a_warning_and_layers_a_refusal(caplog):
         make_mesh(MeshConfig(tensor=8), chips)
     with pytest.raises(UserError, match="slices of one size"):
         make_mesh(MeshConfig(), chips[:-2])
+
+
+def test_experts_stay_within_a_slice():
+    chips = chips_of("v6e-4", slices=2)
+    mesh = make_mesh(MeshConfig(expert=4), chips)
+    assert [slices_of(group) for group in mesh.devices[0]] == [{0}, {1}]
+    with pytest.raises(UserError, match=r"mesh.expert times mesh.tensor is 8, .* several TPU slices"):
+        make_mesh(MeshConfig(expert=8), chips)
+
+
+def test_experts_that_stay_whole_are_warned_of_and_routers_and_biases_are_not():
+    model = Pretrained(ModelConfig(name=str(SHAPES / "gpt-oss-20b"))).model("tpu")
+
+    def warnings(count, **sizes):
+        return sharding_warnings(model, make_mesh(MeshConfig(**sizes), chips_of(f"v6e-{count}")))
+
+    assert not warnings(8) + warnings(8, tensor=2) + warnings(64, expert=8, tensor=4)
+    assert "make their product divide 32" in warnings(64, expert=16, tensor=4)[0]
+    assert "mesh.data=-1 mesh.fsdp=64 mesh.expert=1 mesh.tensor=1" in warnings(256, expert=2)[0]
+    assert not warnings(256, data=-1, fsdp=64)
+
+
+def test_moving_weights_costs_more_tokens_with_experts_unless_they_stay_on_their_chips():
+    model, chips = Pretrained(ModelConfig(name=str(SHAPES / "gpt-oss-20b"))).model("tpu"), chips_of("v5e-8")
+    gathered, kept = (make_mesh(MeshConfig(expert=size), chips) for size in (1, 8))
+    dense = microbatch_overhead(gathered)
+    # Of its 20.9B weights, a token uses 3.6B and the embedding's 0.6B.
+    assert microbatch_overhead(gathered, *expert_shares(model)) == pytest.approx(dense * 20.9 / 4.2, rel=0.01)
+    assert microbatch_overhead(kept, *expert_shares(model)) < dense
 
 
 def test_a_width_that_the_mesh_does_not_divide_is_split_another_way_or_warned_of():

@@ -143,6 +143,11 @@ def test_reading_the_settings_leaves_them_as_they_were():
         ("Qwen3-4B", 4_022_468_096),
         ("gemma-2-2b-it", 2_614_341_888),
         ("gemma-3-1b-it", 999_885_952),
+        ("Qwen3-30B-A3B-Thinking-2507", 30_532_122_624),
+        ("Qwen3.5-9B", 8_953_803_264),
+        # Each layer also has a scalar, which transformers holds as a buffer.
+        ("gemma-4-E4B-it", 7_463_013_376 + 42),
+        ("gpt-oss-20b", 20_914_757_184),
     ],
 )
 def test_a_recipes_shape_has_the_real_models_number_of_weights(name, published):

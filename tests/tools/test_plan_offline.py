@@ -5,17 +5,19 @@ import os
 import re
 import subprocess
 import sys
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 
 import jax
 import pytest
 
 from jaxrl.cli.reports import print_plan
+from jaxrl.devices.slices import gib, parse_slice
 from jaxrl.devices.tpu_compiler import Compiled
 from jaxrl.tools.plan import blueprint as blueprints
 from jaxrl.tools.plan import host_plan
 from jaxrl.tools.plan import planner as planning
+from jaxrl.tools.plan.advice import leaner_settings
 from jaxrl.tools.plan.blueprint import Blueprint
 from jaxrl.tools.plan.planner import plan
 from jaxrl.training.config_file import load_config
@@ -26,7 +28,15 @@ RECIPES = Path(__file__).parents[2] / "configs" / "tpu"
 GIB = 2**30
 FLAN, XLNET = "seq2seq-flan-t5-xl.v5e-8", "plm-xlnet-large.v5e-16"
 GRPO = "grpo-gsm8k-llama-8b.v6e-16"
+QWEN_EXPERTS, QWEN_RECURRENT = "dpo-qwen3-30b-a3b.v5p-32", "grpo-gsm8k-qwen3.5-9b.v6e-16"
+GEMMA4, GPT_OSS = "sft-gemma4-e4b.v6e-8", "sft-lora-gpt-oss-20b.v5e-8"
 LONG_COMPLETIONS = "objective.num_generations=16", "objective.max_completion_length=16384", "data.row_length=null"
+
+
+def recipe(name, *overrides):
+    path = RECIPES / f"{name}.yaml"
+    shape = RECIPES / "shapes" / load_config(path).model.name.split("/")[1]
+    return load_config(path, [f"model.name={shape}", *overrides])
 
 
 @pytest.fixture
@@ -44,9 +54,7 @@ def plan_recipe(monkeypatch):
         monkeypatch.setattr(blueprints, "slice_devices", lambda tpu: chips_of(tpu.name))
         monkeypatch.setattr(Blueprint, "lowered", lowered)
         monkeypatch.setattr(planning, "compile_program", lambda peak: Compiled(peak, ""))
-        path = RECIPES / f"{name}.yaml"
-        shape = RECIPES / "shapes" / load_config(path).model.name.split("/")[1]
-        return plan(load_config(path, [f"model.name={shape}", *overrides]), tpu or name.split(".")[-1], fit=fit)
+        return plan(recipe(name, *overrides), tpu or name.split(".")[-1], fit=fit)
 
     return plan_recipe
 
@@ -57,6 +65,45 @@ def test_a_recipe_fits_its_hosts_and_its_mesh(plan_recipe, monkeypatch, name):
     result = plan_recipe(name)
     assert result.host.fits
     assert not result.warnings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [QWEN_EXPERTS, QWEN_RECURRENT, GEMMA4, GPT_OSS])
+def test_a_recipe_that_the_compiler_has_not_seen_lowers_and_leaves_half_a_chip_free(monkeypatch, name):
+    monkeypatch.setattr(blueprints, "slice_devices", lambda tpu: chips_of(tpu.name))
+    monkeypatch.setattr(jax.stages.Traced, "lower", partialmethod(jax.stages.Traced.lower, lowering_platforms=("tpu",)))
+    blueprint = Blueprint(recipe(name), parse_slice(name.split(".")[-1]))
+    texts = {program: lowered.as_text() for program, lowered, _ in blueprint.lowered()}
+    assert "blockwise_attention_dkv" in texts["accumulate"]
+    assert ("@gmm" in texts["accumulate"]) == (name in (QWEN_EXPERTS, GPT_OSS))
+    assert ("sample" in texts) == (name == QWEN_RECURRENT)
+    # Decoding holds two more copies of the recurrent states.
+    assert sum(blueprint.resident().values()) + 3 * blueprint.cache_bytes < blueprint.tpu.chip.usable_hbm_bytes / 2
+
+
+@pytest.mark.parametrize("mesh", ["{data: 2, expert: 4}", "{data: 2, fsdp: 2, expert: -1}"])
+def test_advice_and_search_keep_the_axis_of_experts(plan_recipe, mesh):
+    # The state takes 64 of a chip's 96 GiB in two replicas, and 32 in one.
+    search = partial(plan_recipe, QWEN_EXPERTS, row_gib=40)
+    advised = re.findall(r"mesh\.\w+=\d+", search(f"mesh={mesh}").advice[0])
+    for found in (search(f"mesh={mesh}", *advised), search(f"mesh={mesh}", fit=True)):
+        assert (found.fits, found.mesh) == (True, {"data": 1, "fsdp": 4, "expert": 4, "tensor": 1})
+
+
+def test_a_search_tries_experts_and_then_trades_them_for_tensor(monkeypatch):
+    monkeypatch.setattr(blueprints, "slice_devices", lambda tpu: chips_of(tpu.name))
+    config = recipe(GPT_OSS, "mesh.expert=1")
+    tried = [load_config(config, each).mesh for each in leaner_settings(Blueprint(config, parse_slice("v5e-8")))]
+    assert [(mesh.fsdp, mesh.expert, mesh.tensor) for mesh in tried] == [(1, 8, 1), (1, 4, 2), (1, 2, 4), (1, 1, 8)]
+
+
+def test_the_cache_counts_recurrent_states_and_the_advice_gives_its_true_size(plan_recipe):
+    refused = plan_recipe(QWEN_RECURRENT, "train.batch_size=512", tpu="v5e-16")
+    # Each of 4,096 completions has 24 layers of 32 heads of 128 by 128 in float32, over 16 chips.
+    assert refused.kv_cache_bytes > 4096 * 24 * 32 * 128 * 128 * 4 / 16
+    size, setting = re.search(r"to (.* GiB): (\S+)\.", refused.advice[0]).groups()
+    found = plan_recipe(QWEN_RECURRENT, "train.batch_size=512", setting, tpu="v5e-16")
+    assert (found.fits, gib(found.kv_cache_bytes)) == (True, size)
 
 
 def test_a_generation_alone_finds_the_smallest_slice_that_fits(plan_recipe):

@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -13,7 +14,7 @@ import numpy as np
 from jaxrl.collate.rows import PADDING, PROMPT, DecoderInputs, Packed, decoder_rows
 from jaxrl.data.images.reader import ImageReader
 from jaxrl.data.records.record import ImageInfo
-from jaxrl.models.decoder.spec import DecoderSpec
+from jaxrl.models.decoder.spec import DecoderSpec, DeltaNetSpec
 from jaxrl.objectives.display.masks import draw_mask
 from jaxrl.objectives.display.shown import Entry, Image, Kind, Mask, Part, Row, Token
 from jaxrl.objectives.display.spelling import Member, Speller
@@ -64,8 +65,11 @@ class PackedDisplay:
 
     def _mask(self, kinds: Sequence[Kind], inputs: DecoderInputs) -> Mask:
         caption = "Each line is the slot that predicts one token, and shows the slots that it attends to."
-        if windows := [kind.window for kind in self.spec.layer_kinds if kind.window]:
-            caption += f" Layers with a sliding window see only the last {min(windows):,} positions of these."
+        layers, of_all = self.spec.layer_kinds, f"of the {self.spec.layers} layers"
+        for window, count in Counter(kind.window for kind in layers if kind.window).items():
+            caption += f" In {count} {of_all}, a sliding window keeps only the last {window:,} positions of these."
+        if count := sum(isinstance(kind.block.mixer, DeltaNetSpec) for kind in layers):
+            caption += f" In {count} {of_all}, a recurrent state reads the same slots in order, in place of attention."
         return draw_mask(caption, kinds, lambda query, key: (key <= query) & (query < inputs.until[key]))
 
     def _image(self, image: ImageInfo) -> Image:

@@ -1,15 +1,22 @@
 """What to change in a config that does not fit a slice's chips."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxrl.devices.sharding import EXPERT
 from jaxrl.devices.slices import gib, larger_slices
+from jaxrl.models.undivided import experts_of
 from jaxrl.objectives.feed import KVCache
 from jaxrl.tools.plan.blueprint import Blueprint, generates
+from jaxrl.training.config_file import load_config
+
+_PARALLEL_SIZES = (2, 4, 8)
+"""For `tensor` and `expert`, along which activations travel in every layer."""
 
 
 def advise(blueprint: Blueprint, peaks: Mapping[str, int]) -> Iterator[str]:
@@ -19,7 +26,7 @@ def advise(blueprint: Blueprint, peaks: Mapping[str, int]) -> Iterator[str]:
     # The compiler may refuse a program whose peak it puts just below the limit.
     too_large = {name for name, size in peaks.items() if size > limit or size == peak}
     if blueprint.job.mesh.shape["data"] > 1:
-        yield "Split the weights over every chip: mesh.data=1 mesh.fsdp=-1."
+        yield f"Split the weights over every chip: {' '.join(_overrides(_mesh_of_one_replica(blueprint)))}."
     generating = set(filter(generates, too_large))
     if (cache := blueprint.feed.kv_cache) and generating:
         yield from _shrink_the_cache(blueprint, cache, max(peaks[name] for name in generating) - limit)
@@ -37,11 +44,14 @@ def _shrink_the_cache(blueprint: Blueprint, cache: KVCache, excess: int) -> Iter
             yield f"Shrink the KV cache of {gib(cache.bytes)}, which follows the microbatch: train.microbatch_size=1."
         yield cache.advice
         return
-    # By a quarter more than is needed, since the compiler rounds.
-    kept = min(1 - 1.25 * excess / cache.bytes, 0.75)
-    if kept > 0:
-        setting = f"{cache.tokens_key}={int(kept * cache.tokens)}"
-        yield f"Shrink the KV cache from {gib(cache.bytes)} to {gib(int(kept * cache.bytes))}: {setting}."
+    # Windows and recurrent states do not shrink in proportion, so each size is worked out.
+    for eighths in (6, 4, 2, 1):
+        setting = f"{cache.tokens_key}={cache.tokens * eighths // 8}"
+        smaller = Blueprint(load_config(blueprint.job.config, [setting]), blueprint.tpu).cache_bytes
+        # By a quarter more than is needed, since the compiler rounds.
+        if cache.bytes - smaller > max(1.25 * excess, 0):
+            yield f"Shrink the KV cache from {gib(cache.bytes)} to {gib(smaller)}: {setting}."
+            break
     if cache.prompts > 1:
         yield f"Sample for fewer prompts at once, with a smaller KV cache: {cache.prompts_key}=1."
     yield cache.advice
@@ -53,6 +63,9 @@ def _shrink_the_step(blueprint: Blueprint) -> Iterator[str]:
         yield f"Keep less for the backward pass: {', or least with '.join(leaner)}."
     if blueprint.microbatch_size > 1 and not job.config.objective.needs_whole_batch:
         yield "Take fewer rows at once: train.microbatch_size=1."
+    if expert := _larger_expert_size(blueprint):
+        mesh = " ".join(_overrides(_mesh_of_one_replica(blueprint, expert)))
+        yield f"Gather fewer of a layer's experts on each chip: {mesh}."
     yield f"Narrow the rows, now {blueprint.shape.length} tokens, with {' or '.join(job.objective.format.length_keys)}."
 
 
@@ -85,9 +98,6 @@ def leaner_settings(blueprint: Blueprint) -> Iterator[list[str]]:
     if (cache := blueprint.feed.kv_cache) and cache.prompts_key:
         sizes[cache.prompts_key] = cache.prompts
 
-    def split(tensor: int) -> dict[str, Any]:
-        return {"mesh.data": 1, "mesh.fsdp": blueprint.tpu.chips // tensor, "mesh.tensor": tensor}
-
     savings: list[dict[str, Any]] = [
         {key: max(size >> halvings, 1) for key, size in sizes.items() if size > 1}
         for halvings in range(1, max(sizes.values(), default=1).bit_length())
@@ -95,12 +105,14 @@ def leaner_settings(blueprint: Blueprint) -> Iterator[list[str]]:
     if cache and cache.tokens_key:
         savings += [{cache.tokens_key: cache.tokens >> halvings} for halvings in (1, 2)]
     if shape["data"] > 1:
-        savings.append(split(shape["tensor"]))
+        savings.append(_mesh_of_one_replica(blueprint))
     savings += [{"train.remat": remat} for remat in _leaner_remats(blueprint)]
+    if expert := _larger_expert_size(blueprint):
+        savings.append(_mesh_of_one_replica(blueprint, expert))
     # Fewer chips then share the batch, so a size left at its default would grow.
-    savings += [dict.fromkeys(sizes, 1) | split(tensor) for tensor in _larger_tensor_sizes(blueprint)]
-    for settings in itertools.accumulate(savings, operator.or_):
-        yield [f"{key}={value}" for key, value in settings.items()]
+    for tensor in _larger_tensor_sizes(blueprint):
+        savings.append(dict.fromkeys(sizes, 1) | _mesh_of_one_replica(blueprint, expert, tensor))
+    return map(_overrides, itertools.accumulate(savings, operator.or_))
 
 
 def _leaner_remats(blueprint: Blueprint) -> list[str]:
@@ -108,7 +120,31 @@ def _leaner_remats(blueprint: Blueprint) -> list[str]:
     return {"full": [], "keep_attention": ["full"]}.get(blueprint.job.model.remat, ["keep_attention", "full"])
 
 
+def _larger_expert_size(blueprint: Blueprint) -> int | None:
+    """The largest that divides both the slice and the experts, if it is above the run's own."""
+    shape, experts = blueprint.job.mesh.shape, experts_of(blueprint.job.model)
+    room = math.gcd(blueprint.tpu.chips, experts.count) if experts else 1
+    sizes = [n for n in _PARALLEL_SIZES if n > shape.get(EXPERT, 1) and room % (n * shape["tensor"]) == 0]
+    return max(sizes, default=None)
+
+
 def _larger_tensor_sizes(blueprint: Blueprint) -> list[int]:
-    """Those that divide both the slice and the key heads."""
-    tensor, kv_heads = blueprint.job.mesh.shape["tensor"], blueprint.job.model.spec.kv_heads
-    return [n for n in (2, 4, 8) if n > tensor and blueprint.tpu.chips % n == 0 and kv_heads % n == 0]
+    """Those that divide the slice, the key heads and any experts."""
+    job, experts = blueprint.job, experts_of(blueprint.job.model)
+    room = math.gcd(blueprint.tpu.chips, job.model.spec.kv_heads, experts.count if experts else 0)
+    return [n for n in _PARALLEL_SIZES if n > job.mesh.shape["tensor"] and room % n == 0]
+
+
+def _mesh_of_one_replica(blueprint: Blueprint, expert: int | None = None, tensor: int | None = None) -> dict[str, int]:
+    """The sizes that are not given stay the run's own, but `expert` shrinks to make room for `tensor`."""
+    shape, experts = blueprint.job.mesh.shape, experts_of(blueprint.job.model)
+    tensor = tensor or shape["tensor"]
+    sizes = {"mesh.data": 1, "mesh.fsdp": blueprint.tpu.chips // tensor, "mesh.tensor": tensor}
+    if experts:
+        expert = math.gcd(expert or shape.get(EXPERT, 1), sizes["mesh.fsdp"], experts.count // tensor)
+        sizes |= {"mesh.fsdp": sizes["mesh.fsdp"] // expert, "mesh.expert": expert}
+    return sizes
+
+
+def _overrides(settings: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={value}" for key, value in settings.items()]

@@ -12,6 +12,7 @@ from jaxrl.objectives.plm import objective as plm
 from jaxrl.tools.inspection.inspector import inspect
 from jaxrl.training.config_file import load_config
 from tests import tiny, tiny_seq2seq, tiny_vision, tiny_xlnet
+from tests.models.families import write_random
 from tests.tools.inspection.reading import Page, parts, runs, tokens
 
 PAIR = {"prompt": "pq", "chosen": "y", "rejected": "n"}
@@ -33,6 +34,18 @@ def test_a_pair_is_the_worked_example_of_the_architecture_page(inspected):
     read = [x["input"] and (x["input"]["text"], x["position"]) for x in tokens(row)[:7]]
     assert read == [None, ("<s>", 0), ("p", 1), ("q", 2), ("y", 3), ("q", 2), ("n", 3)]
     assert row["mask"]["lines"] == ["p......", ".p.....", ".pp....", ".ttt...", ".tttt..", ".tt..t.", ".tt..tt"]
+
+
+@pytest.mark.parametrize(
+    ("family", "said"),
+    [
+        ("gemma4_text", "In 3 of the 6 layers, a sliding window keeps only the last 5 positions"),
+        ("qwen3_5_text", "In 4 of the 6 layers, a recurrent state"),
+    ],
+)
+def test_a_mask_s_caption_counts_the_layers_that_read_otherwise(inspected, tmp_path, family, said):
+    (row,) = inspected(f"model.name={write_random(tmp_path / family, family)}", records=[PAIR])["rows"]
+    assert said in row["mask"]["caption"]
 
 
 def test_the_concatenated_layout_gives_each_answer_a_row_with_its_own_cut(inspected):
