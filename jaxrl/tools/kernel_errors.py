@@ -30,10 +30,10 @@ def attention(kernel: Kernel) -> float:
 def attention_with_sinks(kernel: Kernel) -> float:
     """With gpt-oss's head size and window, in bfloat16, against a softmax with one more column."""
     length, window = 256, 128
-    slots = np.arange(length)
+    slots = jnp.arange(length)
 
     def ours(q: Array, k: Array, v: Array, sinks: Array) -> Array:
-        until = np.full((1, length), length)
+        until = jnp.full((1, length), length)
         return blockwise_attention(q, k, v, until, slots[None], window=window, sinks=sinks, kernel=kernel)
 
     def plain(q: Array, k: Array, v: Array, sinks: Array) -> Array:
