@@ -38,6 +38,17 @@ WRAPPERS = {
         },
         _SHARED,
     ),
+    "gemma4_unified": (
+        {
+            "text_config": tiny.SETTINGS
+            | {"model_type": "gemma4_unified_text", "architectures": None, "head_dim": 8, "global_head_dim": 16}
+            | {"sliding_window": 5, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+            "vision_config": {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8},
+            "audio_config": {"audio_embed_dim": 8},
+            "image_token_id": 263,
+        },
+        [],
+    ),
     "mistral3": (
         {
             "text_config": settings_of("ministral3"),

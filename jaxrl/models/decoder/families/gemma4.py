@@ -105,7 +105,8 @@ class Gemma4Decoder(Decoder):
 
 def gemma4(config: Config) -> DecoderSpec:
     implemented("use_bidirectional_attention", config.use_bidirectional_attention, [None, "vision"])
-    if config.hidden_size_per_layer_input:
+    # The config of the unified models has no keys for these embeddings or for experts.
+    if layer_embedding_width := getattr(config, "hidden_size_per_layer_input", None) or 0:
         implemented("vocab_size_per_layer_input", config.vocab_size_per_layer_input, [config.vocab_size])
     for changes in (config.to_dict().get("per_layer_config") or {}).values():
         for key in changes:
@@ -124,7 +125,7 @@ def gemma4(config: Config) -> DecoderSpec:
         query_scale=1.0,
         embedding_scale=config.hidden_size**0.5,
         logit_cap=soft_cap(config, "final_logit_softcapping"),
-        layer_embedding_width=config.hidden_size_per_layer_input or 0,
+        layer_embedding_width=layer_embedding_width,
         modules=Gemma4Decoder,
         naming=EXPERT_NAMES.then(Naming(rules=((r"\.router\.weight$", ".router.proj.weight"),), unused=unused)),
         **biases(config),
@@ -144,14 +145,19 @@ def _layer_kind(config: Config, number: int, own_layers: int) -> LayerKind:
         mixer = replace(attention_spec(config.per_layer_config[sources[-1]]), source=sources[-1])
         mlp_width *= 2 if config.use_double_wide_mlp else 1
     keys = "num_experts", "top_k_experts", "moe_intermediate_size"
-    experts = experts_spec(config, *keys) if config.enable_moe_block else None
+    experts = experts_spec(config, *keys) if getattr(config, "enable_moe_block", False) else None
     return attention_kind(config, layer_type, Block(mixer, mlp_width, experts))
 
 
+_TEXT = Family(gemma4, reads=("per_layer_config", "use_bidirectional_attention"))
+_WITH_TOWERS = Multimodal(
+    Naming(unused=r"^model\.(vision_tower|audio_tower|vision_embedder|embed_vision|embed_audio)\."),
+    ("image_token_id", "video_token_id", "audio_token_id"),
+)
+
 FAMILIES: dict[str, Family | Multimodal] = {
-    "gemma4_text": Family(gemma4, reads=("per_layer_config", "use_bidirectional_attention")),
-    "gemma4": Multimodal(
-        Naming(unused=r"^model\.(vision_tower|audio_tower|embed_vision|embed_audio)\."),
-        ("image_token_id", "video_token_id", "audio_token_id"),
-    ),
+    "gemma4_text": _TEXT,
+    "gemma4_unified_text": _TEXT,
+    "gemma4": _WITH_TOWERS,
+    "gemma4_unified": _WITH_TOWERS,
 }
