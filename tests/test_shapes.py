@@ -102,9 +102,12 @@ def loaded_model():
 
 def vision(family):
     model, params = model_and_params(tiny_vision.settings_of(family)[0])
-    tower = model.spec.vision.tower
-    pixels = jnp.zeros((ROWS, 2, 3, *[tower.side * tower.patch_size] * 2))
-    score_and_sample(model, params, rows.ImageInputs(ints(ROWS, LENGTH), ints(ROWS), pixels))
+    spec = model.spec.vision
+    pixels, places = (
+        jnp.zeros((ROWS, 2, 3, spec.tile_size, spec.tile_size)),
+        ints(ROWS, 2, 4) if spec.is_packed else None,
+    )
+    score_and_sample(model, params, rows.ImageInputs(ints(ROWS, LENGTH), ints(ROWS), pixels, places=places))
 
 
 def encoder_decoder(family, options):

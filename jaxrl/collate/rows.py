@@ -36,7 +36,7 @@ NEWLINE = -2
 
 
 class ImageInputs(NamedTuple):
-    """The images of some rows, cut into square tiles. At most one of the last two fields is there."""
+    """The images of some rows, cut into square tiles. They have at most one of `pixels` and `features`."""
 
     sources: Int[Array, "rows length"]
     """Which of its row's image embeddings each token takes, or `TEXT` or `NEWLINE`."""
@@ -45,6 +45,8 @@ class ImageInputs(NamedTuple):
     pixels: Float[Array, "rows tiles 3 side side"] | None = None
     features: Float[Array, "rows tiles patches width"] | None = None
     """What the vision tower made of the pixels."""
+    places: Int[Array, "rows tiles 4"] | None = None
+    """Where a tile is one token: its row and column in its image, and that image's rows and columns. 0 if it is empty."""
 
 
 def map_image_inputs(change: Callable[[ImageInputs], ImageInputs], rows: T) -> T:

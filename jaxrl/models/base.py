@@ -115,7 +115,7 @@ class Model(ABC, Generic[S]):
                 return jax.random.uniform(key, leaf.shape, minval=-1, maxval=1) / math.sqrt(leaf.shape[-1])
             if start == "log_rate":
                 return jnp.log(jax.random.uniform(key, leaf.shape, minval=0.01, maxval=16))
-            return jnp.full(leaf.shape, {"zeros": 0.0, "ones": 1.0}[start])
+            return jnp.full(leaf.shape, {"zeros": 0.0, "ones": 1.0, "lowest": -math.inf, "highest": math.inf}[start])
 
         def draw_all(key: Key[Array, ""]) -> Params:
             return unflatten_dict(

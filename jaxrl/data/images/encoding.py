@@ -8,6 +8,7 @@ from jaxrl.data.images.placeholders import attach_images
 from jaxrl.data.images.reader import ImageReader
 from jaxrl.data.records.messages import parts_of
 from jaxrl.data.records.record import Content, Messages, Record
+from jaxrl.data.text.dialects import ImageSpelling
 from jaxrl.data.text.drafts import Draft, Tokens
 from jaxrl.data.text.encoding import Encoder
 from jaxrl.data.text.templates import Templates
@@ -20,10 +21,11 @@ class VisionEncoder(Encoder):
         super().__init__(reader.pretrained.tokenizer, reader.config, now)
         self.reader = reader
         self.fitter = ImageFitter(reader)
-        self._protected = [reader.spec.image_token]
+        self._protected = [reader.tiler.placeholder_id]
         self._special = self._pattern_of(set(self.tokenizer.all_special_tokens) - {reader.tiler.placeholder})
-        options, placeholder = reader.config.chat_template_kwargs, reader.tiler.placeholder
-        self._templates = Templates(self.tokenizer, options, self.now, reader.template_takes_parts, placeholder)
+        options, tiler = reader.config.chat_template_kwargs, reader.tiler
+        images = ImageSpelling(reader.template_takes_parts, tiler.placeholder, tiler.for_tokenizer)
+        self._templates = Templates(self.tokenizer, options, self.now, images)
         reader.tiler.try_out()
 
     def answers(self, record: Record, prompt: Content, answers: Mapping[str, Content]) -> Draft:
@@ -31,13 +33,13 @@ class VisionEncoder(Encoder):
             parts = [{"text": answer}] if isinstance(answer, str) else [x for turn in answer for x in parts_of(turn)]
             if any("text" not in part or self.reader.tiler.placeholder in part["text"] for part in parts):
                 raise record.error(name, "it holds an image or its placeholder. Move that to the prompt.")
-        return super().answers(record, attach_images(record, prompt, self.reader), answers)
+        return super().answers(record, self._with_images(record, prompt), answers)
 
     def conversation(self, record: Record, messages: Messages) -> Draft:
         return super().conversation(record, attach_images(record, messages, self.reader))  # type: ignore[arg-type]
 
     def prompt(self, record: Record, prompt: Content) -> Draft:
-        return super().prompt(record, attach_images(record, prompt, self.reader))
+        return super().prompt(record, self._with_images(record, prompt))
 
     def text(self, record: Record, text: str) -> Draft:
         attach_images(record, text, self.reader)
@@ -45,6 +47,10 @@ class VisionEncoder(Encoder):
             remedy = "Use 'prompt' and 'completion', or 'messages'."
             raise record.error("text", f"plain text cannot go with images. {remedy}")
         return super().text(record, text)
+
+    def _with_images(self, record: Record, prompt: Content) -> Content:
+        prompt = attach_images(record, prompt, self.reader)
+        return self.reader.tiler.for_tokenizer(prompt) if isinstance(prompt, str) else prompt
 
     def _refuse_images(self, record: Record, content: Content) -> None:
         pass

@@ -21,7 +21,7 @@ class ImageFitter(Fitter):
     def __init__(self, reader: ImageReader) -> None:
         super().__init__(reader.config)
         self.reader = reader
-        self._image_token = reader.spec.image_token
+        self._image_token = reader.tiler.placeholder_id
 
     def fit(self, record: Record, prompt: Prompt, answers: Sequence[Answer] = ()) -> Example:
         self._check_placeholders(record, prompt, answers)

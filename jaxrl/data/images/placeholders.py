@@ -10,7 +10,9 @@ from jaxrl.data.images.files import BadImage, path_of
 from jaxrl.data.images.reader import ImageReader
 from jaxrl.data.records.messages import parts_of
 from jaxrl.data.records.record import IMAGE_FIELDS, Content, ImageInfo, Messages, Record, images_in
+from jaxrl.models.vision.tiling import UnfitImage
 
+_USUAL_PLACEHOLDER = "<image>"
 _STORED = "image_sha256"
 
 
@@ -29,11 +31,11 @@ def attach_images(record: Record, content: Content, reader: ImageReader) -> Cont
 
     def check(name: str, value: Any) -> ImageInfo:
         try:
-            info = reader.files.check(value, record.folder)
-        except BadImage as problem:
+            info = reader.tiled(reader.files.check(value, record.folder), 0)
+        except (BadImage, UnfitImage) as problem:
             raise record.error(name, str(problem)) from problem
         stand_ins[id(value)] = {_STORED: info.digest, "is_path": path_of(value) is not None}
-        return reader.tiled(info, 0)
+        return info
 
     name, listed = _listed_images(record)
     pending = [check(name, value) for value in listed]
@@ -86,6 +88,8 @@ def _with_one_placeholder_each(content: Content, images: list[ImageInfo], reader
     """Undoes an earlier expansion. Where the text says nothing of its images, they open the first user's turn."""
     placeholder = reader.tiler.placeholder
     content = _rewritten(content, reader.tiler.collapse_blocks)
+    if images and not _image_slots(content, placeholder):
+        content = _rewritten(content, lambda text: text.replace(_USUAL_PLACEHOLDER, placeholder))
     slots = _image_slots(content, placeholder)
     if not slots and images:
         return placeholder * len(images) + content if isinstance(content, str) else _opened(content, len(images))

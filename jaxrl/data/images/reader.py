@@ -10,12 +10,15 @@ from jaxrl.collate.rows import NEWLINE, TEXT, ImageInputs
 from jaxrl.data.config import DataConfig
 from jaxrl.data.example import Example
 from jaxrl.data.images.files import ImageFiles
-from jaxrl.data.images.tiling import TILERS, ImageTokens, Tiler
 from jaxrl.data.records.record import ImageInfo
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.hub.pretrained import Pretrained
+from jaxrl.hub.processor import load_image_processor
 from jaxrl.hub.tokenizer import takes_parts
+from jaxrl.models.decoder.spec import DecoderSpec
+from jaxrl.models.vision.positions import shift_after
 from jaxrl.models.vision.spec import VisionSpec
+from jaxrl.models.vision.tiling import ImageTokens, Tiler
 
 
 class ImageReader:
@@ -29,7 +32,8 @@ class ImageReader:
     @cached_property
     def tiler(self) -> Tiler:
         """The tiler of the model's family."""
-        return TILERS[self.spec.family](self.pretrained)
+        processor = load_image_processor(self.pretrained.files, self.pretrained.processor_changes)
+        return self.spec.tiler(processor, self.pretrained.tokenizer)
 
     @cached_property
     def template_takes_parts(self) -> bool:
@@ -50,6 +54,13 @@ class ImageReader:
         others = (self.tiled(info, tiling) for tiling in range(info.tiling + 1, len(self.tiler.tilings)))
         return next((other for other in others if other.tokens < info.tokens), None)
 
+    def position_shift(self, images: Sequence[ImageInfo]) -> int:
+        """How far the positions of the tokens after these images lie from their count."""
+        if not (isinstance(spec := self.pretrained.spec, DecoderSpec) and spec.has_position_axes):
+            return 0
+        blocks = [self.image_tokens(info) for info in images]
+        return sum(shift_after(block.places) for block in blocks if block.places is not None)
+
     def image_inputs(
         self,
         rows: Sequence[Sequence[Example]],
@@ -67,23 +78,26 @@ class ImageReader:
             decode: Whether to read the pixels too.
 
         Returns:
-            Which embedding each token takes, each row's count of tiles, and the pixels.
+            Which embedding each token takes, each row's count of tiles, their pixels and their places.
         """
-        side = self.spec.tower.tile_size
+        side = self.spec.tile_size
         sources, filled = np.full(tokens.shape, TEXT, np.int32), np.zeros(len(rows), np.int32)
         pixels = np.zeros((len(rows), tiles, 3, side, side), self.dtype) if decode else None
+        places = np.zeros((len(rows), tiles, 4), np.int32) if self.spec.is_packed else None
         for row, examples in enumerate(rows):
             found = []
             for info in (info for example in examples for info in example.images):
-                own = self.image_tokens(info).sources
+                block, room = self.image_tokens(info), slice(filled[row], filled[row] + info.tiles)
+                own = block.sources
                 found.append(np.where(own == NEWLINE, NEWLINE, own + filled[row] * self.spec.tokens_per_tile))
                 if pixels is not None:
-                    image = self.files.decode(info)
-                    pixels[row, filled[row] : filled[row] + info.tiles] = self.tiler.pixels(image, info.tiling)
+                    pixels[row, room] = self.tiler.pixels(self.files.decode(info), info.tiling)
+                if places is not None:
+                    places[row, room] = block.places
                 filled[row] += info.tiles
             if found:
                 sources[row, tokens[row] == self.spec.image_token] = np.concatenate(found)
-        return ImageInputs(sources, filled, pixels)  # type: ignore[arg-type]
+        return ImageInputs(sources, filled, pixels, places=places)  # type: ignore[arg-type]
 
 
 def most_tiles(dataset: Dataset, row_length: int, per_row: int) -> int:

@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -49,20 +49,29 @@ class _CallStyle(NamedTuple):
     """The tag with which the template asks for calls, if it takes them only as a message's own text."""
 
 
+class ImageSpelling(NamedTuple):
+    """How a conversation's images are written."""
+
+    typed: bool | None = None
+    """Whether the template takes a content as a list of parts. With None, it does only if it writes no plain one."""
+    placeholder: str = ""
+    """The text for an image, if it does not take parts."""
+    for_tokenizer: Callable[[str], str] = str
+    """What the model's processor does to the template's text."""
+
+
 class Dialect:
     """Renders messages with one chat template, after respelling them as that template wants them."""
 
-    def __init__(self, source: str, variables: Mapping[str, Any], typed: bool | None, placeholder: str) -> None:
+    def __init__(self, source: str, variables: Mapping[str, Any], images: ImageSpelling) -> None:
         """Tries the template, to learn its habits.
 
         Args:
             source: The template, in Jinja.
             variables: What goes to every rendering.
-            typed: Whether it takes a message's content as a list of parts. With None, it does only if it does not
-                write plain content.
-            placeholder: The text for an image, if it does not take parts.
+            images: How it is given images.
         """
-        self._source, self._placeholder = source, placeholder
+        self._source, (typed, self._placeholder, self._for_tokenizer) = source, images
         self.has_generation_marks = bool(re.search(r"{%-?\s*generation\s*-?%}", source))
         self.channel_tags = channel_tags(source)
         self._words = set(re.findall(r"\w+", source))
@@ -81,11 +90,13 @@ class Dialect:
     def render(self, messages: Messages, options: Mapping[str, Any], *, as_prompt: bool = False) -> str:
         """The messages as text. As a prompt, it ends with the assistant's header. Raises `TemplateFailure`."""
         text, _ = self._apply(self._all_spelt(messages), {**options, "add_generation_prompt": as_prompt})
-        return text if as_prompt else text.removesuffix(self._stray_header)
+        return self._for_tokenizer(text if as_prompt else text.removesuffix(self._stray_header))
 
     def render_with_marks(self, messages: Messages, options: Mapping[str, Any]) -> tuple[str, list[Span]]:
         """The text, and what `{% generation %}` marks in it."""
-        return self._apply(self._all_spelt(messages), {**options, "return_assistant_tokens_mask": True})
+        text, marks = self._apply(self._all_spelt(messages), {**options, "return_assistant_tokens_mask": True})
+        written = self._for_tokenizer
+        return written(text), [(len(written(text[:start])), len(written(text[:end]))) for start, end in marks]
 
     def mentions(self, variable: str) -> bool:
         """Whether the template's source has that word."""

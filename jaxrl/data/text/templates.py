@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jaxrl.data.records.messages import END_THINK, SYSTEM_ROLES, Message, parts_of
 from jaxrl.data.records.record import Messages, Record
 from jaxrl.data.records.tools import parsed, read_tools, without_nulls
-from jaxrl.data.text.dialects import Dialect, Span, TemplateFailure
+from jaxrl.data.text.dialects import Dialect, ImageSpelling, Span, TemplateFailure
 from jaxrl.errors import UserError
 
 if TYPE_CHECKING:
@@ -68,11 +68,9 @@ class Templates:
         tokenizer: "PreTrainedTokenizerBase",
         options: Mapping[str, Any],
         now: datetime,
-        typed: bool | None = None,
-        placeholder: str = "",
+        images: ImageSpelling | None = None,
     ) -> None:
-        """`typed` and `placeholder` are those of `Dialect`."""
-        self._tokenizer, self._now, self._typed, self._placeholder = tokenizer, now, typed, placeholder
+        self._tokenizer, self._now, self._images = tokenizer, now, images or ImageSpelling()
         self._options = options
         self._dialects: dict[bool, Dialect] = {}
         for key in options:
@@ -113,7 +111,7 @@ class Templates:
             # transformers passes a template no functions, so each call for the date is replaced by its result.
             source = _DATE.sub(lambda call: repr(self._now.strftime(call[2])), source)
             variables = {**self._tokenizer.special_tokens_map, **self._options}
-            self._dialects[has_tools] = Dialect(source, variables, self._typed, self._placeholder)
+            self._dialects[has_tools] = Dialect(source, variables, self._images)
         return self._dialects[has_tools]
 
 

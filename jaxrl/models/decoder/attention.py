@@ -87,18 +87,19 @@ def attend_rows(
     window: int | Int[Array, ""] | None = None,
     soft_cap: float | None = None,
     sinks: Sinks = None,
+    since: Int[Array, "rows length"] | None = None,
 ) -> Heads:
     """Attention with scaled queries. With a `window`, a query sees only that many positions, its own included."""
 
-    def attend(window: int | Int[Array, ""] | None, sinks: Sinks, *arrays: Array) -> Heads:
-        return blockwise_attention(*arrays, window=window, soft_cap=soft_cap, sinks=sinks, kernel=kernel)
+    def attend(window: int | Int[Array, ""] | None, sinks: Sinks, since: Array | None, *arrays: Array) -> Heads:
+        return blockwise_attention(*arrays, window=window, soft_cap=soft_cap, sinks=sinks, since=since, kernel=kernel)
 
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
-        return attend(window, sinks, q, *key_values, until, positions)
+        return attend(window, sinks, since, q, *key_values, until, positions)
     # The compiler cannot partition a kernel. Splitting by key heads keeps each with its own queries.
     heads = partition(mesh, key_values.keys.shape, ("batch", None, "heads", None))
     rows = partition(mesh, until.shape, ("batch", None))
-    inputs = PartitionSpec(), PartitionSpec(heads[2]), heads, heads, heads, rows, rows
+    inputs = PartitionSpec(), PartitionSpec(heads[2]), rows, heads, heads, heads, rows, rows
     attend_shards = jax.shard_map(attend, in_specs=inputs, out_specs=heads, check_vma=False)
-    return attend_shards(window, sinks, q, *key_values, until, positions)
+    return attend_shards(window, sinks, since, q, *key_values, until, positions)

@@ -25,7 +25,7 @@ from jaxrl.models.decoder.context import (
 from jaxrl.models.decoder.families import read_spec
 from jaxrl.models.decoder.flops import layer_flops
 from jaxrl.models.decoder.spec import DecoderSpec
-from jaxrl.models.decoder.transformer import Decoder, Inserted, build_decoder
+from jaxrl.models.decoder.transformer import WIDEST, Decoder, Inserted, build_decoder
 from jaxrl.models.layers import Heads, all_logits
 from jaxrl.models.naming import Naming
 from jaxrl.ops.lineage import continued
@@ -85,7 +85,7 @@ class LanguageModel(Model[DecoderSpec]):
         """The output head's matrix. The logits may then be capped, by `spec.logit_cap`."""
         return self.decoder(params).unembedding
 
-    def embed_images(self, params: Params, image_inputs: ImageInputs) -> Inserted:
+    def embed_images(self, params: Params, image_inputs: ImageInputs, until: Int[Array, "rows length"]) -> Inserted:
         """The embeddings of the image tokens, for a model that has a vision tower."""
         raise NotImplementedError
 
@@ -102,13 +102,17 @@ class LanguageModel(Model[DecoderSpec]):
 
         `copies` is as in `DecoderInputs`. By default no token is padding.
         """
+        inserted = None if image_inputs is None else self.embed_images(params, image_inputs, until)
 
         def attend(q: Heads, key_values: KeyValues, window: Window, sinks: Sinks) -> Heads:
-            return attend_rows(q, key_values, until, positions, self.kernel, window, self.spec.attention_cap, sinks)
+            since = None if inserted is None else inserted.since
+            if since is not None and self.spec.two_way_images == "windowed":
+                since = None if window is None else jnp.where(window < WIDEST, since, jnp.arange(since.shape[1]))
+            cap = self.spec.attention_cap
+            return attend_rows(q, key_values, until, positions, self.kernel, window, cap, sinks, since)
 
         copies = jnp.ones_like(input_ids) if copies is None else copies
         context = LayerContext(attend, continued(until, copies > 0), copies, self.kernel)
-        inserted = None if image_inputs is None else self.embed_images(params, image_inputs)
         decoder = self.decoder(params)
         return decoder(input_ids, positions, context, dtype=self.dtype, remat=self.remat, inserted=inserted)
 

@@ -24,6 +24,8 @@ class Rope(NamedTuple):
     """LongRoPE's, for sequences that are longer than that."""
     query_growth: float = 0.0
     """Queries grow by this times the logarithm of how many such contexts they lie in."""
+    axes: tuple[int, ...] = ()
+    """If positions have several axes, the one with which each pair turns."""
 
     def for_length(self, length: int) -> "Rope":
         """The rope for sequences of up to `length` tokens."""
@@ -40,9 +42,13 @@ class Rotation(NamedTuple):
     query_scale: Float[Array, "rows length 1 1"] | None
 
 
-def rotation(positions: Int[Array, "rows length"], rope: Rope) -> Rotation:
+def rotation(
+    positions: Int[Array, "rows length"], rope: Rope, offsets: Int[Array, "rows length axes"] | None = None
+) -> Rotation:
+    """At `positions`, with any `offsets` along each of the rope's axes."""
     positions = positions[..., None, None]
-    angles = positions * jnp.array(rope.frequencies, jnp.float32)
+    along_axes = positions if offsets is None else positions + offsets[:, :, None, np.array(rope.axes)]
+    angles = along_axes * jnp.array(rope.frequencies, jnp.float32)
     growth = None
     if rope.query_growth and rope.original_length:
         growth = 1 + rope.query_growth * jnp.log1p(positions // rope.original_length)

@@ -123,6 +123,8 @@ class DecoderSpec:
     layer_embedding_width: int = 0
     """Of a token's further embedding for each layer."""
     router_aux_loss_coef: float = 0.0
+    two_way_images: Literal["all", "windowed"] | None = None
+    """The layers in which an image's tokens see each other in both directions."""
 
     modules: Callable[[Any], Any] | None = None
     """A family's own subclass of `Decoder`."""
@@ -141,6 +143,11 @@ class DecoderSpec:
         """The most devices over which every attention layer's key heads can be split."""
         mixers = [kind.block.mixer for kind in self.layer_kinds]
         return math.gcd(*(mixer.kv_heads for mixer in mixers if isinstance(mixer, AttentionSpec))) or 1
+
+    @property
+    def has_position_axes(self) -> bool:
+        """Whether an image's tokens have positions in its height and width."""
+        return any(kind.rope and kind.rope.axes for kind in self.layer_kinds)
 
     @property
     def experts(self) -> ExpertsSpec | None:

@@ -22,7 +22,8 @@ from jaxrl.ops.remat import Remat, rematerialised
 LayerEmbeddings = Float[Array, "layers rows length layer_embed"] | None
 InputsAt = Callable[[StackOutputs, Stack, Int[Array, ""]], LayerInputs]
 
-_WIDEST = 2**31 - 1
+WIDEST = 2**31 - 1
+"""The window of a layer that has none, in a stack in which others do."""
 
 
 class Inserted(NamedTuple):
@@ -30,6 +31,14 @@ class Inserted(NamedTuple):
 
     embeddings: Hidden
     where: Bool[Array, "rows length"]
+    stand_in: int = 0
+    """The id that those tokens have in any other table."""
+    added: Float[Array, "first_layers rows length embed"] | None = None
+    """What is added to the output of each of the first layers."""
+    offsets: Int[Array, "rows length axes"] | None = None
+    """Of every token's position, along each axis of the rope."""
+    since: Int[Array, "rows length"] | None = None
+    """The first query that sees each key."""
 
 
 class Decoder(nnx.Module):
@@ -68,10 +77,12 @@ class Decoder(nnx.Module):
         inserted: Inserted | None = None,
     ) -> tuple[Hidden, StackOutputs]:
         """The hidden states, and what else every layer gave."""
-        x = self._embed(input_ids, dtype)
+        x, added, offsets = self._embed(input_ids, dtype), None, None
         if inserted is not None:
             x = jnp.where(inserted.where[..., None], inserted.embeddings, x)
-        inputs_at, stacks = self._layer_inputs(input_ids, positions, x), self.stacks
+            input_ids = jnp.where(inserted.where, inserted.stand_in, input_ids)
+            added, offsets = inserted.added, inserted.offsets
+        inputs_at, stacks = self._layer_inputs(input_ids, positions, x, offsets), self.stacks
 
         def apply_layer(
             earlier: StackOutputs, stack: Stack, x: Hidden, index: Array, layer: DecoderLayer | None = None
@@ -81,7 +92,11 @@ class Decoder(nnx.Module):
                 layer = layer or _layer_of(stacks[stack.name], index)
                 return gathered(layer, dtype)(x, inputs_at(earlier, stack, index), context)
 
-            return rematerialised(apply, remat)(x, index, layer)
+            x, outputs = rematerialised(apply, remat)(x, index, layer)
+            if added is not None:
+                number = jnp.array(stack.numbers)[index]
+                x += jnp.where(number < len(added), jax.lax.dynamic_index_in_dim(added, number, keepdims=False), 0)
+            return x, outputs
 
         if len(stacks) > 1:
             x, outputs = scan_segments(self.spec, apply_layer, x, stacks)
@@ -122,11 +137,16 @@ class Decoder(nnx.Module):
         return scaled(self.norm(x), self.spec.output_scale)
 
     def _layer_inputs(
-        self, input_ids: Int[Array, "rows length"], positions: Int[Array, "rows length"], embedded: Hidden
+        self,
+        input_ids: Int[Array, "rows length"],
+        positions: Int[Array, "rows length"],
+        embedded: Hidden,
+        offsets: Int[Array, "rows length axes"] | None = None,
     ) -> InputsAt:
         """Prepares what the layers share, and gives the function that picks one layer's inputs."""
         spec, embeddings = self.spec, self.layer_embeddings(input_ids, embedded)
-        rotations = {kind.rope: rotation(positions, kind.rope) for kind in dict.fromkeys(spec.layer_kinds) if kind.rope}
+        all_ropes = dict.fromkeys(kind.rope for kind in spec.layer_kinds if kind.rope)
+        rotations = {rope: rotation(positions, rope, offsets) for rope in all_ropes}
 
         def inputs_at(earlier: StackOutputs, stack: Stack, index: Int[Array, ""]) -> LayerInputs:
             kinds = [spec.layer_kinds[number] for number in stack.numbers]
@@ -135,7 +155,7 @@ class Decoder(nnx.Module):
                 which = jnp.array([ropes.index(kind.rope) for kind in kinds if kind.rope])[index]
                 rope = jax.tree.map(partial(jax.lax.select_n, which), *(rotations[each] for each in ropes))
             if any(kind.window for kind in kinds):
-                window = jnp.array([min(kind.window or _WIDEST, _WIDEST) for kind in kinds], jnp.int32)[index]
+                window = jnp.array([min(kind.window or WIDEST, WIDEST) for kind in kinds], jnp.int32)[index]
             if stack.block.source is not None:
                 source, at = spec.place_of(stack.block.source)
                 shared = jax.tree.map(itemgetter(at), earlier[source.name].cached)

@@ -1,67 +1,40 @@
 """A decoder whose image tokens take their embeddings from a vision tower."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxrl.collate.rows import NEWLINE, TEXT, ImageInputs, map_image_inputs
 from jaxrl.devices.sharding import constrain
 from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.decoder.transformer import Decoder, Inserted, build_decoder
-from jaxrl.models.layers import Linear, gathered
+from jaxrl.models.layers import gathered
 from jaxrl.models.naming import Naming
-from jaxrl.models.vision.names import naming_of
-from jaxrl.models.vision.spec import ACTIVATIONS, VisionLanguageSpec, VisionSpec, read_spec
-from jaxrl.models.vision.tower import Tower
+from jaxrl.models.vision.families import read_spec
+from jaxrl.models.vision.positions import image_starts, position_offsets
+from jaxrl.models.vision.spec import VisionLanguageSpec
 
 Features = Float[Array, "rows tiles patches width"]
-Embeddings = Float[Array, "rows tiles tokens embed"]
 T = TypeVar("T")
-
-
-class PixelShuffle(nnx.Module):
-    """Idefics3's connector: a square of neighbouring patches becomes one token."""
-
-    def __init__(self, spec: VisionSpec, width: int) -> None:
-        self.proj = Linear(spec.tower.width * spec.merged**2, width, ("embed", "mlp"))
-        self.merged, self.side = spec.merged, spec.tower.side // spec.merged
-
-    def __call__(self, x: Features) -> Embeddings:
-        squares = x.reshape(*x.shape[:2], self.side, self.merged, self.side, -1).swapaxes(3, 4)
-        return self.proj(squares.reshape(*x.shape[:2], self.side**2, -1))
-
-
-class Projector(nnx.Module):
-    """LLaVA's connector."""
-
-    def __init__(self, spec: VisionSpec, width: int) -> None:
-        self.linear_1 = Linear(spec.tower.width, width, ("mlp", "embed"), bias=spec.bias)
-        self.linear_2 = Linear(width, width, ("embed", "mlp"), bias=spec.bias)
-        self.activation, self.skipped = spec.activation, spec.skipped
-
-    def __call__(self, x: Features) -> Embeddings:
-        return self.linear_2(ACTIVATIONS[self.activation](self.linear_1(x[:, :, self.skipped :])))
 
 
 class Modules(nnx.Module):
     """The vision tower, the connector and the decoder."""
 
     def __init__(self, spec: VisionLanguageSpec) -> None:
-        self.vision = Tower(spec.vision.tower)
-        self.connector = (PixelShuffle if spec.vision.family == "idefics3" else Projector)(spec.vision, spec.width)
-        self.image_newline = (
-            nnx.Param(jnp.zeros(spec.width), axes=(None,)) if spec.vision.family == "llava_next" else None
-        )
+        self.vision = spec.vision.build_tower()
+        self.connector = spec.vision.build_connector(spec.width)
+        self.image_newline = nnx.Param(jnp.zeros(spec.width), axes=(None,)) if spec.vision.has_newline else None
         self.text = build_decoder(spec)
 
 
 class VisionLanguageModel(LanguageModel):
-    """Idefics3, LLaVA or LLaVA-NeXT."""
+    """Any family in `vision.families`."""
 
     spec: VisionLanguageSpec
 
@@ -72,13 +45,15 @@ class VisionLanguageModel(LanguageModel):
     def build(self) -> nnx.Module:
         return Modules(self.spec)
 
-    @property
+    @cached_property
     def naming(self) -> Naming:
-        return naming_of(self.spec)
-
-    @property
-    def never_sampled(self) -> tuple[int, ...]:
-        return (self.spec.vision.image_token,)
+        spec = self.spec
+        text = Naming(
+            rules=((r"^text\.lm_head\.", "lm_head."), (r"^text\.", spec.prefix)),
+            copies={"lm_head.weight": f"{spec.prefix}embed_tokens.weight"} if spec.tied else {},
+            ignored=r"rotary_emb\.inv_freq$|embeddings\.position_ids$",
+        )
+        return text.then(spec.layer_naming).then(spec.vision.naming())
 
     @property
     def tower_is_frozen(self) -> bool:
@@ -92,28 +67,36 @@ class VisionLanguageModel(LanguageModel):
         if image_inputs.pixels is None:
             return image_inputs
         tower = self.bind_part("vision", params)
-        return image_inputs._replace(
-            pixels=None, features=tower(image_inputs.pixels, image_inputs.filled, self.dtype, self.remat)
-        )
+        return image_inputs._replace(pixels=None, features=tower(image_inputs, self.dtype, self.remat, self.kernel))
 
     def precompute(self, frozen: Params, rows: T) -> T:
         return map_image_inputs(partial(self.encode_images, frozen), rows) if self.tower_is_frozen else rows
 
-    def embed_images(self, params: Params, image_inputs: ImageInputs) -> Inserted:
-        modules, sources = self.bind(params), image_inputs.sources
-        embeddings = gathered(modules.connector, self.dtype)(self.encode_images(params, image_inputs).features)
-        embeddings = constrain(embeddings.reshape(len(embeddings), -1, self.spec.width), "batch", None, None)
-        # In the concatenated layout, a pair's images serve two rows.
-        embeddings = jnp.tile(embeddings, (len(sources) // len(embeddings), 1, 1))
-        inserted = jnp.take_along_axis(embeddings, jnp.maximum(sources, 0)[..., None], axis=1)
-        if modules.image_newline is not None:
-            inserted = jnp.where(
-                (sources == NEWLINE)[..., None], modules.image_newline[...].astype(self.dtype), inserted
-            )
-        return Inserted(inserted, sources != TEXT)
+    def embed_images(self, params: Params, image_inputs: ImageInputs, until: Int[Array, "rows length"]) -> Inserted:
+        modules, sources, spec = self.bind(params), image_inputs.sources, self.spec
+        is_image = sources != TEXT
 
-    def tile_flops(self) -> int:
-        """The FLOPs of one tile's forward pass through the tower."""
-        tower = self.spec.vision.tower
-        per_patch = tower.width * (4 * tower.width + 2 * tower.mlp_width + 2 * tower.positions)
-        return 2 * tower.positions * (tower.layers * per_patch + 3 * tower.patch_size**2 * tower.width)
+        def of_each_token(values: Array) -> Array:
+            # In the concatenated layout, a pair's images serve two rows.
+            values = jnp.tile(values, (len(sources) // len(values), 1, 1))
+            return jnp.take_along_axis(values, jnp.maximum(sources, 0)[..., None], axis=1)
+
+        connected = gathered(modules.connector, self.dtype)(self.encode_images(params, image_inputs).features)
+        taken = of_each_token(
+            constrain(connected.reshape(len(connected), -1, connected.shape[-1]), "batch", None, None)
+        )
+        embeddings, *later = jnp.split(taken, taken.shape[-1] // spec.width, axis=-1)
+        if modules.image_newline is not None:
+            newline = modules.image_newline[...].astype(self.dtype)
+            embeddings = jnp.where((sources == NEWLINE)[..., None], newline, embeddings)
+        places = image_inputs.places
+        return Inserted(
+            embeddings,
+            is_image,
+            spec.vision.stand_in_token,
+            added=jnp.where(is_image[..., None], jnp.stack(later), 0) if later else None,
+            offsets=position_offsets(of_each_token(places), is_image, until)
+            if spec.has_position_axes and places is not None
+            else None,
+            since=image_starts(is_image) if spec.two_way_images else None,
+        )

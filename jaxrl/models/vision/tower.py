@@ -1,19 +1,93 @@
-"""The vision transformer of SigLIP and CLIP."""
+"""The vision transformer of SigLIP and CLIP, which takes each tile alone."""
 
 import math
+from dataclasses import dataclass
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Bool, DTypeLike, Float, Int
+from jaxtyping import Array, Bool, DTypeLike, Float
 
+from jaxrl.collate.rows import ImageInputs
 from jaxrl.devices.sharding import constrain, shard_count
+from jaxrl.models import layers
+from jaxrl.models.configs import implemented
+from jaxrl.models.decoder.attention import attend_rows
+from jaxrl.models.decoder.context import KeyValues
+from jaxrl.models.decoder.families.base import Config
 from jaxrl.models.layers import LayerNorm, Linear, gathered, project
-from jaxrl.models.vision.spec import ACTIVATIONS, TowerSpec
+from jaxrl.models.naming import Naming
+from jaxrl.ops.attention.attention import LENGTH_MULTIPLES, Kernel
 from jaxrl.ops.remat import Remat, rematerialised, save_attention, save_for_backward
 
 Patches = Float[Array, "rows patches width"]
+
+ACTIVATIONS = layers.ACTIVATIONS | {"quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x)}
+_MANY_PATCHES = 2048
+"""From this many on, a head's scores no longer fit a TPU's fast memory."""
+
+
+@dataclass(frozen=True)
+class TowerSpec:
+    """A vision transformer, up to the layer whose output is used."""
+
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    tile_size: int
+    patch_size: int
+    norm_epsilon: float
+    activation: str
+    is_clip: bool
+    """CLIP has a class token and a norm before the layers. SigLIP has neither."""
+    final_norm: bool
+
+    @classmethod
+    def read(cls, config: Config, layers: int, *, is_clip: bool, final_norm: bool) -> Self:
+        """The first `layers` of the tower that a `vision_config` describes."""
+        implemented("vision_config.num_channels", config.num_channels, [3])
+        return cls(
+            width=config.hidden_size,
+            mlp_width=config.intermediate_size,
+            layers=layers,
+            heads=config.num_attention_heads,
+            tile_size=config.image_size,
+            patch_size=config.patch_size,
+            norm_epsilon=config.layer_norm_eps,
+            activation=implemented("vision_config.hidden_act", config.hidden_act, ACTIVATIONS),
+            is_clip=is_clip,
+            final_norm=final_norm,
+        )
+
+    @property
+    def side(self) -> int:
+        """Patches along the edge of a tile."""
+        return self.tile_size // self.patch_size
+
+    @property
+    def positions(self) -> int:
+        return self.side**2 + self.is_clip
+
+    @property
+    def tile_flops(self) -> int:
+        per_patch = self.width * (4 * self.width + 2 * self.mlp_width + 2 * self.positions)
+        return 2 * self.positions * (self.layers * per_patch + 3 * self.patch_size**2 * self.width)
+
+
+def tower_naming(prefix: str) -> Naming:
+    """The names of a `Tower`'s weights, which start with `prefix`."""
+    return Naming(
+        rules=(
+            (r"^vision\.layers\.", "vision.encoder.layers."),
+            (r"\.patch_(weight|bias)$", r".patch_embedding.\1"),
+            (r"\.positions$", ".position_embedding.weight"),
+            (r"\.pre_layernorm\.", ".pre_layrnorm."),
+            (r"^vision\.", prefix),
+        )
+    )
 
 
 class PatchEmbedding(nnx.Module):
@@ -50,7 +124,9 @@ class Attention(nnx.Module):
         self.out_proj = Linear(spec.width, spec.width, ("embed", "heads"), bias=True)
         self.heads = spec.heads
 
-    def __call__(self, x: Patches) -> Patches:
+    def __call__(self, x: Patches, kernel: Kernel) -> Patches:
+        if kernel != "xla" and x.shape[1] >= _MANY_PATCHES and x.shape[1] % LENGTH_MULTIPLES[kernel] == 0:
+            return self.out_proj(self._blockwise(x, kernel).reshape(x.shape))
         # One head at a time on each device: its scores stay in the cache, which halves the time on a CPU.
         mesh = jax.sharding.get_abstract_mesh()
         together = 1 if mesh.empty else math.gcd(self.heads, shard_count(mesh, "heads"))
@@ -63,6 +139,13 @@ class Attention(nnx.Module):
             jax.checkpoint(_attend, prevent_cse=False), tuple(map(by_head, (self.q_proj, self.k_proj, self.v_proj)))
         )
         return self.out_proj(save_attention(mixed.transpose(1, 3, 2, 0, 4).reshape(x.shape)))
+
+    def _blockwise(self, x: Patches, kernel: Kernel) -> layers.Heads:
+        q, k, v = (
+            linear(x).reshape(*x.shape[:2], self.heads, -1) for linear in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        zeros = jnp.zeros(x.shape[:2], int)
+        return attend_rows(q * q.shape[-1] ** -0.5, KeyValues(k, v), zeros + x.shape[1], zeros, kernel, since=zeros)
 
 
 def _attend(heads: tuple[Array, ...]) -> Float[Array, "rows heads patches dim"]:
@@ -92,8 +175,8 @@ class TowerLayer(nnx.Module):
         self.layer_norm2 = LayerNorm(spec.width, spec.norm_epsilon)
         self.mlp = MLP(spec)
 
-    def __call__(self, x: Patches) -> Patches:
-        x = save_for_backward(constrain(x + self.self_attn(self.layer_norm1(x)), "batch", None, None))
+    def __call__(self, x: Patches, kernel: Kernel) -> Patches:
+        x = save_for_backward(constrain(x + self.self_attn(self.layer_norm1(x), kernel), "batch", None, None))
         return constrain(x + self.mlp(self.layer_norm2(x)), "batch", None, None)
 
 
@@ -107,23 +190,20 @@ class Tower(nnx.Module):
         self.post_layernorm = LayerNorm(spec.width, spec.norm_epsilon) if spec.final_norm else None
 
     def __call__(
-        self,
-        pixels: Float[Array, "rows tiles 3 side side"],
-        filled: Int[Array, " rows"],
-        dtype: DTypeLike,
-        remat: Remat,
+        self, images: ImageInputs, dtype: DTypeLike, remat: Remat, kernel: Kernel
     ) -> Float[Array, "rows tiles patches width"]:
         """Tiles go through each layer one after another, and a place that no row has filled is skipped."""
-        live = jnp.arange(pixels.shape[1]) < filled.max()
+        assert images.pixels is not None
+        live = jnp.arange(images.pixels.shape[1]) < images.filled.max()
 
         def apply_to_tile(layer: TowerLayer, tile: Patches, is_live: Bool[Array, ""]) -> Patches:
-            return lax.cond(is_live, TowerLayer.__call__, lambda _, tile: tile, layer, tile)
+            return lax.cond(is_live, lambda layer, tile: layer(tile, kernel), lambda _, tile: tile, layer, tile)
 
         def apply_layer(x: Float[Array, "tiles rows patches width"], layer: TowerLayer) -> tuple[Array, None]:
             layer = gathered(layer, dtype)
             return lax.map(lambda pair: rematerialised(apply_to_tile, remat)(layer, *pair), (x, live)), None
 
-        x = gathered(self.embeddings, dtype)(pixels.astype(dtype))
+        x = gathered(self.embeddings, dtype)(images.pixels.astype(dtype))
         x = gathered(self.pre_layernorm, dtype)(x) if self.pre_layernorm else x
         x, _ = lax.scan(apply_layer, constrain(x.swapaxes(0, 1), None, "batch", None, None), self.layers)
         x = gathered(self.post_layernorm, dtype)(x) if self.post_layernorm else x

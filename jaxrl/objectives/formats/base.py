@@ -114,8 +114,8 @@ class RowFormat(ABC, Generic[M, R]):
         """The most image tiles that a row of `dataset` can hold. With none, as in planning, a row is full of tiles."""
         return 0
 
-    def tile_stats(self, tiles: int) -> BatchStats:
-        """The FLOPs of that many image tiles."""
+    def tile_stats(self, tiles: int, pairs: int = 0) -> BatchStats:
+        """The FLOPs of that many image tiles, of which that many ordered `pairs` share an image."""
         return BatchStats()
 
     def abstract_carry(self, mesh: Mesh) -> PyTree:

@@ -66,10 +66,10 @@ class DecoderFormat(RowFormat[LanguageModel, R]):
             return round_up(row_length, tokens) // tokens
         return most_tiles(dataset, row_length, self.setup.batch_size if self.packs else 1)
 
-    def tile_stats(self, tiles: int) -> BatchStats:
+    def tile_stats(self, tiles: int, pairs: int = 0) -> BatchStats:
         if not isinstance(self.model, VisionLanguageModel):
             return BatchStats()
-        flops = tiles * self.model.tile_flops()
+        flops = self.model.spec.vision.flops(tiles, pairs)
         return BatchStats(frozen_flops=flops) if self.model.tower_is_frozen else BatchStats(forward_flops=flops)
 
     def histograms(self, lengths: Lengths) -> list[Histogram]:
@@ -112,7 +112,8 @@ class DecoderFormat(RowFormat[LanguageModel, R]):
             attended += prompt**2 // 2 + sum(len(x) * prompt + len(x) ** 2 // 2 for x in example.answers)
         used = sum(map(len, examples))
         targets = sum(int(example.trained.sum()) for example in examples)
-        images = self.tile_stats(sum(example.tiles for example in examples))
+        tiles = [image.tiles for example in examples for image in example.images]
+        images = self.tile_stats(sum(tiles), sum(count**2 for count in tiles))
         flops = self.model.forward_flops(used, targets, attended) + images.forward_flops
         return BatchStats(tokens, used, slots, flops, images.frozen_flops)
 

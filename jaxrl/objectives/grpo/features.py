@@ -29,9 +29,8 @@ class SharedFeatures:
         assert isinstance(model, VisionLanguageModel)
         self._by_rows, self._shape = row_sharding(mesh), shape
         self._parts = round_up(setup.batch_size, rows) // rows
-        tower = model.spec.vision.tower
         self.abstract_part = jax.ShapeDtypeStruct(
-            (rows, tiles, tower.positions, tower.width), model.dtype, sharding=self._by_rows
+            (rows, tiles, *model.spec.vision.features), model.dtype, sharding=self._by_rows
         )
         self.encode_images = model.jit(model.encode_images, mesh, out_shardings=self._by_rows, keep_unused=True)
         self._gather = model.jit(_gather, mesh, out_shardings=self._by_rows)

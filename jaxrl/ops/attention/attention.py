@@ -35,11 +35,12 @@ def blockwise_attention(
     window: int | Int[Array, ""] | None = None,
     soft_cap: float | None = None,
     sinks: Float[Array, " heads"] | None = None,
+    since: Int[Array, "rows length"] | None = None,
     kernel: Kernel,
 ) -> Float[Array, "rows length heads head_dim"]:
     """`softmax(q k^T) v` over the visible keys, on one device, with no length x length array.
 
-    Query `i` sees key `j` iff `j <= i < until[j]` and `positions[i] - positions[j] < window`.
+    Query `i` sees key `j` iff `since[j] <= i < until[j]` and `positions[i] - positions[j] < window`.
 
     Args:
         q: Queries, already scaled. Products run in their dtype; softmax and sums run in float32.
@@ -50,6 +51,7 @@ def blockwise_attention(
         window: At least 1, or None for no limit. It may be traced.
         soft_cap: Replaces each score `s` with `soft_cap * tanh(s / soft_cap)`.
         sinks: For each head, a score that joins every softmax and has no value.
+        since: The first query that sees each key: by default the key's own index, and never a later one.
         kernel: What visits the tiles. The Pallas kernels need a length that is a multiple of 128.
 
     Returns:
@@ -57,7 +59,7 @@ def blockwise_attention(
     """
     _check_arguments(q, k, v, until, positions, window, kernel)
     rows, length, heads, head_dim = q.shape
-    visibility = blocked_visibility(until, positions, window, kernel, head_dim)
+    visibility = blocked_visibility(until, positions, window, kernel, head_dim, since)
     padding = visibility.until[0].size - length
 
     def heads_first(x: Float[Array, "rows length n head_dim"]) -> Float[Array, "n tokens head_dim"]:
@@ -74,6 +76,7 @@ def blocked_visibility(
     window: int | Int[Array, ""] | None,
     kernel: Kernel,
     head_dim: int = 128,
+    since: Int[Array, "rows length"] | None = None,
 ) -> Visibility:
     """Cuts each row into as few equal blocks as it can, and lays the rows end to end.
 
@@ -86,10 +89,14 @@ def blocked_visibility(
     padded = blocks * block
     padding = ((0, 0), (0, padded - length))
     # The lower bound makes the padding see itself.
-    until = jnp.clip(jnp.pad(until, padding), jnp.arange(padded) + 1, padded) + padded * jnp.arange(rows)[:, None]
+    slots, starts = jnp.arange(padded), padded * jnp.arange(rows)[:, None]
+    until = jnp.clip(jnp.pad(until, padding), slots + 1, padded) + starts
+    if since is not None:
+        since = jnp.minimum(jnp.pad(since, padding, constant_values=padded), slots) + starts
     positions = jnp.pad(positions, padding)
     horizon = positions - (_NO_WINDOW if window is None else jnp.minimum(window, _NO_WINDOW))
-    return Visibility(*(x.astype(jnp.int32).reshape(rows, blocks, block) for x in (until, positions, horizon)))
+    visibility = Visibility(until, positions, horizon, since)
+    return jax.tree.map(lambda x: x.astype(jnp.int32).reshape(rows, blocks, block), visibility)
 
 
 def _check_arguments(

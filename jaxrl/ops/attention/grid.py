@@ -36,6 +36,7 @@ class Keys(NamedTuple):
     v: Buffer
     until: Buffer
     positions: Buffer
+    since: Buffer
 
 
 def run_over_tiles(

@@ -30,11 +30,11 @@ def forward(
     """Attention's output, and the logsumexp of each query's scores."""
     heads, tokens, dim = q.shape
     block = visibility.until.shape[-1]
-    until, positions, horizon = (x.reshape(1, tokens) for x in visibility)
+    until, positions, horizon, since = jax.tree.map(lambda x: x.reshape(1, tokens), visibility)
     out, logsumexp = run_over_tiles(
         partial(_forward_kernel, cap),
         Queries(q, horizon),
-        Keys(k, v, until, positions),
+        Keys(k, v, until, positions, since),
         visibility,
         outputs=(q, jax.ShapeDtypeStruct((heads, 1, tokens), jnp.float32)),
         accumulators=((dim, block), (1, block), (1, block)),
@@ -58,11 +58,11 @@ def backward(
     """The gradients of `q`, `k` and `v`."""
     _, tokens, dim = q.shape
     block = visibility.until.shape[-1]
-    until, positions, horizon = (x.reshape(1, tokens) for x in visibility)
+    until, positions, horizon, since = jax.tree.map(lambda x: x.reshape(1, tokens), visibility)
     run = partial(
         run_over_tiles,
         queries=Queries(q, horizon, d_out, logsumexp, mean_d_probs),
-        keys=Keys(k, v, until, positions),
+        keys=Keys(k, v, until, positions, since),
         visibility=visibility,
         interpret=interpret,
     )
@@ -174,7 +174,8 @@ def _with_scores(
         block = queries.q.shape[0]
         query = tiles.query_block[step] * block + lax.broadcasted_iota(jnp.int32, (block, block), 1)
         key = tiles.key_block[step] * block + lax.broadcasted_iota(jnp.int32, (block, block), 0)
-        visible = (key <= query) & (query < keys.until[...].T) & (queries.horizon[...] < keys.positions[...].T)
+        since = key if keys.since is None else keys.since[...].T
+        visible = (since <= query) & (query < keys.until[...].T) & (queries.horizon[...] < keys.positions[...].T)
         return jnp.where(visible, scores(), MASKED)
 
     def run(use: Callable[[Array], None]) -> None:

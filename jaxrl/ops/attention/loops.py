@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -29,7 +30,7 @@ class _Grid:
         self, q: HeadsFirst, k: KVHeadsFirst, v: KVHeadsFirst, visibility: Visibility, cap: float | None
     ) -> None:
         self.tiles, self.count = list_tiles(visibility)
-        self.until, self.positions, self.horizon = (lax.collapse(x, 0, 2) for x in visibility)
+        self.until, self.positions, self.horizon, self.since = jax.tree.map(lambda x: lax.collapse(x, 0, 2), visibility)
         self.kv_heads, self.cap = len(k), cap
         self.q, self.k, self.v = map(self.in_blocks, (q, k, v))
 
@@ -42,7 +43,10 @@ class _Grid:
         queries, keys = self.tiles.query_block[step], self.tiles.key_block[step]
         size = self.until.shape[1]
         query, key = queries * size + jnp.arange(size)[:, None], keys * size + jnp.arange(size)
-        visible = (key <= query) & (query < self.until[keys]) & (self.horizon[queries][:, None] < self.positions[keys])
+        since = key if self.since is None else self.since[keys]
+        visible = (
+            (since <= query) & (query < self.until[keys]) & (self.horizon[queries][:, None] < self.positions[keys])
+        )
         scores = soft_capped(_matmul(self.q[queries], self.k[keys].mT), self.cap)
         return queries, keys, jnp.where(jnp.tile(visible, (scores.shape[1] // size, 1)), scores, MASKED)
 

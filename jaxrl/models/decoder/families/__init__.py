@@ -1,12 +1,12 @@
 """What a `config.json` says about a decoder. Each file here has one publisher's `model_type`s."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from jaxrl.models.configs import implemented, parse_config
 from jaxrl.models.decoder.families import gemma, gemma4, gpt_oss, granite, llama, mistral, olmo, phi, qwen, qwen3_5
-from jaxrl.models.decoder.families.base import Family, Multimodal, usual_layer_type
+from jaxrl.models.decoder.families.base import Config, Family, Multimodal, usual_layer_type
 from jaxrl.models.decoder.spec import DecoderSpec
 
 FAMILIES: dict[str, Family | Multimodal] = {
@@ -29,7 +29,8 @@ def read_spec(settings: Mapping[str, Any]) -> DecoderSpec:
     """The decoder that the contents of a `config.json` describe."""
     family = FAMILIES[implemented("model_type", settings.get("model_type"), FAMILIES)]
     if isinstance(family, Multimodal):
-        return _text_of(settings, family)
+        decoder = decoder_inside(parse_config(settings))
+        return replace(decoder, naming=decoder.naming.then(family.naming))
     for key, values in (_FIXED | {key: [None] for key in family.unset}).items():
         if key not in family.reads:
             implemented(key, settings.get(key), values)
@@ -43,16 +44,21 @@ def read_spec(settings: Mapping[str, Any]) -> DecoderSpec:
     return family.describe(config)
 
 
-def _text_of(settings: Mapping[str, Any], family: Multimodal) -> DecoderSpec:
-    config = parse_config(settings)
+def decoder_inside(config: Config) -> DecoderSpec:
+    """The decoder of a `Multimodal` family."""
+    family = FAMILIES[config.model_type]
+    assert isinstance(family, Multimodal)
     for key in family.unset:
         implemented(key, getattr(config.text_config, key), [None])
-    text = read_spec(config.text_config.to_dict())
-    tokens = (getattr(config, key) for key in family.placeholders)
+    return read_text_config(config, config.text_config.to_dict(), family.placeholders)
+
+
+def read_text_config(config: Config, settings: Mapping[str, Any], placeholders: Sequence[str]) -> DecoderSpec:
+    """The decoder that `settings` describe, as a part of a multimodal model. `placeholders` are as in `Multimodal`."""
+    text, tokens = read_spec(settings), [getattr(config, key) for key in placeholders]
     return replace(
         text,
         tied=bool(config.tie_word_embeddings),
         prefix="model.language_model.",
-        naming=text.naming.then(family.naming),
         never_sampled=tuple(token for token in tokens if token is not None and token < text.vocabulary),
     )

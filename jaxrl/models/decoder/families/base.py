@@ -19,10 +19,10 @@ EXPERT_NAMES = Naming(rules=((r"(experts\.\w+_proj)\.weight$", r"\1"), (r"(exper
 """In transformers, the experts' matrices are plain parameters."""
 GATE_NAMES = Naming(rules=((r"\.mlp\.router\.", ".mlp.gate."),))
 """For the families that call their router a gate."""
-LLAVA_NAMES = Naming(unused=r"^(model\.)?(vision_tower|multi_modal_projector)\.").then(
-    respelt(("^model.language_model.", "^language_model.model."), ("^lm_head.", "^language_model.lm_head."))
-)
+LLAVA_FILES = respelt(("^model.language_model.", "^language_model.model."), ("^lm_head.", "^language_model.lm_head."))
 """For multimodal checkpoints that are laid out as LLaVA's."""
+LLAVA_NAMES = LLAVA_FILES.then(Naming(unused=r"^(model\.)?(vision_tower|multi_modal_projector)\."))
+"""The same, if only their decoder is run."""
 
 _DROPOUTS = ("attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_noise")
 
@@ -40,7 +40,7 @@ class Family(NamedTuple):
 
 
 class Multimodal(NamedTuple):
-    """A `model_type` whose decoder is tuned on text. Its towers are never loaded, and an export copies them."""
+    """A `model_type` whose decoder can be tuned on text alone. Its towers are then not loaded, and an export copies them."""
 
     naming: Naming
     placeholders: tuple[str, ...]

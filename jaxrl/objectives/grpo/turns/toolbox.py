@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxrl.data.example import Example
 from jaxrl.data.records.record import Record
+from jaxrl.data.text.dialects import ImageSpelling
 from jaxrl.data.text.drafts import Draft
 from jaxrl.data.text.encoding import Encoder
 from jaxrl.data.text.templates import Templates
@@ -61,7 +62,7 @@ class Toolbox:
         if "tools" in setup.data.chat_template_kwargs:
             raise UserError("data.chat_template_kwargs has tools, but the objective's take their place. Leave it out.")
         takes_parts = setup.images.template_takes_parts if setup.images else None
-        self._templates = Templates(tokenizer, setup.data.chat_template_kwargs, setup.now, takes_parts)
+        self._templates = Templates(tokenizer, setup.data.chat_template_kwargs, setup.now, ImageSpelling(takes_parts))
         self._chats: dict[str, ToolChat] = {}
         chats = [self.chat(Record({_CHOICE: name}, 0, "The tools")) for name in self.schemas]
         self.examples = [chat.example() for chat in chats if chat]
