@@ -80,6 +80,11 @@ class Adapter:
     def _tensor_names(self, naming: Naming) -> list[str]:
         return list(self._tensors(self.weight_file, naming))
 
+    @property
+    def adapts_images(self) -> bool:
+        """Whether it has factors for a vision tower or a connector."""
+        return any(re.search(r"vision|visual|multi_modal", name) for name in read_header(self.weight_file))
+
     def warnings(self, naming: Naming) -> Iterator[str]:
         """Where training on from this adapter differs from what PEFT would do."""
         if self.settings.get("lora_dropout"):
@@ -121,7 +126,8 @@ def _target_modules(naming: Naming, names: Collection[str]) -> list[str]:
     others.update(*naming.expert_matrices.values())
     ends = {name.rpartition(".")[2] for name in adapted}
     # transformers' model may hold layers that ours never runs.
-    is_exact = naming.unused == Naming.unused and not any(name.rpartition(".")[2] in ends for name in others)
+    has_plain_ends = naming.unused == Naming.unused and not any(end.isdigit() for end in ends)
+    is_exact = has_plain_ends and not any(name.rpartition(".")[2] in ends for name in others)
     return sorted(ends if is_exact else adapted)
 
 

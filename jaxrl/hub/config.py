@@ -52,6 +52,8 @@ class ModelConfig(Section):
     """Trains a LoRA adapter, and freezes the model's own weights. `{}` takes the defaults."""
     adapter: str | None = Field(None, min_length=1)
     """A PEFT LoRA adapter to train further, by hub id or folder. `name` may be one too, if it names its base."""
+    vision: bool | None = None
+    """Whether to load the tower of Gemma 3, Gemma 4 or Qwen3.5. By default it is if the data has images."""
     freeze_vision: bool = False
     """Whether a vision-language model's vision tower is left as it is."""
     from_scratch: bool = False
@@ -61,4 +63,6 @@ class ModelConfig(Section):
     def _check(self) -> Self:
         if self.from_scratch and (frozen := self.changed("lora", "adapter", "freeze_vision")):
             raise ValueError(f"with from_scratch, {frozen[0]} would freeze random weights. Leave one of them out.")
+        if self.freeze_vision and self.vision is False:
+            raise ValueError("freeze_vision has no effect with vision=false. Leave one of them out.")
         return self

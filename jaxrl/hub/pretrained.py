@@ -36,7 +36,7 @@ from jaxrl.models.configs import Quantisation, implemented, read_quantisation, w
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.lora import EMBEDDING, HEAD, Lora
 from jaxrl.models.naming import Naming
-from jaxrl.models.registry import MODELS, AnyModel, AnySpec
+from jaxrl.models.registry import MODELS, OPTIONAL_TOWERS, AnyModel, AnySpec
 from jaxrl.models.vision.model import VisionLanguageModel
 from jaxrl.models.vision.spec import VisionLanguageSpec, VisionSpec
 from jaxrl.settings import listed
@@ -98,7 +98,15 @@ class Pretrained:
 
     @cached_property
     def model_class(self) -> type[AnyModel]:
-        return MODELS[implemented("model_type", self.settings.get("model_type"), MODELS)]
+        model_type, wanted = implemented("model_type", self.settings.get("model_type"), MODELS), self.config.vision
+        if model_type in OPTIONAL_TOWERS:
+            if wanted is None:
+                wanted = self.config.freeze_vision or bool(self.adapter and self.adapter.adapts_images)
+            return VisionLanguageModel if wanted else LanguageModel
+        if wanted not in (None, MODELS[model_type] is VisionLanguageModel):
+            problem = "takes no images in jaxrl" if wanted else "always has its tower"
+            raise UserError(f"model.vision: a {model_type} model {problem}. Leave it out.")
+        return MODELS[model_type]
 
     @cached_property
     def _stored_spec(self) -> AnySpec:
@@ -173,7 +181,8 @@ class Pretrained:
                 raise UserError(f"model.lora.{key} has no effect on an adapter that exists. Leave it out.")
         if lora.token_rows:
             self._require_decoder("An adapter with trainable_token_indices")
-        if self.config.freeze_vision and any("vision" in target for target in lora.targets or ()):
+        adapted = self.plain_model(lora)
+        if self.config.freeze_vision and isinstance(adapted, VisionLanguageModel) and not adapted.tower_is_frozen:
             raise UserError(
                 "The adapter covers the vision tower, which would then be trained. Leave model.freeze_vision out."
             )

@@ -192,6 +192,7 @@ def load_model(
     adapter: str | os.PathLike[str] | None = None,
     lora: Mapping[str, Any] | None = None,
     revision: str | None = None,
+    vision: bool | None = None,
 ) -> LoadedModel:
     """Reads a Hugging Face model straight into each device's shards. Every host calls it.
 
@@ -204,12 +205,15 @@ def load_model(
         adapter: A PEFT LoRA adapter to add, by hub id or folder.
         lora: Starts a LoRA adapter, in float32, with the keys of a config's `model.lora`. `{}` takes the defaults.
         revision: A branch, tag or commit on the hub.
+        vision: Whether to load the tower of Gemma 3, Gemma 4 or Qwen3.5, so that `generate` takes images.
 
     Returns:
         The model, with its weights and its tokenizer.
     """
     _check_dtype("param_dtype", param_dtype)
-    config = ModelConfig.of(name=name, dtype=dtype, adapter=adapter, lora=_read_lora(lora), revision=revision)
+    config = ModelConfig.of(
+        name=name, dtype=dtype, adapter=adapter, lora=_read_lora(lora), revision=revision, vision=vision
+    )
     pretrained = Pretrained(config)
     own_mesh = as_auto_mesh(mesh) if isinstance(mesh, Mesh) else make_mesh(MeshConfig.of(**mesh or {}), jax.devices())
     with outside_explicit_mesh():

@@ -33,6 +33,8 @@ class Naming:
     """For files with tensors for each expert: each of our fused weights, and the matrices that it has of an expert."""
     exports_fused: bool = False
     """Whether an export has the fused weights all the same."""
+    transposed: str = _NOTHING
+    """Fused experts that some files hold with their last two axes swapped."""
 
     def then(self, other: "Naming") -> "Naming":
         """Both namings, with these rules applied first."""
@@ -46,6 +48,7 @@ class Naming:
             _either(self.unused, other.unused),
             {**self.expert_matrices, **other.expert_matrices},
             self.exports_fused or other.exports_fused,
+            _either(self.transposed, other.transposed),
         )
 
     def of(self, path: str) -> str:

@@ -124,12 +124,16 @@ def settings_of(family, **changes):
 
 def write_random(folder, family, **changes):
     """A model whose tensors have the names and shapes that we expect, so only invariants can be tested on it."""
-    settings, rng = settings_of(family, **changes), np.random.RandomState(0)
+    settings = settings_of(family, **changes)
     (tiny.write_tokenizer(folder) / "config.json").write_text(json.dumps(settings))
-    model = LanguageModel(read_spec(settings))
-    weights = {}
+    return write_random_weights(folder, LanguageModel(read_spec(settings)))
+
+
+def write_random_weights(folder, model):
+    weights, rng = {}, np.random.RandomState(0)
     for name, tensor in tensors_of(model, model.shapes).items():
-        weight = np.float32(rng.normal(0.7 * ("norm" in name or "scal" in name), 0.2, tensor.shape))
+        mean = 0.7 * ("norm" in name or "scal" in name) + name.endswith("_max") - name.endswith("_min")
+        weight = np.asarray(rng.normal(mean, 0.2, tensor.shape), np.float32)
         weights |= model.naming.exported_tensors(name, weight)
     safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -33,6 +33,9 @@ class Shard(NamedTuple):
 def read_sharded(layers: Sequence[Readable], weight: jax.ShapeDtypeStruct) -> jax.Array:
     """The array that `weight` describes, from its one tensor or from one for each layer. Every host calls this."""
     sharding, row_axis = weight.sharding, weight.ndim - len(layers[0].shape)
+    if not layers[0].shape:
+        scalars = np.reshape([layer.read_whole() for layer in layers], weight.shape).astype(weight.dtype)
+        return jax.make_array_from_callback(weight.shape, sharding, scalars.__getitem__)
     # A lone host needs every byte anyway, and is spared a compilation.
     by_rows = None if sharding.is_fully_addressable else split_by_rows(sharding, weight.shape, row_axis)
     array = _read(layers, weight, by_rows or sharding, row_axis)

@@ -37,6 +37,16 @@ class GrownTable(Readable):
         return np.concatenate(blocks)
 
 
+@dataclass(frozen=True)
+class Transposed(Readable):
+    """A stack of matrices, each transposed."""
+
+    original: Readable
+
+    def read_rows(self, rows: range) -> np.ndarray:
+        return self.original.read_rows(rows).swapaxes(1, 2)
+
+
 class Stored:
     """The tensors in a model's files, by their names in transformers."""
 
@@ -81,6 +91,8 @@ class Stored:
         for name, shape in shapes.items():
             if name not in tensors:
                 raise refuse(f"{name} is missing")
+            if re.search(naming.transposed, name) and tensors[name].shape == (shape[0], *shape[:0:-1]) != shape:
+                tensors[name] = Transposed(shape, tensors[name].kind, tensors[name])
             if tensors[name].shape != shape:
                 raise refuse(f"{name} has shape {tensors[name].shape}, not {shape}")
         for name in sorted(tensors.keys() - shapes.keys() - naming.copies.keys()):

@@ -97,7 +97,9 @@ class QwenVision(VisionSpec):
             (r"^(vision|connector)\.", "model.visual."),
         )
         if not self.is_older:
-            return Naming(rules)
+            # An adapter that was trained on the decoder alone has its names.
+            older = ((r"^model\.(?=layers|embed_tokens|norm)", "model.language_model."),)
+            return Naming(rules, older, exports_fused=True, transposed=r"\.experts\.(gate_up|down)_proj$")
         merger = {"norm": "ln_q", "linear_fc1": "mlp.0", "linear_fc2": "mlp.2"}
         return Naming(
             rules + tuple((rf"\.merger\.{ours}\.", f".merger.{theirs}.") for ours, theirs in merger.items()),
