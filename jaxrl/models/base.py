@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Key
 
 from jaxrl.devices.sharding import abstract_array
+from jaxrl.models.layers import axes_of
 from jaxrl.models.lora import Lora, is_factor
 from jaxrl.models.naming import Naming
 from jaxrl.ops.attention.attention import LENGTH_MULTIPLES, Kernel
@@ -176,9 +177,8 @@ class Model(ABC, Generic[S]):
 
 
 def abstract_param(param: nnx.Variable, mesh: Mesh, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-    """A weight as it lies on `mesh`. The axis of stacked layers is not split."""
-    shape, axes = param.shape, param.get_metadata("axes")
-    return abstract_array(mesh, shape, dtype, (None,) * (len(shape) - len(axes)) + axes)
+    """A weight as it lies on `mesh`."""
+    return abstract_array(mesh, param.shape, dtype, axes_of(param))
 
 
 def dotted(path: tuple[Any, ...]) -> str:

@@ -210,10 +210,15 @@ def gathered(module: M, dtype: DTypeLike) -> M:
     """`module` with its weights cast, and then fetched whole from the devices that split them along `embed`."""
 
     def gather(param: nnx.Variable) -> nnx.Variable:
-        axes = param.get_metadata("axes")
-        return param.replace(gather_weight(param[...].astype(dtype), axes))
+        return param.replace(gather_weight(param[...].astype(dtype), axes_of(param)))
 
     return map_params(gather, module)
+
+
+def axes_of(param: nnx.Variable) -> tuple[str | None, ...]:
+    """The names of all of a weight's axes. That of stacked layers has none, and is not split."""
+    axes = param.get_metadata("axes")
+    return (None,) * (param.ndim - len(axes)) + axes
 
 
 def map_params(change: Callable[[nnx.Variable], nnx.Variable], module: T) -> T:

@@ -154,6 +154,8 @@ def _gather(tensor: Tensor, writes: bool) -> np.ndarray:
     sharding = getattr(tensor.leaf, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return np.asarray(tensor.leaf if tensor.layer is None else tensor.leaf[tensor.layer])
+    if not tensor.shape:
+        return np.asarray(tensor.leaf)[... if tensor.layer is None else tensor.layer]
     axis, length = _pieces(tensor, sharding)
     select = jax.jit(_select, static_argnums=(3, 4), out_shardings=NamedSharding(sharding.mesh, PartitionSpec()))
     whole = np.empty(tensor.shape if writes else 0, tensor.leaf.dtype)

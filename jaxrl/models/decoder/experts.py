@@ -19,7 +19,7 @@ from jaxrl.devices.sharding import axis_names, partition
 from jaxrl.models.decoder.context import Hidden, LayerContext, Routing
 from jaxrl.models.decoder.spec import DecoderSpec, ExpertsSpec
 from jaxrl.models.expert_linear import ExpertLinear
-from jaxrl.models.layers import ACTIVATIONS, all_logits, map_params
+from jaxrl.models.layers import ACTIVATIONS, all_logits, axes_of, map_params
 from jaxrl.ops.attention.attention import Kernel
 from jaxrl.ops.experts.dispatch import Dispatched, through_experts
 from jaxrl.ops.remat import save_for_backward, save_routing
@@ -122,15 +122,13 @@ class Experts(nnx.Module):
 def _spec_of(leaf: nnx.Param | Array) -> nnx.Param | PartitionSpec:
     if not isinstance(leaf, nnx.Param):
         return PartitionSpec()
-    axes = leaf.get_metadata("axes")
-    spec = partition(jax.sharding.get_abstract_mesh(), leaf.shape, (None,) * (leaf.ndim - len(axes)) + axes)
+    spec = partition(jax.sharding.get_abstract_mesh(), leaf.shape, axes_of(leaf))
     return jax.tree.map(lambda _: spec, leaf)
 
 
 def _gathered(mesh_axes: tuple[str, ...], leaf: nnx.Variable) -> nnx.Variable:
     """A weight whole along the model's width. Its gradient is then a reduce-scatter."""
-    axes = leaf.get_metadata("axes") if isinstance(leaf, nnx.Param) else ()
+    axes = axes_of(leaf) if isinstance(leaf, nnx.Param) else ()
     if "expert_embed" not in axes or not mesh_axes:
         return leaf
-    axis = leaf.ndim - len(axes) + axes.index("expert_embed")
-    return leaf.replace(lax.all_gather(leaf[...], mesh_axes, axis=axis, tiled=True))
+    return leaf.replace(lax.all_gather(leaf[...], mesh_axes, axis=axes.index("expert_embed"), tiled=True))

@@ -77,12 +77,11 @@ class Decoder(nnx.Module):
         inserted: Inserted | None = None,
     ) -> tuple[Hidden, StackOutputs]:
         """The hidden states, and what else every layer gave."""
-        x, added, offsets = self._embed(input_ids, dtype), None, None
+        x = self._embed(input_ids, dtype)
         if inserted is not None:
             x = jnp.where(inserted.where[..., None], inserted.embeddings, x)
-            input_ids = jnp.where(inserted.where, inserted.stand_in, input_ids)
-            added, offsets = inserted.added, inserted.offsets
-        inputs_at, stacks = self._layer_inputs(input_ids, positions, x, offsets), self.stacks
+        inputs_at, stacks = self._layer_inputs(input_ids, positions, x, inserted), self.stacks
+        added = inserted.added if inserted else None
 
         def apply_layer(
             earlier: StackOutputs, stack: Stack, x: Hidden, index: Array, layer: DecoderLayer | None = None
@@ -125,7 +124,7 @@ class Decoder(nnx.Module):
         x, outputs = scan_segments(self.spec, apply_layer, x, {})
         return self._finish(x), outputs
 
-    def layer_embeddings(self, input_ids: Int[Array, "rows length"], embedded: Hidden) -> LayerEmbeddings:
+    def layer_embeddings(self, input_ids: Int[Array, "rows length"], embedded: Hidden, inserted: Inserted | None) -> LayerEmbeddings:
         """A further embedding of the tokens for each layer, in a family that has them."""
         return None
 
@@ -141,12 +140,12 @@ class Decoder(nnx.Module):
         input_ids: Int[Array, "rows length"],
         positions: Int[Array, "rows length"],
         embedded: Hidden,
-        offsets: Int[Array, "rows length axes"] | None = None,
+        inserted: Inserted | None = None,
     ) -> InputsAt:
         """Prepares what the layers share, and gives the function that picks one layer's inputs."""
-        spec, embeddings = self.spec, self.layer_embeddings(input_ids, embedded)
+        spec, embeddings = self.spec, self.layer_embeddings(input_ids, embedded, inserted)
         all_ropes = dict.fromkeys(kind.rope for kind in spec.layer_kinds if kind.rope)
-        rotations = {rope: rotation(positions, rope, offsets) for rope in all_ropes}
+        rotations = {rope: rotation(positions, rope, inserted.offsets if inserted else None) for rope in all_ropes}
 
         def inputs_at(earlier: StackOutputs, stack: Stack, index: Int[Array, ""]) -> LayerInputs:
             kinds = [spec.layer_kinds[number] for number in stack.numbers]

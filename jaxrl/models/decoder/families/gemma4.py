@@ -26,7 +26,7 @@ from jaxrl.models.decoder.families.base import (
 from jaxrl.models.decoder.layer import DecoderLayer, shard_rows
 from jaxrl.models.decoder.norms import norm_of
 from jaxrl.models.decoder.spec import Block, DecoderSpec, ExpertsSpec, LayerKind
-from jaxrl.models.decoder.transformer import Decoder, LayerEmbeddings
+from jaxrl.models.decoder.transformer import Decoder, Inserted, LayerEmbeddings
 from jaxrl.models.layers import ACTIVATIONS, Embedding, Linear, gathered, scaled, unit_rms
 from jaxrl.models.naming import Naming
 from jaxrl.ops.remat import save_for_backward
@@ -92,12 +92,16 @@ class Gemma4Decoder(Decoder):
             self.per_layer_model_projection = Linear(spec.width, spec.layers * width, (None, "embed"))
             self.per_layer_projection_norm = norm_of(spec, width)
 
-    def layer_embeddings(self, input_ids: Int[Array, "rows length"], embedded: Hidden) -> LayerEmbeddings:
+    def layer_embeddings(self, input_ids: Int[Array, "rows length"], embedded: Hidden, inserted: Inserted | None) -> LayerEmbeddings:
         """The mean, in norm, of a table's rows and a projection of the ordinary embedding."""
         if not (width := self.spec.layer_embedding_width):
             return None
         shape, dtype = (*input_ids.shape, -1, width), embedded.dtype
-        looked_up = self.embed_tokens_per_layer(input_ids, dtype) * jnp.array(width**0.5, dtype)
+        ids = jnp.where(inserted.where, inserted.stand_in, input_ids) if inserted else input_ids
+        looked_up = self.embed_tokens_per_layer(ids, dtype) * jnp.array(width**0.5, dtype)
+        if inserted:
+            # The stand-in is the pad token, whose row transformers does not train.
+            looked_up = jnp.where(inserted.where[..., None], jax.lax.stop_gradient(looked_up), looked_up)
         projected = scaled(gathered(self.per_layer_model_projection, dtype)(embedded), self.spec.width**-0.5)
         both = self.per_layer_projection_norm(projected.reshape(shape)) + looked_up.reshape(shape)
         return jnp.moveaxis(scaled(both, 0.5**0.5), 2, 0)
