@@ -46,7 +46,7 @@ class ImageInputs(NamedTuple):
     features: Float[Array, "rows tiles patches width"] | None = None
     """What the vision tower made of the pixels."""
     places: Int[Array, "rows tiles 4"] | None = None
-    """Where a tile is one token: its row and column in its image, and that image's rows and columns. 0 if it is empty."""
+    """If a tile is one token: its row and column in its image, and that image's rows and columns. 0 if empty."""
 
 
 def map_image_inputs(change: Callable[[ImageInputs], ImageInputs], rows: T) -> T:

@@ -15,7 +15,7 @@ from jaxrl.hub.pretrained import Pretrained
 from jaxrl.inference.completions import Completions, Sampling
 from jaxrl.inference.engine.engine import SamplingEngine
 from jaxrl.inference.engine.programs import EnginePrograms, PromptRows
-from jaxrl.inference.engine.scheduler import Hooks, Request, Scheduler
+from jaxrl.inference.engine.scheduler import Hooks, Scheduler
 from jaxrl.inference.engine.shape import engine_shape
 from jaxrl.inference.loaded import LoadedModel, ModelHandle, unpack
 from jaxrl.inference.meshes import outside_explicit_mesh
@@ -27,6 +27,7 @@ from jaxrl.inference.prompts import (
     encode_prompts,
     encode_sources,
     prompt_rows,
+    request_for,
 )
 from jaxrl.inference.replies import ReplyReader, reply_reader
 from jaxrl.inference.search.config import GenerationConfig, Search, read_search
@@ -234,7 +235,7 @@ def complete(
         lambda: EnginePrograms(model, handle.mesh, shape, sampling, stop_ids, key_impl),
     )
     keys = jax.device_get(jax.random.key_data(jax.random.split(key, (len(examples), group))))
-    requests = [Request(n, len(example.prompt), range(group), keys[n]) for n, example in enumerate(examples)]
+    requests = [request_for(n, example, range(group), keys[n], prompts.images) for n, example in enumerate(examples)]
     rows, tiles = shape.prefill_rows, max(example.tiles for example in examples)
 
     def rows_of(part: int) -> PromptRows:

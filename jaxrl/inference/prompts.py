@@ -18,6 +18,7 @@ from jaxrl.data.text.drafts import Draft
 from jaxrl.data.text.encoding import Encoder
 from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
+from jaxrl.inference.engine.engine import GroupKeys, Request
 from jaxrl.inference.engine.programs import PromptRows
 from jaxrl.models.base import Spec
 from jaxrl.models.decoder.model import LanguageModel
@@ -49,6 +50,13 @@ def prompt_rows(
             lengths[row] = len(example.prompt)
             tokens[row, : lengths[row]] = example.prompt
     return PromptRows(tokens, lengths, images.image_inputs(members, tokens, tiles) if images and tiles else None)
+
+
+def request_for(
+    number: int, prompt: Example, members: Sequence[int], keys: GroupKeys, images: ImageReader | None
+) -> Request:
+    """What the engine is to draw after the `number`-th prompt."""
+    return Request(number, len(prompt.prompt), members, keys, images.position_shift(prompt.images) if images else 0)
 
 
 def check_prompts(prompts: Sequence[Content], images: Images | None = None) -> None:

@@ -165,6 +165,20 @@ def test_a_sink_is_one_more_score_with_no_value(kernel):
         np.testing.assert_allclose(actual, expected, atol=2e-5 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize(("kernel", "window"), [("interpreted", None), ("interpreted", 200), ("xla", 200)])
+def test_the_tokens_of_an_image_see_each_other_in_both_directions(kernel, window):
+    # One image covers a whole tile above the diagonal, and one lies in an answer.
+    batch, inputs = make_batch([[(1100, 200, 236)], [(700,), (836,)]], window), random_inputs(2, 1536)
+    since, mask = np.tile(np.arange(1536), (2, 1)), batch.mask.copy()
+    for row, start, stop in [(0, 0, 1030), (0, 1310, 1400), (1, 505, 520), (1, 900, 1100)]:
+        since[row, start:stop] = start
+        mask[row, start:stop, start:stop] |= ~np.tri(stop - start, dtype=bool)
+    attention = partial(blockwise_attention, until=batch.until, positions=batch.positions, window=window, since=since)
+    assert_close(
+        jax.jit(partial(output_and_gradients, partial(attention, kernel=kernel)))(*inputs), run_dense(inputs, mask)
+    )
+
+
 @pytest.mark.slow
 def test_bfloat16_stays_within_its_rounding_error():
     inputs = random_inputs(1, 1024, heads=4, kv_heads=2, dtype=jnp.bfloat16)

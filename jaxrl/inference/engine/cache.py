@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int
 
 from jaxrl.devices.sharding import SPREAD, constrain
 from jaxrl.models.decoder.context import KeyValues
@@ -32,6 +32,8 @@ class Slots(NamedTuple):
 
     written: Int[Array, " slots"]
     """The completion's tokens that the cache holds."""
+    first_positions: Int[Array, " slots"]
+    """The position of the completion's first token."""
     pages: Int[Array, "slots kinds own_pages"]
     seats: Int[Array, " slots"]
     """Where the slot stands in its replica's flattened `readers`."""
@@ -39,10 +41,6 @@ class Slots(NamedTuple):
     """The slots of its replica that read each prompt; -1 for none."""
     prompt_lengths: Int[Array, " prompts"]
     prompt_pages: Int[Array, "prompts kinds prompt_pages"]
-
-    def of_own_prompt(self, values: Shaped[Array, "prompts ..."]) -> Shaped[Array, "slots ..."]:
-        """For each slot of one replica, the entry of the prompt that it reads."""
-        return values[self.seats // self.readers.shape[1]]
 
 
 class StackPages(NamedTuple):

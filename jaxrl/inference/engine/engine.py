@@ -1,7 +1,7 @@
 """The sampling engine: a KV cache on the devices, and what can be done with it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,6 +22,17 @@ _KEY_WORDS = 2
 """Of JAX's default kind of key."""
 
 
+class Request(NamedTuple):
+    """One row to prefill, and the members of a group that continue it."""
+
+    prompt: int
+    length: int
+    members: Sequence[int]
+    keys: GroupKeys
+    position_shift: int = 0
+    """What its images add to the positions of later tokens."""
+
+
 class SamplingEngine:
     """It holds a cache and a layout of `params` while it lives. Every host makes the same calls.
 
@@ -39,12 +50,10 @@ class SamplingEngine:
         ]
         self._prompts: set[CachedPrompt] = set()
 
-    def prefill(
-        self, rows: Callable[[], PromptRows], lengths: Sequence[int], keys: Sequence[GroupKeys]
-    ) -> list[list[TokenSequence]] | None:
+    def prefill(self, rows: Callable[[], PromptRows], requests: Sequence[Request]) -> list[list[TokenSequence]] | None:
         """Reads prompts, and starts each of their completions with a token. None if the cache lacks room."""
-        shape = self.shape
-        if (prompts := self._reserve_prompts(lengths)) is None:
+        shape, keys = self.shape, [request.keys for request in requests]
+        if (prompts := self._reserve_prompts(requests)) is None:
             return None
         pages = _blank_prompt_pages(shape)
         all_keys = np.zeros((shape.prefill_rows, shape.group, keys[0].shape[1]), np.uint32)
@@ -111,11 +120,12 @@ class SamplingEngine:
             for free, old, new in zip(replica, before.of_kinds, self._size.of_kinds, strict=True):
                 free.extend(range(old, new))
 
-    def _reserve_prompts(self, lengths: Sequence[int]) -> list[CachedPrompt] | None:
+    def _reserve_prompts(self, requests: Sequence[Request]) -> list[CachedPrompt] | None:
         shape, prompts = self.shape, []
-        for row, length in enumerate(lengths):
+        for row, request in enumerate(requests):
             replica = row * shape.replicas // shape.prefill_rows
-            prompts.append(CachedPrompt(replica, length, PageTable(shape, self._free[replica], shape.prompt_width)))
+            table = PageTable(shape, self._free[replica], shape.prompt_width)
+            prompts.append(CachedPrompt(replica, request.length, table, request.length + request.position_shift))
         is_reserved = all(self.reserve(prompt.table, prompt.length, prompt.length) for prompt in prompts)
         # A prompt cannot be evicted, so all of them must leave room for one completion to reach the limit.
         room = np.tile(shape.pages - shape.completion_pages, (shape.replicas, 1))

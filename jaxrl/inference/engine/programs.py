@@ -192,8 +192,7 @@ class EnginePrograms:
         counts: Int[Array, " slots"],
     ) -> tuple[Hidden, StackOutputs]:
         shape, model = self.shape, self.model
-        by_replica = jax.tree.map(lambda x: x.reshape(shape.replicas, -1, *x.shape[1:]), slots)
-        starts = jax.vmap(Slots.of_own_prompt)(by_replica, by_replica.prompt_lengths).ravel() + slots.written
+        starts = slots.first_positions + slots.written
         steps = jnp.arange(tokens.shape[1])
         is_real = steps < counts[:, None]
         until, copies = jnp.where(is_real, FOR_EVER, steps + 1), jnp.where(is_real, 1, 0)

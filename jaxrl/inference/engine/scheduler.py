@@ -12,22 +12,13 @@ import numpy as np
 
 from jaxrl.devices import stopping
 from jaxrl.inference.completions import Completions, Turns
-from jaxrl.inference.engine.engine import GroupKeys, SamplingEngine
+from jaxrl.inference.engine.engine import Request, SamplingEngine
 from jaxrl.inference.engine.programs import PromptRows
 from jaxrl.inference.engine.sequences import CachedPrompt, TokenSequence
 from jaxrl.inference.engine.shape import MAX_STEPS
 
 _VACANT_SHARE = 1 / 16
 """Decoding pauses to refill the slots when this share of them has fallen vacant."""
-
-
-class Request(NamedTuple):
-    """One row to prefill, and the members of a group that continue it."""
-
-    prompt: int
-    length: int
-    members: Sequence[int]
-    keys: GroupKeys
 
 
 class Hooks(NamedTuple):
@@ -120,8 +111,7 @@ class Scheduler:
     def _prefill(self) -> bool:
         rows = self._shape.prefill_rows
         requests = self._requests[self._prefilled : self._prefilled + rows]
-        lengths, keys = [request.length for request in requests], [request.keys for request in requests]
-        if (groups := self._engine.prefill(lambda: self._rows_of(self._prefilled // rows), lengths, keys)) is None:
+        if (groups := self._engine.prefill(lambda: self._rows_of(self._prefilled // rows), requests)) is None:
             return False
         self._prefilled += len(requests)
         for request, sequences in zip(requests, groups, strict=True):

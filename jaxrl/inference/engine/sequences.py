@@ -17,6 +17,8 @@ class CachedPrompt:
     replica: int
     length: int
     table: PageTable
+    next_position: int
+    """That of the token after it: its length, unless its images take fewer positions than tokens."""
     readers: int = 0
     """Its sequences that have not been released."""
 
@@ -57,7 +59,7 @@ def slots_of(shape: EngineShape, seating: Seating, prompts: int, group: int) -> 
 
 def _replica_slots(shape: EngineShape, sequences: Sequence[TokenSequence | None], prompts: int, group: int) -> Slots:
     count, kinds = len(sequences), len(shape.windows)
-    written, seats = np.zeros((2, count), np.int32)
+    written, first_positions, seats = np.zeros((3, count), np.int32)
     pages = np.full((count, kinds, shape.pages_of(shape.new_tokens)), NO_PAGE, np.int32)
     readers, prompt_lengths = np.full((prompts, group), -1, np.int32), np.zeros(prompts, np.int32)
     prompt_pages = np.full((prompts, kinds, shape.pages_of(shape.prompt_width)), NO_PAGE, np.int32)
@@ -66,10 +68,11 @@ def _replica_slots(shape: EngineShape, sequences: Sequence[TokenSequence | None]
     for slot, sequence in enumerate(sequences):
         if sequence:
             written[slot], pages[slot] = sequence.written, sequence.table.pages
+            first_positions[slot] = sequence.prompt.next_position
             by_prompt.setdefault(sequence.prompt, []).append(slot)
     # Attention takes neighbours together, for as long as the longest needs.
     for row, prompt in enumerate(sorted(by_prompt, key=lambda prompt: -prompt.length)):
         members = by_prompt[prompt]
         readers[row, : len(members)], seats[members] = members, row * group + np.arange(len(members))
         prompt_lengths[row], prompt_pages[row] = prompt.length, prompt.table.pages
-    return Slots._make([written, pages, seats, readers, prompt_lengths, prompt_pages])
+    return Slots._make([written, first_positions, pages, seats, readers, prompt_lengths, prompt_pages])

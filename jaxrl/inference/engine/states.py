@@ -21,7 +21,7 @@ def read_states(own: StackPages, cache: RecurrentState, slots: Slots) -> Recurre
     """Each layer's state for each slot. A completion that has cached nothing starts from its prompt's."""
 
     def read(cache: RecurrentState, slots: Slots) -> RecurrentState:
-        of_prompts = slots.of_own_prompt(slots.prompt_pages[..., 0])
+        of_prompts = slots.prompt_pages[slots.seats // slots.readers.shape[1], :, 0]
         places = own.places(jnp.where(slots.written[:, None] > 0, slots.pages[..., 0], of_prompts))
         return jax.tree.map(lambda x: x.at[places].get(mode="clip"), cache)
 

@@ -124,7 +124,9 @@ class Decoder(nnx.Module):
         x, outputs = scan_segments(self.spec, apply_layer, x, {})
         return self._finish(x), outputs
 
-    def layer_embeddings(self, input_ids: Int[Array, "rows length"], embedded: Hidden, inserted: Inserted | None) -> LayerEmbeddings:
+    def layer_embeddings(
+        self, input_ids: Int[Array, "rows length"], embedded: Hidden, inserted: Inserted | None
+    ) -> LayerEmbeddings:
         """A further embedding of the tokens for each layer, in a family that has them."""
         return None
 

@@ -52,7 +52,8 @@ class PackedPatches:
     """The patches of `images`, whose tiles have `merged` of them along a side, padded to whole chunks."""
 
     def __init__(self, images: ImageInputs, merged: int, kernel: Kernel) -> None:
-        assert images.pixels is not None and images.places is not None
+        assert images.pixels is not None
+        assert images.places is not None
         rows, self._tiles, _, side, _ = images.pixels.shape
         self._kernel, self._per_tile = kernel, merged**2
         chunks, multiple = min(max(self._tiles // _FEWEST_TILES, 1), _MOST_CHUNKS), LENGTH_MULTIPLES[kernel]

@@ -17,9 +17,9 @@ from jaxrl.devices.sharding import bytes_on_a_device, shard_count
 from jaxrl.inference.completions import Completions, Sampling, Turns
 from jaxrl.inference.engine.engine import SamplingEngine, traced_programs
 from jaxrl.inference.engine.programs import EnginePrograms, PromptRows
-from jaxrl.inference.engine.scheduler import Hooks, Request, Scheduler
+from jaxrl.inference.engine.scheduler import Hooks, Scheduler
 from jaxrl.inference.engine.shape import engine_shape
-from jaxrl.inference.prompts import prompt_rows
+from jaxrl.inference.prompts import prompt_rows, request_for
 from jaxrl.inference.stop_strings import StopStrings
 from jaxrl.models.base import Params
 from jaxrl.objectives.feed import KVCache
@@ -115,7 +115,7 @@ class GroupSampler:
             keys = np.asarray(_group_keys(seeds, group))
             own = [prompt] * group if isinstance(prompt, Example) else prompt
             for example, members in by_prompt(own, range(group)):
-                requests.append(Request(index, len(example.prompt), members, keys[members]))
+                requests.append(request_for(index, example, members, keys[members], self._setup.images))
                 distinct.append(example)
 
         def rows_of(index: int) -> PromptRows:

@@ -129,7 +129,10 @@ def test_import_then_export_returns_the_same_bits_and_the_processor(folder, tmp_
     job = job_of(folder)
     params = job.load_starting_weights(job.model.abstract_params(job.mesh))
     write_model(epath.Path(tmp_path), job.pretrained, job.model, params, start=job.pretrained)
-    before, after = ({job.model.naming.current(k): (x.shape, x.tobytes()) for k, x in tiny.read_weights(f).items()} for f in (folder, tmp_path))
+    before, after = (
+        {job.model.naming.current(k): (x.shape, x.tobytes()) for k, x in tiny.read_weights(f).items()}
+        for f in (folder, tmp_path)
+    )
     assert before == after
     row = pair(pictures()[:1])
     np.testing.assert_equal(

@@ -40,7 +40,7 @@ class Family(NamedTuple):
 
 
 class Multimodal(NamedTuple):
-    """A `model_type` whose decoder can be tuned on text alone. Its towers are then not loaded, and an export copies them."""
+    """A `model_type` whose decoder can be tuned on text alone. An export then copies its towers."""
 
     naming: Naming
     placeholders: tuple[str, ...]

@@ -92,7 +92,9 @@ class Gemma4Decoder(Decoder):
             self.per_layer_model_projection = Linear(spec.width, spec.layers * width, (None, "embed"))
             self.per_layer_projection_norm = norm_of(spec, width)
 
-    def layer_embeddings(self, input_ids: Int[Array, "rows length"], embedded: Hidden, inserted: Inserted | None) -> LayerEmbeddings:
+    def layer_embeddings(
+        self, input_ids: Int[Array, "rows length"], embedded: Hidden, inserted: Inserted | None
+    ) -> LayerEmbeddings:
         """The mean, in norm, of a table's rows and a projection of the ordinary embedding."""
         if not (width := self.spec.layer_embedding_width):
             return None
