@@ -26,7 +26,7 @@ def make_parser() -> argparse.ArgumentParser:
     # Torch is sometimes faster on half the cores, so the peer gets to try both.
     threads = sorted({cores, max(cores // 2, 1)}, reverse=True)
     add("--threads", type=positive, nargs="+", default=threads, metavar="N", help="the thread counts that torch tries")
-    add("--data", type=Path, metavar="DIR", help="a folder that holds qa_feedback/, gsm8k/ and ntrex_en_ro/")
+    add("--data", type=Path, metavar="DIR", help="a folder that holds qa_feedback/, gsm8k/, ntrex_en_ro/ and photos/")
     add("--tunix-python", metavar="PATH", help="an interpreter that has google-tunix, which needs Python 3.12")
     add(
         "--baseline",

@@ -1,29 +1,16 @@
 """A DPO step with LoRA on a mixture of experts, and on a decoder with gated delta nets."""
 
-import multiprocessing
 import random
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 
 from benchmarks.dpo import ANSWER, PAIRS, PROMPT, REAL_DATA, how_to_supply, jaxrl_config, real_pairs
 from benchmarks.harness import Case, Options, Rows, Timing, exact_pair
+from benchmarks.random_models import qwen3_5, random_model
 from benchmarks.trainers import on_torch, split_batch, time_jaxrl, time_trl
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 RANK = 16
-# A third of the layers of Qwen3.5-0.8B, with SmolLM2's vocabulary: 216M weights.
-QWEN3_5 = {
-    "vocab_size": 49152,
-    "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "num_hidden_layers": 8,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "linear_num_value_heads": 16,
-    "tie_word_embeddings": True,
-}
 REAL_BATCH = 4
 
 
@@ -33,7 +20,7 @@ def cases(options: Options) -> Iterator[Case]:
     real = real_pairs(options, "dpo-short", REAL_BATCH)
     models = [
         ("experts", "Granite 3.1 1B-A400M", partial(str, GRANITE), ["q_proj", "k_proj", "v_proj", "o_proj"]),
-        ("delta-net", "a random Qwen3.5 of 216M", partial(random_qwen3_5, options.model), ["all-linear"]),
+        ("delta-net", "a random Qwen3.5 of 216M", partial(random_model, qwen3_5, options.model), ["all-linear"]),
     ]
     for name, title, find, targets in models:
         case = partial(lora_case, options, find, targets)
@@ -73,21 +60,3 @@ def _time_trl(find: Callable[[], str], targets: list[str], settings: dict, rows:
     modules = targets[0] if targets == ["all-linear"] else targets
     lora = peft.LoraConfig(r=RANK, lora_alpha=32, target_modules=modules, task_type="CAUSAL_LM")
     return time_trl("DPO", find(), settings, rows, peft_config=lora)
-
-
-def random_qwen3_5(tokenizer: str) -> str:
-    """Writes the model to the run's scratch folder, in another process, so that no side imports torch for it."""
-    folder = Path(tempfile.gettempdir(), "qwen3_5")
-    if not folder.exists():
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            pool.apply(_write_qwen3_5, (folder, tokenizer))
-    return str(folder)
-
-
-def _write_qwen3_5(folder: Path, tokenizer: str) -> None:
-    import transformers
-
-    transformers.set_seed(0)
-    config = transformers.AutoConfig.for_model("qwen3_5_text", **QWEN3_5)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)

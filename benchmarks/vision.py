@@ -1,14 +1,17 @@
-"""DPO and GRPO steps of SmolVLM-256M against TRL, with the same weights trained on both sides."""
+"""DPO and GRPO steps of SmolVLM-256M and of a random Qwen3-VL against TRL, with the same weights trained on both sides."""
 
 import random
 from collections.abc import Iterator
 from functools import partial
+from itertools import cycle, islice
+from types import SimpleNamespace
 from typing import Any
 
 from PIL import Image
 
 from benchmarks.grpo import GROUP, by_place
 from benchmarks.harness import Case, Options, Rows, Timing, exact_text
+from benchmarks.random_models import qwen3_vl, random_model
 from benchmarks.trainers import on_torch, time_jaxrl, time_trl
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -30,19 +33,66 @@ def time_peer(kind: str, model: str, frozen: bool, settings: dict[str, Any], row
     return time_trl(kind, model, settings, rows, prepare, processing_class=processor, **more)
 
 
+def time_qwen(tokenizer: str, config: dict[str, Any], rows: Rows, **more: Any) -> Timing:
+    return time_jaxrl(config | {"model": {"name": random_model(qwen3_vl, tokenizer)}}, rows, **more)
+
+
+def time_qwen_peer(tokenizer: str, kind: str, settings: dict[str, Any], rows: Rows, **more: Any) -> Timing:
+    import transformers
+
+    class WithoutVideo(transformers.Qwen3VLProcessor):
+        """Its processor for video needs torchvision."""
+
+        def check_argument_for_proper_class(self, *_: Any) -> None:
+            pass
+
+    folder = random_model(qwen3_vl, tokenizer)
+    images = transformers.AutoImageProcessor.from_pretrained(folder)
+    text = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    processor = WithoutVideo(images, text, SimpleNamespace(model_input_names=[]), chat_template=text.chat_template)
+    return time_trl(kind, folder, settings, rows, processing_class=processor, **more)
+
+
 def cases(options: Options) -> Iterator[Case]:
-    rng, steps = random.Random(0), options.steps
+    yield from smolvlm_cases(options)
+    yield from qwen_cases(options)
+
+
+def qwen_cases(options: Options) -> Iterator[Case]:
+    """The tower is trained, and each step has one photograph at its own resolution."""
+    paths = sorted(options.data.glob("photos/*")) if options.data else []
+    photos = [Image.open(path).convert("RGB") for path in islice(cycle(paths), options.steps)]
+    for kind, rows, objective, theirs, more in workloads(photos):
+        ours = {"objective": {"name": kind.lower(), **objective}, "train": {"steps": options.steps, "batch_size": 1}}
+        peer = partial(time_qwen_peer, options.model, kind, theirs | {"max_steps": options.steps}, rows, **more)
+        yield Case(
+            f"qwen-vl-{kind.lower()}",
+            f"A random Qwen3-VL of 255M: {kind} with a photograph, and answers of {ANSWER} tokens",
+            partial(time_qwen, options.model, ours, rows, **more),
+            on_torch("TRL", peer, options),
+            skip="" if paths else "give --data DIR, where DIR/photos/ has photographs.",
+        )
+
+
+def workloads(images: list[Image.Image]) -> list[tuple[str, Rows, dict[str, Any], dict[str, Any], dict[str, Any]]]:
+    """For DPO and GRPO: a record for each image, our objective's keys, TRL's, and what both trainers are given."""
+    rng = random.Random(0)
 
     def turn(role: str) -> list[dict[str, str]]:
         return [{"role": role, "content": exact_text(ANSWER, rng)}]
 
-    prompts = [{"images": [Image.effect_noise(SIZE, 60).convert("RGB")], "prompt": turn("user")} for _ in range(steps)]
+    prompts = [{"images": [image], "prompt": turn("user")} for image in images]
     pairs = [row | {"chosen": turn("assistant"), "rejected": turn("assistant")} for row in prompts]
     group = {"num_generations": GROUP, "max_completion_length": ANSWER}
-    for kind, rows, objective, theirs, more in [
+    return [
         ("DPO", pairs, {}, {"per_device_train_batch_size": 1, "max_length": None}, {}),
         ("GRPO", prompts, group, {"per_device_train_batch_size": GROUP, **group}, {"reward_funcs": by_place}),
-    ]:
+    ]
+
+
+def smolvlm_cases(options: Options) -> Iterator[Case]:
+    steps = options.steps
+    for kind, rows, objective, theirs, more in workloads([Image.effect_noise(SIZE, 60).convert("RGB")] * steps):
         for tower in ("frozen", "trained"):
             ours = {
                 "model": {"name": MODEL, "freeze_vision": tower == "frozen"},

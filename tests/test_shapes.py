@@ -19,6 +19,7 @@ from jaxrl.inference.search.config import Search
 from jaxrl.losses import dpo, grpo
 from jaxrl.models.lora import EMBEDDING, Lora
 from jaxrl.models.registry import MODELS
+from jaxrl.models.vision.model import VisionLanguageModel
 from tests import shapes, tiny, tiny_seq2seq, tiny_vision, tiny_xlnet
 from tests.models.families import settings_of
 from tests.test_public_api import CALLS, PAIRS
@@ -40,8 +41,8 @@ def keys(*shape):
     return jax.random.split(jax.random.key(0), shape)
 
 
-def model_and_params(settings, **options):
-    model_class = MODELS[settings["model_type"]]
+def model_and_params(settings, model_class=None, **options):
+    model_class = model_class or MODELS[settings["model_type"]]
     model = model_class(model_class.read_spec(settings), **options)
     return model, jax.tree.map(jnp.zeros_like, model.shapes)
 
@@ -101,7 +102,8 @@ def loaded_model():
 
 
 def vision(family):
-    model, params = model_and_params(tiny_vision.settings_of(family)[0])
+    settings, *_ = tiny_vision.NEWER_FAMILIES.get(family) or tiny_vision.settings_of(family)
+    model, params = model_and_params(settings, VisionLanguageModel)
     spec = model.spec.vision
     pixels, places = (
         jnp.zeros((ROWS, 2, 3, spec.tile_size, spec.tile_size)),
@@ -134,10 +136,12 @@ PROGRAMS = [
     partial(decoder, "llama", "xla"),
     partial(decoder, "gemma2", "interpreted"),
     partial(decoder, "qwen3_5_moe_text", "xla"),
-    partial(decoder, "gemma4_text", "xla"),
     partial(decoder, "gpt_oss", "interpreted"),
     partial(vision, "idefics3"),
     partial(vision, "llava_next"),
+    partial(vision, "qwen3_vl"),
+    partial(vision, "gemma3"),
+    partial(vision, "gemma4"),
     partial(encoder_decoder, "flan", {"num_beams": GROUP}),
     partial(encoder_decoder, "bart", {"sampling": Sampling(STEPS)}),
     xlnet,

@@ -88,7 +88,9 @@ NEWER_FAMILIES = {
         _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]},
         "Qwen2_5_VLProcessor",
     ),
-    "qwen3_vl": _qwen("qwen3_vl", _text("qwen3", "qwen3_vl_text", [4, 2, 2], num_hidden_layers=3), _QWEN3_TOWER),
+    "qwen3_vl": _qwen(
+        "qwen3_vl", _text("qwen3", "qwen3_vl_text", [4, 2, 2], num_hidden_layers=3, sliding_window=None), _QWEN3_TOWER
+    ),
     "qwen3_vl_moe": _qwen(
         "qwen3_vl_moe", _text("qwen3_moe", "qwen3_vl_moe_text", [4, 2, 2], num_hidden_layers=3), _QWEN3_TOWER
     ),

@@ -92,7 +92,7 @@ class ImageReader:
                 found.append(np.where(own == NEWLINE, NEWLINE, own + filled[row] * self.spec.tokens_per_tile))
                 if pixels is not None:
                     pixels[row, room] = self.tiler.pixels(self.files.decode(info), info.tiling)
-                if places is not None:
+                if places is not None and block.places is not None:
                     places[row, room] = block.places
                 filled[row] += info.tiles
             if found:

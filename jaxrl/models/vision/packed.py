@@ -116,7 +116,7 @@ class PackedPatches:
         dtype: DTypeLike,
         remat: Remat,
         taps: Sequence[int] = (),
-    ) -> Float[Array, "rows tiles patches width"]:
+    ) -> Float[Array, "rows tiles of_a_tile width"]:
         """Scans stacked `PackedLayer`s. A tile gets its patches after the last, and then after each layer in `taps`."""
         depth = len(jax.tree.leaves(layers)[0])
 

@@ -15,6 +15,11 @@ import jaxrl
 from jaxrl.collate.rows import decoder_rows
 from jaxrl.hub.export import write_model
 from jaxrl.hub.weights.loading import tensors_of
+from jaxrl.inference.completions import Sampling
+from jaxrl.inference.engine.scheduler import Hooks
+from jaxrl.inference.generation import complete
+from jaxrl.inference.loaded import unpack
+from jaxrl.inference.prompts import encode_prompts
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
 from tests import tiny, tiny_vision
@@ -114,15 +119,16 @@ def test_packed_pairs_have_the_logits_and_gradients_of_each_answer_alone(folder)
 def test_greedy_output_after_no_image_one_and_two(folder):
     first, second, third = pictures()
     rows, (theirs, processor) = [pair([first, second]), pair([]), pair([third])], load_theirs(folder)
-    model = jaxrl.load_model(folder, mesh={"fsdp": 1}, vision=True)
-    drawn = jaxrl.generate(model, [x["prompt"] for x in rows], images=[x["images"] for x in rows], max_new_tokens=12)
-    banned = list(model._handle.model.never_sampled)
-    for row, text in zip(rows, drawn, strict=True):
+    handle, params = unpack(jaxrl.load_model(folder, mesh={"fsdp": 1}, vision=True), None)
+    options = {"images": [x["images"] for x in rows], "raw": False, "chat_template_kwargs": None, "new_tokens": 12}
+    prompts = encode_prompts(handle.pretrained, handle.model, [x["prompt"] for x in rows], **options)
+    drawn = complete(handle, handle.model, params, prompts, Sampling(12, 0.0), jax.random.key(0), 1, Hooks())
+    greedy = {"max_new_tokens": 12, "eos_token_id": tiny.EOS, "suppress_tokens": list(handle.model.never_sampled)}
+    for row, (tokens,), (length,) in zip(rows, drawn.tokens, drawn.lengths, strict=True):
         inputs = their_inputs(processor, row)
-        whole = theirs.generate(
-            **inputs, max_new_tokens=12, do_sample=False, eos_token_id=tiny.EOS, suppress_tokens=banned
+        assert (
+            tokens[:length].tolist() == theirs.generate(**inputs, **greedy)[0, inputs["input_ids"].shape[1] :].tolist()
         )
-        assert text == processor.decode(whole[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
 def test_import_then_export_returns_the_same_bits_and_the_processor(folder, tmp_path):
