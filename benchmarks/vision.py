@@ -1,4 +1,4 @@
-"""DPO and GRPO steps of SmolVLM-256M and of a random Qwen3-VL against TRL, with the same weights trained on both sides."""
+"""DPO and GRPO steps of SmolVLM-256M and a random Qwen3-VL against TRL, with the same weights trained by both."""
 
 import random
 from collections.abc import Iterator
