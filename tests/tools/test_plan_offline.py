@@ -30,6 +30,7 @@ FLAN, XLNET = "seq2seq-flan-t5-xl.v5e-8", "plm-xlnet-large.v5e-16"
 GRPO = "grpo-gsm8k-llama-8b.v6e-16"
 QWEN_EXPERTS, QWEN_RECURRENT = "dpo-qwen3-30b-a3b.v5p-32", "grpo-gsm8k-qwen3.5-9b.v6e-16"
 GEMMA4, GPT_OSS = "sft-gemma4-e4b.v6e-8", "sft-lora-gpt-oss-20b.v5e-8"
+QWEN_VISION, GEMMA_VISION = "dpo-qwen3-vl-8b.v6e-16", "grpo-gemma3-4b-vision.v6e-8"
 LONG_COMPLETIONS = "objective.num_generations=16", "objective.max_completion_length=16384", "data.row_length=null"
 
 
@@ -68,7 +69,7 @@ def test_a_recipe_fits_its_hosts_and_its_mesh(plan_recipe, monkeypatch, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [QWEN_EXPERTS, QWEN_RECURRENT, GEMMA4, GPT_OSS])
+@pytest.mark.parametrize("name", [QWEN_EXPERTS, QWEN_RECURRENT, GEMMA4, GPT_OSS, QWEN_VISION, GEMMA_VISION])
 def test_a_recipe_that_the_compiler_has_not_seen_lowers_and_leaves_half_a_chip_free(monkeypatch, name):
     monkeypatch.setattr(blueprints, "slice_devices", lambda tpu: chips_of(tpu.name))
     monkeypatch.setattr(jax.stages.Traced, "lower", partialmethod(jax.stages.Traced.lower, lowering_platforms=("tpu",)))
@@ -76,7 +77,7 @@ def test_a_recipe_that_the_compiler_has_not_seen_lowers_and_leaves_half_a_chip_f
     texts = {program: lowered.as_text() for program, lowered, _ in blueprint.lowered()}
     assert "blockwise_attention_dkv" in texts["accumulate"]
     assert ("@gmm" in texts["accumulate"]) == (name in (QWEN_EXPERTS, GPT_OSS))
-    assert ("sample" in texts) == (name == QWEN_RECURRENT)
+    assert ("sample" in texts) == name.startswith("grpo")
     # Decoding holds two more copies of the recurrent states.
     assert sum(blueprint.resident().values()) + 3 * blueprint.cache_bytes < blueprint.tpu.chip.usable_hbm_bytes / 2
 
