@@ -32,7 +32,7 @@ class Checkpoint:
         """`rollout` gives the samples that further steps are to train on."""
         self.step, self._tokens, self._rollout = step, tokens, rollout
         self.trees = {name: _by_name(tree) for name, tree in trees.items()}
-        self._checksums = {name: _sum_of_bits(tree) for name, tree in self.trees.items()}
+        self._checksums = {name: _checksum(tree) for name, tree in self.trees.items()}
 
     def items(self) -> ocp.args.Composite:
         checksums = {name: int(checksum) for name, checksum in self._checksums.items()}
@@ -118,7 +118,7 @@ def _restore(folder: epath.Path, step: int, abstract: Trees) -> Restored:
     if causes := [cause for cause in from_every_host(read) if cause]:
         raise _Damaged(causes[0])
     about = found.pop("about")
-    if any(int(_sum_of_bits(tree)) != about["checksums"].get(name) for name, tree in found.items()):
+    if any(int(_checksum(tree)) != about["checksums"].get(name) for name, tree in found.items()):
         raise _Damaged("its contents do not match their checksum")
     trees = {
         name: jax.tree.map_with_path(lambda keys, _, name=name: found[name][_name(keys)], tree)
@@ -142,7 +142,12 @@ def _by_name(tree: Any) -> dict[str, Any]:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-@jax.jit
+def _checksum(tree: Any) -> UInt32[Array, ""]:
+    # To sum in stages, XLA's CPU backend would first copy every array.
+    options = {"xla_disable_hlo_passes": "tree_reduction_rewriter"} if jax.default_backend() == "cpu" else None
+    return jax.jit(_sum_of_bits, compiler_options=options)(tree)
+
+
 def _sum_of_bits(tree: Any) -> UInt32[Array, ""]:
     """Sums of integers do not depend on their order, so this is the same on every mesh."""
     sums = [leaf.view(f"uint{8 * leaf.itemsize}").sum(dtype=jnp.uint32) for leaf in jax.tree.leaves(tree)]

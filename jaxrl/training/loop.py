@@ -301,10 +301,10 @@ class Loop:
             self.stop(BY_PATIENCE)
 
     def _export(self) -> None:
+        # The best checkpoint's weights take their room, and on a CPU so do the files.
+        self.accumulator, self.frozen = self.accumulator._replace(grads={}), self.frozen._replace(auxiliary={})
         export_last(self.job, self.folder, self.step, self.state.params)
         if self.best:
-            # The best checkpoint's weights take the gradient's room.
-            self.accumulator = self.accumulator._replace(grads={})
             export_best(self.job, self.folder, self.best)
             warn_if_the_start_was_better(self.folder, self.best, self.course.first_step)
 
