@@ -56,7 +56,8 @@ class PackedPatches:
         assert images.places is not None
         rows, self._tiles, _, side, _ = images.pixels.shape
         self._kernel, self._per_tile = kernel, merged**2
-        chunks, multiple = min(max(self._tiles // _FEWEST_TILES, 1), _MOST_CHUNKS), LENGTH_MULTIPLES[kernel]
+        chunks = min(max(self._tiles // _FEWEST_TILES, 1), _MOST_CHUNKS)
+        multiple = math.lcm(LENGTH_MULTIPLES[kernel], self._per_tile) // self._per_tile
         chunk = math.ceil(self._tiles / chunks / multiple) * multiple
         self._is_live = jnp.arange(0, self._tiles, chunk) < images.filled.max()
 
@@ -129,9 +130,11 @@ class PackedPatches:
         def step(carry: tuple[Patches, Array], scanned: tuple[Any, Array]) -> tuple[tuple[Patches, Array], None]:
             (x, tapped), (layer, index) = carry, scanned
             x = rematerialised(apply_layer, remat)(x, layer, index)
-            return (x, jnp.where((jnp.array(taps, int) == index)[:, None, None, None], x, tapped)), None
+            # Each layer overwrites the place of the next tap. After the last tap, that is a spare one.
+            return (x, lax.dynamic_update_index_in_dim(tapped, x, (jnp.array(taps, int) < index).sum(), 0)), None
 
         x = constrain(x, "batch", None, None)
-        (x, tapped), _ = lax.scan(step, (x, jnp.zeros((len(taps), *x.shape), x.dtype)), (layers, jnp.arange(depth)))
-        by_tile = jnp.concatenate([x[None], tapped]).reshape(1 + len(taps), len(x), -1, self._per_tile, x.shape[-1])
+        tapped = jnp.zeros((len(taps) + 1, *x.shape), x.dtype)
+        (x, tapped), _ = lax.scan(step, (x, tapped), (layers, jnp.arange(depth)))
+        by_tile = jnp.concatenate([x[None], tapped[:-1]]).reshape(len(tapped), len(x), -1, self._per_tile, x.shape[-1])
         return constrain(lax.collapse(jnp.moveaxis(by_tile, 0, 2), 2, 4)[:, : self._tiles], "batch", None, None, None)

@@ -3,7 +3,6 @@
 import functools
 import math
 from dataclasses import dataclass, replace
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -228,9 +227,9 @@ class Mergers(nnx.Module):
             self.layers = jax.vmap(lambda: Merger(spec, width, spec.merged**2 * spec.width), axis_size=self.taps)()
 
     def __call__(self, x: Float[Array, "rows tiles patches width"]) -> Float[Array, "rows tiles 1 embeds"]:
-        last, *tapped = jnp.unstack(x.reshape(*x.shape[:2], 1 + self.taps, -1), axis=2)
-        later = [jax.tree.map(itemgetter(n), self.layers)(each) for n, each in enumerate(tapped)]
-        return jnp.concatenate([self.merger(last), *later], axis=-1)[:, :, None]
+        x = jnp.moveaxis(x.reshape(*x.shape[:2], 1 + self.taps, -1), 2, 0)
+        later = jax.lax.map(lambda each: each[0](each[1]), (self.layers, x[1:])) if self.taps else ()
+        return jnp.concatenate([self.merger(x[0]), *later], axis=-1)[:, :, None]
 
 
 class QwenTiler(MarkedTiler):
