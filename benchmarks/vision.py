@@ -1,6 +1,7 @@
 """DPO and GRPO steps of SmolVLM-256M and a random Qwen3-VL against TRL, with the same weights trained by both."""
 
 import random
+import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import cycle, islice
@@ -21,23 +22,29 @@ TILINGS = {"DPO": {"size": {"longest_edge": 1024}}, "GRPO": {"do_image_splitting
 WORK = {"DPO": "a pair with an image of 3 tiles", "GRPO": f"an image of 1 tile with {GROUP} completions of {ANSWER}"}
 
 
+def freeze(frozen: bool, trainer: Any) -> None:
+    """Freezes what `model.freeze_vision` does, which leaves Qwen's mergers to be trained."""
+    for network in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+        for name, weight in network.named_parameters():
+            if frozen and re.match(r"model\.(vision_model|visual)\.", name) and "merger" not in name:
+                weight.requires_grad_(False)
+
+
 def time_peer(kind: str, model: str, frozen: bool, settings: dict[str, Any], rows: Rows, **more: Any) -> Timing:
     import transformers
 
-    def prepare(trainer: Any) -> None:
-        for network in (trainer.model, getattr(trainer, "ref_model", None)):
-            if network and frozen:
-                network.model.vision_model.requires_grad_(False)
-
     processor = transformers.AutoProcessor.from_pretrained(model, **TILINGS[kind], padding_side="left")
-    return time_trl(kind, model, settings, rows, prepare, processing_class=processor, **more)
+    return time_trl(kind, model, settings, rows, partial(freeze, frozen), processing_class=processor, **more)
 
 
-def time_qwen(tokenizer: str, config: dict[str, Any], rows: Rows, **more: Any) -> Timing:
-    return time_jaxrl(config | {"model": {"name": random_model(qwen3_vl, tokenizer)}}, rows, **more)
+def time_qwen(tokenizer: str, frozen: bool, config: dict[str, Any], rows: Rows, **more: Any) -> Timing:
+    model = {"name": random_model(qwen3_vl, tokenizer), "freeze_vision": frozen}
+    return time_jaxrl(config | {"model": model}, rows, **more)
 
 
-def time_qwen_peer(tokenizer: str, kind: str, settings: dict[str, Any], rows: Rows, **more: Any) -> Timing:
+def time_qwen_peer(
+    tokenizer: str, kind: str, frozen: bool, settings: dict[str, Any], rows: Rows, **more: Any
+) -> Timing:
     import transformers
 
     class WithoutVideo(transformers.Qwen3VLProcessor):
@@ -50,7 +57,7 @@ def time_qwen_peer(tokenizer: str, kind: str, settings: dict[str, Any], rows: Ro
     images = transformers.AutoImageProcessor.from_pretrained(folder)
     text = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
     processor = WithoutVideo(images, text, SimpleNamespace(model_input_names=[]), chat_template=text.chat_template)
-    return time_trl(kind, folder, settings, rows, processing_class=processor, **more)
+    return time_trl(kind, folder, settings, rows, partial(freeze, frozen), processing_class=processor, **more)
 
 
 def cases(options: Options) -> Iterator[Case]:
@@ -59,19 +66,21 @@ def cases(options: Options) -> Iterator[Case]:
 
 
 def qwen_cases(options: Options) -> Iterator[Case]:
-    """The tower is trained, and each step has one photograph at its own resolution."""
+    """Each step has one photograph at its own resolution."""
     paths = sorted(options.data.glob("photos/*")) if options.data else []
     photos = [Image.open(path).convert("RGB") for path in islice(cycle(paths), options.steps)]
     for kind, rows, objective, theirs, more in workloads(photos):
         ours = {"objective": {"name": kind.lower(), **objective}, "train": {"steps": options.steps, "batch_size": 1}}
-        peer = partial(time_qwen_peer, options.model, kind, theirs | {"max_steps": options.steps}, rows, **more)
-        yield Case(
-            f"qwen-vl-{kind.lower()}",
-            f"A random Qwen3-VL of 255M: {kind} with a photograph, and answers of {ANSWER} tokens",
-            partial(time_qwen, options.model, ours, rows, **more),
-            on_torch("TRL", peer, options),
-            skip="" if paths else "give --data DIR, where DIR/photos/ has photographs.",
-        )
+        settings = theirs | {"max_steps": options.steps}
+        for tower in ("frozen", "trained"):
+            peer = partial(time_qwen_peer, options.model, kind, tower == "frozen", settings, rows, **more)
+            yield Case(
+                f"qwen-vl-{kind.lower()}-{tower}",
+                f"A random Qwen3-VL of 255M with the tower {tower}: {kind}, a photograph and answers of {ANSWER}",
+                partial(time_qwen, options.model, tower == "frozen", ours, rows, **more),
+                on_torch("TRL", peer, options),
+                skip="" if paths else "give --data DIR, where DIR/photos/ has photographs.",
+            )
 
 
 def workloads(images: list[Image.Image]) -> list[tuple[str, Rows, dict[str, Any], dict[str, Any], dict[str, Any]]]:

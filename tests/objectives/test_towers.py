@@ -8,14 +8,17 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jaxrl
 from jaxrl import UserError
 from jaxrl.collate.rows import decoder_rows
 from jaxrl.models.vision import packed, tower
+from jaxrl.models.vision.model import VisionLanguageModel
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
 from tests import tiny, tiny_vision
+from tests.models.families import write_random_weights
 from tests.objectives.gradients import first_batch
 from tests.tiny_vision import IMAGE, mixed_pairs, noise, pair
 
@@ -104,9 +107,9 @@ def with_published_sizes(configure, tmp_path, family, *overrides):
         "gemma4": ({"patch_size": 16, "position_embedding_size": 10240}, {"patch_size": 16, "max_soft_tokens": 280}),
     }[family]
     model, processor, _ = tiny_vision.NEWER_FAMILIES[family]
-    (tmp_path / family / "config.json").write_text(
-        json.dumps(model | {"vision_config": model["vision_config"] | tower})
-    )
+    model = model | {"vision_config": model["vision_config"] | tower}
+    (tmp_path / family / "config.json").write_text(json.dumps(model))
+    write_random_weights(tmp_path / family, VisionLanguageModel(VisionLanguageModel.read_spec(model)))
     (tmp_path / family / "preprocessor_config.json").write_text(json.dumps(processor | images))
     return config
 
@@ -127,6 +130,27 @@ def test_pictures_of_odd_sizes_keep_their_shape_and_a_large_one_is_scaled_down(
     assert 60 <= (small.prompt == IMAGE).sum() == small.tiles < len(small.prompt) + 4 <= 128
     assert not small.cuts
     assert "fewer tiles" in caplog.text
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "gemma4"])
+def test_pictures_of_odd_sizes_train_under_512_tokens(configure, tmp_path, family):
+    rows = [pair([noise(*size)]) for size in [(459, 320), (4000, 30), (8, 8)]]
+    settings = "data.max_length=512", "train={batch_size: 3, steps: 3}", "optimizer.learning_rate=1e-4"
+    jaxrl.train(with_published_sizes(configure, tmp_path, family, *settings), train_data=rows)
+    losses = [line["loss"] for line in tiny.read_metrics(tmp_path / "run")]
+    assert losses[0] == pytest.approx(np.log(2), abs=1e-4)
+    assert losses[2] < losses[1] < losses[0]
+
+
+def test_experts_that_were_published_transposed_load_alike(configure, tmp_path):
+    configure("qwen3_vl_moe")
+    folder = tmp_path / "qwen3_vl_moe"
+    expected, weights = jaxrl.load_model(folder, mesh={"fsdp": 1}).params, tiny.read_weights(folder)
+    turned = {name: x.swapaxes(1, 2).copy() for name, x in weights.items() if ".experts." in name}
+    assert any(x.shape != weights[name].shape for name, x in turned.items())
+    safetensors.numpy.save_file(weights | turned, folder / "model.safetensors", {"format": "pt"})
+    jax.tree.map(np.testing.assert_array_equal, jaxrl.load_model(folder, mesh={"fsdp": 1}).params, expected)
 
 
 def test_a_picture_that_cannot_fit_is_refused_with_the_numbers(configure, tmp_path):

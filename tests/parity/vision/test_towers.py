@@ -13,13 +13,15 @@ from PIL import Image
 
 import jaxrl
 from jaxrl.collate.rows import decoder_rows
-from jaxrl.hub.export import write_model
+from jaxrl.hub.card import Card
+from jaxrl.hub.export import write_adapter, write_model
 from jaxrl.hub.weights.loading import tensors_of
 from jaxrl.inference.completions import Sampling
 from jaxrl.inference.engine.scheduler import Hooks
 from jaxrl.inference.generation import complete
 from jaxrl.inference.loaded import unpack
 from jaxrl.inference.prompts import encode_prompts
+from jaxrl.models.base import merge
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
 from tests import tiny, tiny_vision
@@ -28,6 +30,7 @@ from tests.tiny_vision import NEWER_FAMILIES, noise, pair
 pytestmark = pytest.mark.parity
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
 
 
 def pictures():
@@ -144,3 +147,21 @@ def test_import_then_export_returns_the_same_bits_and_the_processor(folder, tmp_
     np.testing.assert_equal(
         *({k: x.numpy() for k, x in their_inputs(load_theirs(f)[1], row).items()} for f in (folder, tmp_path))
     )
+
+
+@pytest.mark.filterwarnings("error:.*adapter keys")
+@pytest.mark.parametrize("lora", ["{rank: 2}", "{rank: 2, target_modules: [q_proj]}"])
+def test_peft_computes_our_adapter_as_we_merge_it(folder, tmp_path, lora):
+    job, rng = job_of(folder, f"model.lora={lora}"), np.random.RandomState(0)
+    model, (theirs, processor) = job.model, load_theirs(folder)
+    factors = jax.tree.map(lambda x: np.float32(rng.normal(0, 0.1, x.shape)), model.split(model.shapes)[0])
+    write_adapter(epath.Path(tmp_path / "a"), job.pretrained, model, factors, str(folder), None, card=Card(None, None))
+    write_model(epath.Path(tmp_path / "merged"), job.pretrained, model, factors, start=job.pretrained)
+    inputs = their_inputs(processor, pair(pictures()[:1]))
+    with torch.no_grad():
+        before = theirs(**inputs).logits
+        expected = peft.PeftModel.from_pretrained(theirs, tmp_path / "a")(**inputs).logits
+        assert (expected - before).abs().max() > 0.01
+        np.testing.assert_allclose(load_theirs(tmp_path / "merged")[0](**inputs).logits, expected, atol=3e-4)
+    read_back = job_of(tmp_path / "a")
+    assert jax.tree.structure(read_back.model.shapes) == jax.tree.structure(merge(factors, model.shapes))
