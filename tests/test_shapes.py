@@ -28,7 +28,7 @@ PACKAGES = ["losses", "collate", "ops", "models", "inference"]
 # These work on text and finished arrays, which cannot be traced.
 ON_THE_HOST = {
     f"jaxrl.inference.{name}" for name in ("engine.scheduler", "generation", "prompts", "samples", "search.inputs")
-}
+} | {"jaxrl.models.vision.tiling"}
 # No two of these are equal, so that an annotation cannot take one axis for another.
 ROWS, GROUP, LENGTH, STEPS = 3, 5, 128, 7
 
