@@ -92,3 +92,13 @@ def test_the_decoder_that_transformers_saves_from_a_qwen_with_a_tower_loads(tmp_
     AutoModelForCausalLM.from_pretrained(whole).save_pretrained(tiny.write_tokenizer(tmp_path / "text"))
     both = [jaxrl.load_model(folder, mesh={"fsdp": 1}).params for folder in (whole, tmp_path / "text")]
     jax.tree.map(np.testing.assert_array_equal, *both)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_mistral_3_as_published_says_only_in_its_text_config_whether_it_is_tied(tmp_path, tied):
+    settings = WRAPPERS["mistral3"][0] | {"model_type": "mistral3", "tie_word_embeddings": tied}
+    build(tmp_path, settings | {"text_config": settings_of("ministral3", tie_word_embeddings=tied)}, base={})
+    saved = json.loads((tmp_path / "config.json").read_text())
+    del saved["tie_word_embeddings"]
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    assert_same_logits(tmp_path, load_theirs(tmp_path))

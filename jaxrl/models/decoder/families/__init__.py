@@ -29,8 +29,11 @@ def read_spec(settings: Mapping[str, Any]) -> DecoderSpec:
     """The decoder that the contents of a `config.json` describe."""
     family = FAMILIES[implemented("model_type", settings.get("model_type"), FAMILIES)]
     if isinstance(family, Multimodal):
-        decoder = decoder_inside(parse_config(settings))
-        return replace(decoder, naming=decoder.naming.then(family.naming))
+        config = parse_config(settings)
+        decoder = decoder_inside(config)
+        # Mistral 3 is tied by default, for its smallest model. transformers unties the others on seeing their head.
+        tied = decoder.tied and settings.get("tie_word_embeddings", config.text_config.tie_word_embeddings)
+        return replace(decoder, tied=tied, naming=decoder.naming.then(family.naming))
     for key, values in (_FIXED | {key: [None] for key in family.unset}).items():
         if key not in family.reads:
             implemented(key, settings.get(key), values)

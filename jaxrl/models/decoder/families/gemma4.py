@@ -155,7 +155,7 @@ def _layer_kind(config: Config, number: int, own_layers: int) -> LayerKind:
     return attention_kind(config, layer_type, Block(mixer, mlp_width, experts))
 
 
-_TEXT = Family(gemma4, reads=("per_layer_config", "use_bidirectional_attention"))
+_TEXT = Family(gemma4, unset=("attn_logit_softcapping",), reads=("per_layer_config", "use_bidirectional_attention"))
 _WITH_TOWERS = Multimodal(
     Naming(unused=r"^model\.(vision_tower|audio_tower|vision_embedder|embed_vision|embed_audio)\."),
     ("image_token_id", "video_token_id", "audio_token_id"),

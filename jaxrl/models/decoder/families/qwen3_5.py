@@ -39,6 +39,7 @@ def sparse(config: Config) -> DecoderSpec:
 
 def _describe(config: Config, mlp_width: int, experts: ExpertsSpec | None) -> DecoderSpec:
     implemented("attn_output_gate", getattr(config, "attn_output_gate", None), [None, True])
+    implemented("output_gate_type", getattr(config, "output_gate_type", None), [None, "silu", "swish"])
     delta_net = DeltaNetSpec(*(positive(config, f"linear_{key}") for key in _DELTA_NET_KEYS))
     if delta_net.value_heads % delta_net.key_heads:
         raise UserError("In the model's config.json, linear_num_key_heads must divide linear_num_value_heads.")
