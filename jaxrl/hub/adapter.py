@@ -26,6 +26,10 @@ _UNIMPLEMENTED = (
 )
 # Others, such as PiSSA and Astra, also rewrite the base weights, so the adapter is of no use on the base that it names.
 _HARMLESS_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_FUSED_RANKS = (
+    " PEFT doubles the experts' rank when target_modules is all-linear or has the names of their matrices. For a new "
+    "adapter, list the other layers there, and set target_parameters=['gate_up_proj', 'down_proj']."
+)
 
 
 class Adapter:
@@ -47,9 +51,10 @@ class Adapter:
         if any(target.rpartition(".")[2] not in WEIGHTS for target in settings.get("target_parameters") or ()):
             refused.append("target_parameters")
         if refused:
+            is_fused = refused[0] == "rank_pattern" and r".*\.gate_up_proj" in settings["rank_pattern"]
             raise UserError(
                 f"The adapter {self.files.name} has {refused[0]}={settings[refused[0]]!r}, which jaxrl does not "
-                "implement. Merge it into its model with PEFT, and start from that."
+                f"implement. Merge it into its model with PEFT, and start from that.{_FUSED_RANKS if is_fused else ''}"
             )
         return settings
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from etils import epath
 
+from jaxrl import UserError
 from jaxrl.devices.mesh import MeshConfig, make_mesh
 from jaxrl.hub.card import Card
 from jaxrl.hub.config import ModelConfig
@@ -111,3 +112,11 @@ def test_we_load_an_adapter_of_peft(base_of, tmp_path, family, modules, paramete
     adapted = peft.get_peft_model(load_theirs(base_of(family)), config)
     adapted.save_pretrained(tmp_path / "adapter")
     assert_close(merged_logits(tmp_path / "merged", *load(name=tmp_path / "adapter")[:3]), their_logits(adapted))
+
+
+@pytest.mark.parametrize(("family", "modules"), [("mixtral", "all-linear"), ("qwen3_moe", ["gate_proj", "up_proj"])])
+def test_an_adapter_whose_ranks_peft_doubled_is_refused_with_the_cause(base_of, tmp_path, family, modules):
+    config = peft.LoraConfig(r=2, target_modules=modules)
+    peft.get_peft_model(load_theirs(base_of(family)), config).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"rank_pattern.* Merge it .* all-linear .* target_parameters="):
+        load(name=tmp_path)
