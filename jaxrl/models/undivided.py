@@ -29,6 +29,13 @@ def expert_shares(model: Model[Spec]) -> tuple[float, float]:
     return count / model.parameter_count, experts.active / experts.count
 
 
+def active_parameter_count(model: Model[Spec]) -> int:
+    """The weights without the experts that a token does not use, or the layers' embeddings, which are looked up."""
+    spec, (in_experts, used) = model.spec, expert_shares(model)
+    looked_up = spec.vocabulary * spec.layers * spec.layer_embedding_width if isinstance(spec, DecoderSpec) else 0
+    return round(model.parameter_count * (1 - in_experts * (1 - used))) - looked_up
+
+
 def require_expert_axis_fits(model: Model[Spec], mesh: Mesh | AbstractMesh) -> None:
     """Refuses a `mesh.expert` that cannot split the model's experts evenly."""
     if (size := mesh.shape.get(EXPERT, 1)) == 1:

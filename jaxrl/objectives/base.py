@@ -19,6 +19,7 @@ from jaxrl.data.text.drafts import Draft
 from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.models.base import Model, Params, Spec
+from jaxrl.models.undivided import active_parameter_count
 from jaxrl.objectives.batches import Batch, BatchStats, Context, Losses, Microbatch
 from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.feed import Feed
@@ -116,11 +117,11 @@ class Objective(ABC, Generic[C, F]):
     def training_flops(self, stats: BatchStats) -> int:
         """A step's FLOPs. The backward pass counts as two forward passes, or one under LoRA; remat as none.
 
-        A held auxiliary model counts as a forward pass, scaled by its size if it is not the policy's.
+        A held auxiliary model counts as a forward pass, scaled by its active weights if it is not the policy's.
         """
         policy = self.setup.model
         held = [each.model for each in self.auxiliary_models().values() if not each.precompute]
-        passes = (2 if policy.lora else 3) + sum(model.parameter_count / policy.parameter_count for model in held)
+        passes = (2 if policy.lora else 3) + sum(map(active_parameter_count, held)) / active_parameter_count(policy)
         return round(passes * stats.forward_flops) + stats.frozen_flops
 
 

@@ -23,7 +23,7 @@ from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.hub.weights.loading import load_weights
 from jaxrl.models.base import Params
-from jaxrl.models.undivided import expert_shares, require_expert_axis_fits
+from jaxrl.models.undivided import active_parameter_count, expert_shares, require_expert_axis_fits
 from jaxrl.objectives import make_objective
 from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.setup import EnvironmentFactories, RewardFunction, Setup, Tool
@@ -167,7 +167,7 @@ class Job:
             rows=rows,
             packs=row_format.packs,
             overhead=overhead * shard_count(self.mesh, "batch") / rows,
-            flops_per_slot=6 * self.model.parameter_count,
+            flops_per_slot=6 * active_parameter_count(self.model),
             shares=row_format.used_shares,
         )
 

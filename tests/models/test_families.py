@@ -16,6 +16,7 @@ from jaxrl.inference.completions import Sampling
 from jaxrl.models import layers
 from jaxrl.models.decoder.families import read_spec
 from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.models.undivided import active_parameter_count
 from tests.inference.engines import draw
 from tests.models.families import FAMILIES, RECORDED, settings_of, write_family
 from tests.models.loading import TOKENS, load
@@ -111,6 +112,8 @@ def test_which_layers_have_a_window(model_type, changes, windows):
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50"),
         ("gemma3_text", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
+        ("gemma4_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type='sigmoid'"),
     ],
 )
 def test_a_setting_that_we_would_misread_is_refused_by_name(model_type, changes, message):
@@ -125,6 +128,18 @@ def test_a_gemma_3_checkpoint_with_a_vision_tower_is_read_as_its_decoder():
     assert model.never_sampled == (263,)
     with pytest.raises(UserError, match="final_logit_softcapping=30"):
         read_spec({"model_type": "gemma3", "text_config": text | {"final_logit_softcapping": 30.0}})
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "tied"),
+    [(None, None, False), (None, False, False), (None, True, True), (False, True, False), (True, False, True)],
+)
+def test_mistral_3_is_tied_only_if_its_config_says_so(outer, inner, tied):
+    def with_key(settings, value):
+        return settings if value is None else settings | {"tie_word_embeddings": value}
+
+    text = with_key({"model_type": "mistral"}, inner)
+    assert read_spec(with_key({"model_type": "mistral3", "text_config": text}, outer)).tied == tied
 
 
 def test_reading_the_settings_leaves_them_as_they_were():
@@ -154,6 +169,16 @@ def test_a_recipes_shape_has_the_real_models_number_of_weights(name, published):
     assert (
         LanguageModel(read_spec(json.loads((SHAPES / name / "config.json").read_text()))).parameter_count == published
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    # OpenAI's 3.6B leaves out the embedding's 0.6B, and Google's 4.5B is what it calls effective.
+    [("Qwen3-30B-A3B-Thinking-2507", 3.3), ("gpt-oss-20b", 3.6 + 0.6), ("gemma-4-E4B-it", 4.5), ("Qwen3-4B", 4.0)],
+)
+def test_the_active_weights_are_the_published_billions(name, published):
+    model = LanguageModel(read_spec(json.loads((SHAPES / name / "config.json").read_text())))
+    assert active_parameter_count(model) / 1e9 == pytest.approx(published, rel=0.04)
 
 
 def test_keys_outside_the_window_count_no_flops():
