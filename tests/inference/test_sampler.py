@@ -104,6 +104,13 @@ def test_turns_and_evictions_give_the_logps_of_an_uncached_pass_on_any_mesh(tmp_
 
 
 @pytest.mark.slow
+def test_prefilling_does_not_gather_the_recurrent_states_at_every_layer(tmp_path, capfd):
+    loaded = load(write_random(tmp_path, "qwen3_5_text", num_hidden_layers=3), MeshConfig(fsdp=4, tensor=2))
+    assert draw(loaded, Sampling(1)).lengths.all()
+    assert "jit(_prefill)/while" not in capfd.readouterr().err
+
+
+@pytest.mark.slow
 def test_frequencies_fit_the_distribution_and_later_tokens_are_drawn_afresh(loaded):
     drawn = draw(loaded, Sampling(2, temperature=0.7, top_k=12), group=6000, prompts=PROMPTS[:1]).tokens[0]
     first = np.bincount(drawn[:, 0]).argmax()

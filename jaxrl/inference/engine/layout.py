@@ -69,8 +69,16 @@ class CacheLayout:
         def side_by_side(x: Array) -> Array:
             return constrain(x.reshape(*x.shape[:3], -1), None, "batch", None, "heads")
 
-        kept = {name: each.cached for name, each in outputs.items() if each.cached}
-        return {name: jax.tree.map(side_by_side, x) if isinstance(x, KeyValues) else x for name, x in kept.items()}
+        def as_computed(state: RecurrentState) -> RecurrentState:
+            # Otherwise the decoding mesh's split reaches into the scan, where every layer gathers the whole stack.
+            memory = constrain(state.memory, None, "batch", "heads", None, None)
+            return RecurrentState(memory, constrain(state.tail, None, "batch", None, "heads"))
+
+        return {
+            name: jax.tree.map(side_by_side, x) if isinstance(x, KeyValues) else as_computed(x)
+            for name, each in outputs.items()
+            if (x := each.cached)
+        }
 
     @property
     def prompt_shardings(self) -> PyTree[NamedSharding]:
