@@ -1,5 +1,7 @@
 """Tiny vision-language models with their processors, and images for them, made without torch or a network."""
 
+import base64
+import io
 import json
 
 import numpy as np
@@ -197,6 +199,16 @@ def write_model(folder, family, tile=16, patch=4):
 
 def noise(width, height, seed=0):
     return Image.fromarray(np.random.RandomState(seed).randint(256, size=(height, width, 3), dtype=np.uint8))
+
+
+def data_url(image):
+    image.save(buffer := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def asking_about(url):
+    """A user's content as OpenAI has it."""
+    return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "what?"}]
 
 
 def pair(images, question="what?", chosen="yes", rejected="no!"):

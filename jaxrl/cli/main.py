@@ -154,7 +154,7 @@ def generate(
             print(plain(text), end=end, flush=True)
 
     generation.generate(
-        loaded.load_for_answers(model, adapter),
+        loaded.load_for_answers(model, adapter, has_images=bool(image)),
         [prompt],
         images=[image] if image else None,
         max_new_tokens=max_new_tokens,

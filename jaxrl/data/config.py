@@ -51,6 +51,8 @@ class RowKeys(Section):
 
 
 class ImageKeys(Section):
+    image_root: str | None = Field(None, min_length=1)
+    """The folder, local or `gs://`, in which images' relative paths start; by default that of each data file."""
     image_length_mode: Literal["total", "text_only"] = "total"
     """Whether the limits count an image's tokens too. With `text_only`, rows are sized for the largest image."""
     if_images_too_long: Literal["refuse", "drop"] = "refuse"
@@ -109,4 +111,9 @@ class Seq2SeqKeys(Section):
 
 
 class DataConfig(Seq2SeqKeys, ImageKeys, TemplateKeys, SplittingKeys, CuttingKeys, RowKeys, SourceKeys):
-    pass
+    @property
+    def image_settings(self) -> list[str]:
+        """The keys that are set, here or in a source, and that only a model with a vision tower reads."""
+        entries = self.sources_of("train") | self.sources_of("eval")
+        own = [key.replace("/", ".") for key, sources in entries.items() if any(x.image_root for x in sources)]
+        return [*self.changed(*ImageKeys.model_fields), *(f"{key}.image_root" for key in own)]

@@ -58,12 +58,15 @@ class Pretrained:
         processor_changes: Mapping[str, Any] | None = None,
         languages: Mapping[str, str | None] | None = None,
         key: str = "model.name",
+        tower: bool | None = None,
     ) -> None:
         """An export keeps the changes to the image processor's settings, and the `src_lang` and `tgt_lang` given.
 
-        `key` is the setting that gave the name, for messages.
+        `key` is the setting that gave the name, for messages. `tower` says whether to load an optional tower if the
+        config does not, and means nothing to other models.
         """
         self.config, self._key = config, key
+        self._tower = tower if config.vision is None else config.vision
         self.processor_changes = dict(processor_changes or {})
         self._languages = {key: code for key, code in (languages or {}).items() if code}
         self.files = Files(config.name, key, config.revision)
@@ -100,13 +103,35 @@ class Pretrained:
     def model_class(self) -> type[AnyModel]:
         model_type, wanted = implemented("model_type", self.settings.get("model_type"), MODELS), self.config.vision
         if model_type in OPTIONAL_TOWERS:
-            if wanted is None:
-                wanted = self.config.freeze_vision or bool(self.adapter and self.adapter.adapts_images)
-            return VisionLanguageModel if wanted else LanguageModel
+            has_tower = self._config_names_the_tower() if self._tower is None else self._tower
+            return VisionLanguageModel if has_tower else LanguageModel
         if wanted not in (None, MODELS[model_type] is VisionLanguageModel):
             problem = "takes no images in jaxrl" if wanted else "always has its tower"
             raise UserError(f"model.vision: a {model_type} model {problem}. Leave it out.")
         return MODELS[model_type]
+
+    def _config_names_the_tower(self) -> bool:
+        if self.config.freeze_vision or (self.adapter and self.adapter.adapts_images):
+            return True
+        if not (self.config.lora and (targets := self.config.lora.target_modules)):
+            return False
+        decoder = LanguageModel(LanguageModel.read_spec(self.settings), lora=Lora(1, 1, targets=targets))
+        try:
+            decoder.shapes  # noqa: B018
+        except UserError:
+            # The decoder lacks one of the targets. If the tower does too, that is reported in its turn.
+            return True
+        return False
+
+    @property
+    def has_optional_tower(self) -> bool:
+        """Whether the model also runs without its vision tower."""
+        return issubclass(self.model_class, LanguageModel) and self.settings["model_type"] in OPTIONAL_TOWERS
+
+    @property
+    def awaits_images(self) -> bool:
+        """Whether its tower is left out only because nothing has called for it so far."""
+        return self.has_optional_tower and self._tower is None and not self.has_vision
 
     @cached_property
     def _stored_spec(self) -> AnySpec:

@@ -214,13 +214,16 @@ def load_model(
     config = ModelConfig.of(
         name=name, dtype=dtype, adapter=adapter, lora=_read_lora(lora), revision=revision, vision=vision
     )
-    pretrained = Pretrained(config)
+    return _load(Pretrained(config), mesh, param_dtype)
+
+
+def _load(pretrained: Pretrained, mesh: Mesh | Mapping[str, int] | None, param_dtype: str) -> LoadedModel:
     own_mesh = as_auto_mesh(mesh) if isinstance(mesh, Mesh) else make_mesh(MeshConfig.of(**mesh or {}), jax.devices())
     with outside_explicit_mesh():
         model = pretrained.model(platform_of(own_mesh))
         require_expert_axis_fits(model, own_mesh)
         abstract = model.abstract_params(own_mesh, jnp.dtype(param_dtype))
-        if config.lora:
+        if pretrained.config.lora:
             # In bfloat16, most updates would be lost to rounding.
             trainable, _ = model.split(model.abstract_params(own_mesh, jnp.float32))
             abstract = merge(abstract, trainable)
@@ -230,10 +233,12 @@ def load_model(
     return LoadedModel(ModelHandle(pretrained, model, own_mesh), params)
 
 
-def load_for_answers(name: str, adapter: str | None = None) -> LoadedModel:
+@reading()
+def load_for_answers(name: str, adapter: str | None = None, *, has_images: bool = False) -> LoadedModel:
     """Loads a model to answer a few prompts. With so few rows, only tensor parallelism keeps every device busy."""
     param_dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    return load_model(name, mesh={"fsdp": 1, "tensor": -1}, param_dtype=param_dtype, adapter=adapter)
+    pretrained = Pretrained(ModelConfig.of(name=name, adapter=adapter), tower=has_images or None)
+    return _load(pretrained, {"fsdp": 1, "tensor": -1}, param_dtype)
 
 
 @reading()

@@ -29,6 +29,7 @@ Images = Sequence[Sequence[Any]]
 # Each width compiles anew.
 _WIDTH_MULTIPLE = 64
 _NO_TEMPLATE = "chat_template_kwargs has no effect on a prompt that is read as plain text. Leave it out."
+_HOW_TO_LOAD_TOWER = "Give load_model vision=True, or start the run with model.vision=true."
 
 
 class Prompts(NamedTuple):
@@ -85,7 +86,8 @@ def encode_prompts(
     # Not validated, since a config would read text that looks like a number as one.
     data = DataConfig().model_copy(update={"chat_template_kwargs": dict(chat_template_kwargs or {})})
     reader = ImageReader(pretrained, data, model.dtype) if pretrained.has_vision else None
-    encoder = VisionEncoder(reader) if reader else Encoder(pretrained.tokenizer, data)
+    remedy = _HOW_TO_LOAD_TOWER if pretrained.has_optional_tower else None
+    encoder = VisionEncoder(reader) if reader else Encoder(pretrained.tokenizer, data, how_to_load_tower=remedy)
 
     def draft(record: Record) -> Draft:
         return encoder.prompt(record, record.content("prompt"))

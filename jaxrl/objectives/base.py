@@ -64,7 +64,8 @@ class Objective(ABC, Generic[C, F]):
         self.format = self.make_format()
         self.balancing = load_balancing(config, setup.model)
         read = {*SourceKeys.model_fields, *self.format.data_keys}
-        if unread := setup.data.changed(*(key for key in DataConfig.model_fields if key not in read)):
+        unread = setup.data.changed(*(key for key in DataConfig.model_fields if key not in read))
+        if unread := unread or ([] if setup.images else setup.data.image_settings):
             raise UserError(f"data.{unread[0]} has no effect on {config.name} with this model. Leave it out.")
 
     @abstractmethod
@@ -109,9 +110,9 @@ class Objective(ABC, Generic[C, F]):
         """How the data package is to turn records into this objective's examples."""
         rows = self.format
         key = repr([type(self).__name__, type(rows).__name__, rows.encoding_key, rows.model.spec])
-        return Preparation(
-            self.record_kind, rows.encoder, self.encode, rows.checked, rows.slots, self.setup.data.skip_bad_rows, key
-        )
+        skips = self.setup.data.skip_bad_rows
+        has_tower = None if self.setup.pretrained.awaits_images else self.setup.images is not None
+        return Preparation(self.record_kind, rows.encoder, self.encode, rows.checked, rows.slots, skips, key, has_tower)
 
     @final
     def training_flops(self, stats: BatchStats) -> int:

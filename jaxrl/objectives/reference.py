@@ -27,7 +27,7 @@ def open_reference(name: str | None, setup: Setup[M]) -> tuple[Pretrained, M]:
     if name is None:
         return setup.pretrained, setup.model
     policy = setup.model
-    reference = Pretrained(ModelConfig(name=name), key=KEY)
+    reference = Pretrained(ModelConfig(name=name), key=KEY, tower=setup.pretrained.has_vision)
     _require_the_same_inputs(reference, setup.pretrained)
     if (positions := reference.spec.max_positions) < min(policy.spec.max_positions, setup.max_length):
         raise UserError(f"{KEY}: {name} has only {positions} positions. Set data.max_length to that or less.")

@@ -27,7 +27,7 @@ from jaxrl.models.base import Model, Params, Spec
 from jaxrl.models.lora import Lora
 from jaxrl.runs.card import base_on_the_hub, card_of
 from jaxrl.runs.checkpoints import Restored, restore, restore_newest, saved_steps
-from jaxrl.runs.folder import RunFolder
+from jaxrl.runs.folder import RunFolder, had_tower
 from jaxrl.runs.log import line_of
 from jaxrl.storage import copy_files, list_folder, locate
 
@@ -37,12 +37,12 @@ logger = leader_logger(__name__)
 @contextmanager
 def description_of(run: RunFolder) -> Iterator[Pretrained]:
     """The config and tokenizer that `run` started from."""
-    run.manifest()
+    tower = had_tower(run.manifest())
     if CONFIG not in list_folder(run.base):
         raise UserError(f"{run.base} is missing. Copy the starting model's config and tokenizer files there.")
     with TemporaryDirectory() as local:
         copy_files(run.base, epath.Path(local))
-        yield Pretrained(ModelConfig(name=local))
+        yield Pretrained(ModelConfig(name=local), tower=tower)
 
 
 def model_of(run: RunFolder) -> Model[Spec]:

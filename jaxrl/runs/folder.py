@@ -4,7 +4,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from typing import Any
@@ -148,3 +148,8 @@ class RunFolder:
                 f"output_dir: host {seen.index(False)} does not see what host 0 wrote to {self.path}. "
                 "Several hosts need a folder that they share, such as gs://bucket/run."
             )
+
+
+def had_tower(manifest: Mapping[str, Any]) -> bool:
+    """Whether a run of a model with an optional vision tower loaded it. None did before `model.vision` existed."""
+    return bool(manifest["config"]["model"].get("vision"))

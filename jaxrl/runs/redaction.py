@@ -11,7 +11,10 @@ HIDDEN = "(not shown)"
 
 # Keys that may name a model on the hub, and keys that always name a file or a folder.
 _MODELS = ("model.name", "model.adapter", "objective.ref_model")
-_PLACES = ("output_dir", "model.chat_template_path", "train.cache_dir", "train.resume_from_checkpoint")
+_PLACES = (
+    *("output_dir", "model.chat_template_path", "data.image_root"),
+    *("train.cache_dir", "train.resume_from_checkpoint"),
+)
 _CODE = ("objective.loss_type", "objective.rewards", "objective.rewards.name", "train.callbacks")
 _SOURCES = ("data.train", "data.eval")
 

@@ -124,7 +124,7 @@ class TrainConfig(Section):
 _FREE_ON_RESUME = (
     *("output_dir", "mesh.", "distributed.", "model.name", "model.revision", "model.chat_template_path"),
     *("model.adapter", "data.train", "data.eval", "data.columns", "data.skip_bad_rows", "data.max_image_pixels"),
-    *("data.row_length", "data.packing", "data.length_buckets"),
+    *("data.image_root", "data.row_length", "data.packing", "data.length_buckets"),
     *("train.microbatch_size", "train.remat", "train.log_every", "train.eval_every", "train.save_every"),
     *("train.save_every_minutes", "train.keep_checkpoints", "train.max_nonfinite_steps", "train.profile_steps"),
     *("train.cache_dir", "train.callbacks", "train.steps", "train.epochs", "train.resume_from_checkpoint"),
@@ -185,5 +185,7 @@ def resume_settings(config: Config) -> dict[str, Any]:
     """The settings that decide what a run learns, by their dotted keys."""
     free = _FREE_ON_RESUME + tuple(f"objective.{key}" for key in config.objective.free_on_resume)
     settings = flatten(config.model_dump(mode="json"))
+    # An older run has null where its tower was left out.
+    settings["model.vision"] = bool(config.model.vision)
     prefixes = tuple(f"{key.removesuffix('.')}." for key in free)
     return {key: value for key, value in settings.items() if not f"{key}.".startswith(prefixes)}

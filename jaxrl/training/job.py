@@ -1,18 +1,21 @@
 """A config made concrete: the mesh, the model, the objective and the data, all before any weights load."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
+from typing import TypeVar
 
 import jax
 
 from jaxrl.data.batching.order import Order
 from jaxrl.data.batching.packing import MicrobatchShape, round_up
 from jaxrl.data.images.reader import ImageReader
+from jaxrl.data.records.messages import is_image_part
 from jaxrl.data.store.dataset import Dataset
-from jaxrl.data.store.reading import EvalRecords, Records, read_datasets
+from jaxrl.data.store.preparation import NeedsTower
+from jaxrl.data.store.reading import EvalRecords, Records, Splits
 from jaxrl.devices.costs import microbatch_overhead
 from jaxrl.devices.hosts import leader_logger, run_on_all_hosts
 from jaxrl.devices.mesh import make_mesh
@@ -33,6 +36,7 @@ from jaxrl.training.geometry import Geometry
 from jaxrl.training.optimizer import make_optimizer
 from jaxrl.training.step import Programs
 
+T = TypeVar("T")
 RewardFunctions = RewardFunction | Sequence[RewardFunction]
 
 logger = leader_logger(__name__)
@@ -47,13 +51,18 @@ class Job:
         now: datetime | None = None,
         tools: Sequence[Tool] | None = None,
         environment_factory: EnvironmentFactories | None = None,
+        *,
+        tower: bool | None = None,
     ) -> None:
-        """`now` is the time for chat templates that write the date."""
-        self.config = config
+        """`now` is the time for chat templates that write the date.
+
+        `tower` decides on an optional vision tower if `model.vision` does not. `self.config` has the outcome.
+        """
         self.mesh = make_mesh(config.mesh, devices)
-        self.pretrained = Pretrained(
-            config.model, config.data.processor_kwargs, config.data.model_dump(include={"src_lang", "tgt_lang"})
-        )
+        self.pretrained = open_pretrained(config, tower)
+        if self.pretrained.has_optional_tower:
+            config = with_tower(config, self.pretrained.has_vision)
+        self.config = config
         self.model = self.pretrained.model(devices[0].platform, config.train.remat).for_length(config.data.max_length)
         require_expert_axis_fits(self.model, self.mesh)
         self.images = (
@@ -96,22 +105,21 @@ class Job:
     def read(
         self, *splits: str, train_data: Records | None = None, eval_data: EvalRecords | None = None
     ) -> dict[str, Dataset]:
-        """Encodes and checks those of the splits `train` and `eval` that have data, and logs their findings."""
+        """Opens and encodes those of the splits `train` and `eval` that have data. Every host calls this."""
+        opened = open_splits(self.config, *splits, train_data=train_data, eval_data=eval_data)
+        return run_on_all_hosts(lambda: self.encode(opened))
 
-        def read() -> dict[str, Dataset]:
-            given, train = {"train": train_data, "eval": eval_data}, self.config.train
-            preparation = self.objective.preparation()
-            datasets = read_datasets(self.config.data, preparation, splits, given, train.seed, train.cache_dir)
-            for dataset in datasets.values():
-                for warning in dataset.report.warnings():
-                    logger.warning(warning)
-                if self.images and not dataset.tiles.any():
-                    logger.warning(
-                        f"{dataset.report.source} has no images. Name their column in data.columns: {{image: NAME}}."
-                    )
-            return {split: self.objective.format.arrange(dataset) for split, dataset in datasets.items()}
-
-        return run_on_all_hosts(read)
+    def encode(self, splits: Splits) -> dict[str, Dataset]:
+        """Encodes and checks the records, and logs their findings."""
+        datasets = splits.read(self.objective.preparation())
+        for dataset in datasets.values():
+            for warning in dataset.report.warnings():
+                logger.warning(warning)
+            if self.images and not dataset.tiles.any():
+                logger.warning(
+                    f"{dataset.report.source} has no images. Name their column in data.columns: {{image: NAME}}."
+                )
+        return {split: self.objective.format.arrange(dataset) for split, dataset in datasets.items()}
 
     def order(self, dataset: Dataset) -> Order:
         shuffles = self.config.data.shuffle and not self.objective.format.spans_records
@@ -180,3 +188,40 @@ class Job:
                 f"data.row_length is {limit}. Raise it or leave it out, or lower data.max_length."
             )
         return longest
+
+
+def open_pretrained(config: Config, tower: bool | None = None) -> Pretrained:
+    """The config's model. A setting for images, or one in a sample prompt, calls for its tower."""
+    turns = [turn for prompt in config.train.sample_prompts if not isinstance(prompt, str) for turn in prompt]
+    parts = [part for turn in turns for part in listed(turn.get("content")) or ()]
+    if tower is None and (config.data.image_settings or any(map(is_image_part, parts))):
+        tower = True
+    languages = config.data.model_dump(include={"src_lang", "tgt_lang"})
+    return Pretrained(config.model, config.data.processor_kwargs, languages, tower=tower)
+
+
+def with_tower(config: Config, vision: bool) -> Config:
+    """`config` with that value for `model.vision`."""
+    return config.model_copy(update={"model": config.model.model_copy(update={"vision": vision})})
+
+
+def open_splits(
+    config: Config, *names: str, train_data: Records | None = None, eval_data: EvalRecords | None = None
+) -> Splits:
+    """The config's data, of which nothing is read yet."""
+    given = {"train": train_data, "eval": eval_data}
+    return Splits(config.data, names, given, config.train.seed, config.train.cache_dir)
+
+
+def job_for_its_data(make_job: Callable[..., Job], read: Callable[[Job], T]) -> tuple[Job, T]:
+    """A job with what `read` makes of its data. At the first image, a job that awaited one gives way to a new one.
+
+    So text costs no second pass. Nothing here waits for another host, which may have found otherwise.
+    """
+    job = make_job()
+    try:
+        return job, read(job)
+    except NeedsTower as found:
+        logger.info(f"{found.place} has an image, so the vision tower is loaded.")
+    job = make_job(tower=True)
+    return job, read(job)

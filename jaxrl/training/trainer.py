@@ -15,7 +15,7 @@ from jaxrl.devices.runtime import start_runtime
 from jaxrl.devices.stopping import Stop
 from jaxrl.errors import RunError, UserError
 from jaxrl.objectives.setup import EnvironmentFactories, Tool
-from jaxrl.runs.folder import RunFolder
+from jaxrl.runs.folder import RunFolder, had_tower
 from jaxrl.runs.history import Metrics
 from jaxrl.runs.log import last_line
 from jaxrl.settings import listed
@@ -27,7 +27,7 @@ from jaxrl.training.continuing.course import plan_course
 from jaxrl.training.continuing.forking import find_source, origin_of, with_the_reference_of
 from jaxrl.training.continuing.manifest import manifest_to_resume
 from jaxrl.training.continuing.resuming import begin, last_step
-from jaxrl.training.job import Job, RewardFunctions
+from jaxrl.training.job import Job, RewardFunctions, job_for_its_data, open_splits
 from jaxrl.training.loggers import check_loggers
 from jaxrl.training.loop import Loop
 from jaxrl.training.results import restore_exports
@@ -114,12 +114,14 @@ def _prepare(
     user_callbacks = run_on_all_hosts(lambda: load_callbacks(config.train, callbacks))
     resumed = from_leader(lambda: manifest_to_resume(folder))
     source = find_source(config.train.resume_from_checkpoint, folder, resumed)
+    earlier = source.manifest if source else resumed
     if source or origin_of(resumed):
-        config = with_the_reference_of(source.manifest if source else resumed, config)
+        config = with_the_reference_of(earlier, config)
     # A chat template may write the date, which must not change when the run resumes or is forked.
     started = datetime.fromisoformat(source.manifest["started"] if source else from_leader(folder.start_time))
-    job = run_on_all_hosts(lambda: make_job(config, jax.devices(), now=started))
-    datasets = job.read("train", "eval", train_data=train_data, eval_data=eval_data)
+    make_job = partial(make_job, config, jax.devices(), now=started, tower=had_tower(earlier) if earlier else None)
+    splits = open_splits(config, "train", "eval", train_data=train_data, eval_data=eval_data)
+    job, datasets = run_on_all_hosts(lambda: job_for_its_data(make_job, lambda job: job.encode(splits)))
     if "train" not in datasets:
         raise UserError("data.train is required. Set it to a data file.")
     cache = folder.shared_cache(config.train.cache_dir)

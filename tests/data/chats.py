@@ -11,7 +11,7 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from jaxrl.data.config import DataConfig
-from jaxrl.data.store.reading import read_datasets
+from jaxrl.data.store.reading import Splits
 from jaxrl.models.decoder.families import read_spec
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives import CONFIGS, make_objective
@@ -70,10 +70,12 @@ def with_tags(tokenizer):
 def encoded(rows, tokenizer, objective, settings, **data):
     """The dataset of these rows, for a model with these settings that needs no folder."""
     model, config = LanguageModel(read_spec(tiny.SETTINGS | settings)), DataConfig(**data)
-    setup = Setup(model, SimpleNamespace(tokenizer=tokenizer, model_class=LanguageModel), config, batch_size=1)
+    files = SimpleNamespace(tokenizer=tokenizer, model_class=LanguageModel)
+    files.has_optional_tower = files.awaits_images = False
+    setup = Setup(model, files, config, batch_size=1)
     own = {"rewards": "exact_match"} if objective == "grpo" else {}
     preparation = make_objective(CONFIGS[objective](name=objective, **own), setup).preparation()
-    return read_datasets(config, preparation, ["train"], {"train": rows})["train"]
+    return Splits(config, ["train"], {"train": rows}).read(preparation)["train"]
 
 
 def prepare(rows, template=WITH_TOOLS, objective="sft", post="<s> $A", **data):

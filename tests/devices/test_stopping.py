@@ -145,7 +145,7 @@ def hang_after_a_signal(*_):
 
 
 def test_a_signal_ends_tokenising(configure, monkeypatch):
-    monkeypatch.setattr(job, "read_datasets", hang_after_a_signal)
+    monkeypatch.setattr(job.Splits, "read", hang_after_a_signal)
     with pytest.raises(SystemExit, match="143"):
         jaxrl.train(configure())
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

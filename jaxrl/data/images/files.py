@@ -1,14 +1,17 @@
 """Image files: checked once before training, and decoded again whenever a batch needs them."""
 
+import base64
 import functools
 import hashlib
 import io
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import unquote, unquote_to_bytes
 
 import numpy as np
 from etils import epath
@@ -20,6 +23,10 @@ from jaxrl.storage import is_remote, locate, reading, writing
 
 # Not every format that Pillow knows: some of them start other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+
+_DATA_URL = re.compile(r"\s*data:", re.IGNORECASE)
+_FILE_URL = re.compile(r"file:(?://localhost|//)?(/(?!/).*)", re.IGNORECASE | re.DOTALL)
+_LONGEST_PATH = 4096
 
 
 class BadImage(Exception):
@@ -38,7 +45,8 @@ class ImageFiles:
         """Checks that an image decodes. One that is given in memory is written to a temporary file.
 
         Args:
-            value: A path, bytes, a PIL image, or the dict in which Hugging Face datasets store one.
+            value: A path, a `file:` or `data:` URL, bytes, a PIL image, or the dict in which Hugging Face datasets
+                store one.
             folder: Where a relative path starts.
 
         Returns:
@@ -48,13 +56,11 @@ class ImageFiles:
             BadImage: If it is missing, damaged or too large.
         """
         if (path := path_of(value)) is not None:
-            if "://" in path and not is_remote(path):
-                raise BadImage(f"{path:.80} is a web address, and nothing is fetched. Download it, and give its path.")
-            if folder is not None and not is_remote(path):
-                path = os.fspath(folder / os.path.expanduser(path))
-            return self._check_file(path)
-        value = value["bytes"] if isinstance(value, Mapping) and value.get("bytes") else value
-        if isinstance(value, Image.Image):
+            return self._check_file(_located(path, folder))
+        value = _unwrapped(value)
+        if isinstance(value, str):
+            value = _contents_of(value)
+        elif isinstance(value, Image.Image):
             self._upright(lambda: value, "the image").save(buffer := io.BytesIO(), "PNG", compress_level=1)
             value = buffer.getvalue()
         if not isinstance(value, bytes | bytearray):
@@ -84,8 +90,9 @@ class ImageFiles:
             with reading(file := locate(path)):
                 contents = file.read_bytes()
         except (OSError, ValueError) as error:
-            cause, hint = getattr(error, "strerror", None) or error, "A relative path starts at the data file's folder."
-            raise BadImage(f"cannot read {path:.200} ({cause}). {hint}") from error
+            cause = getattr(error, "strerror", None) or error
+            hint = "A relative path starts at the data file's folder, unless data.image_root names another."
+            raise BadImage(f"cannot read {path!r:.200} ({cause}). {hint}") from error
         return self._describe(contents, path)._replace(path=os.fspath(file))
 
     def _describe(self, contents: bytes, name: str) -> ImageInfo:
@@ -114,9 +121,48 @@ class ImageFiles:
 
 def path_of(value: Any) -> str | None:
     """The path that `value` gives, alone or in the form that Hugging Face datasets store."""
-    if isinstance(value, Mapping) and not value.get("bytes"):
-        value = value.get("path")
-    return os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    value = _unwrapped(value)
+    if isinstance(value, str):
+        return None if _DATA_URL.match(value) else value
+    return os.fspath(value) if isinstance(value, os.PathLike) else None
+
+
+def _unwrapped(value: Any) -> Any:
+    return (value.get("bytes") or value.get("path") or value) if isinstance(value, Mapping) else value
+
+
+def _located(path: str, folder: epath.Path | None) -> str:
+    """The local path or `gs://` address for what a record gives."""
+    if is_remote(path):
+        return path
+    if local := _FILE_URL.fullmatch(path):
+        return unquote(local[1])
+    if path.lower().startswith("file://"):
+        raise BadImage(f"{path:.80} names another machine. Write file:///whole/path, or give a plain path.")
+    if "://" in path:
+        remedy = "Download it and give its path, or put it into a data: URL."
+        raise BadImage(f"{path:.80} is a web address, and nothing is fetched. {remedy}")
+    if len(path) > _LONGEST_PATH:
+        raise BadImage(f"{path:.40}... is too long for a path. If it is base64, put data:image/png;base64, before it.")
+    return path if folder is None else os.fspath(folder / os.path.expanduser(path))
+
+
+def _contents_of(data_url: str) -> bytes:
+    """The bytes in a URL of RFC 2397. Its media type is often wrong, so the bytes alone say what the format is."""
+    header, comma, payload = data_url.partition(",")
+    if not comma:
+        raise BadImage("its data: URL has no comma. Write it as data:image/png;base64,DATA.")
+    if medium := re.match(r"\s*data:(video|audio)/", header.lower()):
+        raise BadImage(f"its data: URL holds {medium[1]}, which jaxrl does not read. Give an image.")
+    contents = unquote_to_bytes(payload.encode(errors="replace"))
+    if not header.rstrip().lower().endswith(";base64"):
+        return contents
+    # Encoders may wrap lines, leave out the padding, and use the alphabet for URLs.
+    digits = b"".join(contents.split()).rstrip(b"=")
+    try:
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+    except ValueError as error:
+        raise BadImage(f"its data: URL is not valid base64 ({error}). Encode the image again.") from error
 
 
 def _as_rgb(image: Image.Image, file_format: str | None) -> Image.Image:

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.data.records.record import IMAGE_FIELDS, Record
+from jaxrl.data.records.messages import VIDEO_AND_AUDIO
+from jaxrl.data.records.record import IMAGE_FIELDS, Record, images_in
 from jaxrl.errors import suggest
 
 QUESTIONS = ("prompt", "instruction", "question", "query", "problem")
@@ -79,6 +80,17 @@ def column_names(fields: Mapping[str, Any]) -> list[str]:
         if isinstance(value, Mapping):
             names += [f"{name}.{key}" for key in value]
     return names
+
+
+def video_or_audio_in(record: Record) -> str | None:
+    """The name of a field that holds either."""
+    named = (name for name in record.fields if plain_name(name) in VIDEO_AND_AUDIO)
+    return next((name for name in named if _is_filled(record.fields[name])), None)
+
+
+def _is_filled(value: Any) -> bool:
+    """A table writes an empty list as text."""
+    return value.strip() not in ("", "[]") if isinstance(value, str) else bool(images_in(value))
 
 
 class Renaming:

@@ -23,8 +23,14 @@ SYSTEM_ROLES, RESULT_ROLES = ("system", "developer"), ("tool", "ipython")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 THINK, END_THINK = "<think>", "</think>"
 
+VIDEO_AND_AUDIO = {
+    spelling.format(medium): medium for medium in ("video", "audio") for spelling in ("{}", "{}s", "{}_url", "input_{}")
+}
+"""The types of part and the fields that hold what no model here reads."""
+
 _CALL_KEYS = ("tool_calls", "function_call")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 # Each tool's flag, and the value with which it means "train on this turn".
 _FLAGS = dict.fromkeys(["weight", "loss", "train", "training", "trained", "step_loss_mask"], True) | {"masked": False}
 _PART_KEYS = {"type", "text", "value", "content", "image", "path", "url"}
@@ -74,6 +80,18 @@ def parts_of(message: Mapping[str, Any]) -> list[dict[str, Any]]:
     return message.get("parts") or [{"type": "text", "text": message["content"]}]
 
 
+def as_given(message: Message) -> dict[str, Any]:
+    """The message as data has it, so that it can be read again: any parts are its content."""
+    if "parts" not in message:
+        return message
+    return {key: value for key, value in message.items() if key != "parts"} | {"content": message["parts"]}
+
+
+def is_image_part(part: Any) -> bool:
+    """Whether a part of a message's content, as the data has it, stands for an image."""
+    return isinstance(part, Mapping) and part.get("type") in _IMAGE_PARTS
+
+
 def is_trained(message: Message) -> bool:
     """Whether the message is the assistant's, and not marked to be left out of the loss."""
     return message["role"] == "assistant" and message.get("trained", True)
@@ -120,9 +138,14 @@ def _mark(record: Reporter, name: str, given: Mapping[str, Any]) -> Message:
 
 def _is_in_parts(content: Any) -> bool:
     """A tool's result may be any list, and so only one of typed parts is read as parts."""
-    if not isinstance(content, list) or not content:
+    if not isinstance(content, list) or not content or not all(isinstance(part, Mapping) for part in content):
         return False
-    return all(isinstance(part, Mapping) and part.get("type") in (*_TEXT_PARTS, "image") for part in content)
+    # A search's hit may have the type "video" too, but holds none.
+    return all(
+        kind in (*_TEXT_PARTS, *_IMAGE_PARTS) or (kind in VIDEO_AND_AUDIO and part.get(kind) is not None)
+        for part in content
+        for kind in [str(part.get("type"))]
+    )
 
 
 def _part(record: Reporter, name: str, part: Any) -> dict[str, Any]:
@@ -137,7 +160,15 @@ def _part(record: Reporter, name: str, part: Any) -> dict[str, Any]:
         for key in filled.keys() - _PART_KEYS - _FLAGS.keys():
             record.notes.add(f"a part of a message has the key {key!r:.60}, which nothing reads")
         return {"type": "text", "text": record.text(name, first_of("text", "value", "content"))}
-    if kind != "image":
-        raise record.error(name, f'each part needs "type": "text" or "image", but found {part!r:.60}.')
-    image = first_of("image", "path", "url", "value")
+    if kind not in _IMAGE_PARTS:
+        if found := next((key for key in [str(kind), *filled] if key in VIDEO_AND_AUDIO), None):
+            raise record.error(name, f"jaxrl reads no {VIDEO_AND_AUDIO[found]}. Remove the {found!r} part.")
+        raise record.error(name, f'each part needs "type": "text", "image" or "image_url", but found {part!r:.60}.')
+    image, detail = first_of("image", "image_url", "path", "url", "value"), filled.get("detail")
+    if isinstance(image, Mapping) and "url" in image:
+        image, detail = image["url"], image.get("detail")
+    if image is None and "file_id" in filled:
+        raise record.error(name, "an image has a file_id, and nothing is fetched. Give its path or a data: URL.")
+    if detail not in (None, "auto"):
+        record.notes.add("an image has the key 'detail', which nothing reads: its size is the processor's choice")
     return {"type": "image"} | ({} if image is None else {"image": image})

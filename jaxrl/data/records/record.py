@@ -60,12 +60,19 @@ class Record:
     place: str
     """Such as `train.jsonl line 212`."""
     folder: epath.Path | None = None
-    """Where its data file lies, which is where its images' paths start."""
+    """Where its images' paths start: at `image_root`, or else where its data file lies."""
     notes: set[str] = field(default_factory=set)
     """What was cut from it, or is suspicious about it."""
     used: set[str] = field(default_factory=set)
     images: list[ImageInfo] = field(default_factory=list)
     """Once they are checked, in the order in which they stand in the text."""
+    has_image_parts: bool = False
+    """Whether any of the messages that have been taken has an image."""
+
+    @property
+    def has_images(self) -> bool:
+        """Whether it gives any, good or bad, in a field or in the messages that have been taken."""
+        return self.has_image_parts or any(images_in(self.fields[name]) for name in IMAGE_FIELDS if name in self.fields)
 
     def has(self, name: str) -> bool:
         """Whether the field is there, and not null."""
@@ -117,6 +124,8 @@ class Record:
     def _message(self, name: str, given: Any) -> Message:
         if (message := read_message(self, name, given)) is None:
             raise Dropped("a message's content is null")
+        if any("text" not in part for part in message.get("parts", ())):
+            self.has_image_parts = True
         return message
 
 

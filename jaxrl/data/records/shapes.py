@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from jaxrl.data.records.columns import ANSWERS, CONVERSATIONS, MATERIALS, QUESTIONS, TEXT_FIELDS, Renaming
 from jaxrl.data.records.fields import Fields
 from jaxrl.data.records.frameworks import convert
+from jaxrl.data.records.messages import as_given
 from jaxrl.data.records.pairs import is_transcript, read_pair
 from jaxrl.data.records.prompts import Rewritten, add_system, as_text, find_question, take_exchange, take_prompt
 from jaxrl.data.records.record import Record
@@ -218,7 +219,7 @@ def _read_prompt(fields: Fields, has_template: bool) -> Rewritten:
     if "chosen" in fields and "rejected" in fields:
         pair = _read_preference(fields, has_template)
         prompt, _ = read_pair(Record(pair.fields, fields.record.number, fields.record.place))
-        return Rewritten({"prompt": prompt}, pair.family)
+        return Rewritten({"prompt": prompt if isinstance(prompt, str) else list(map(as_given, prompt))}, pair.family)
     return Rewritten({})
 
 

@@ -1,5 +1,7 @@
 """Where records come from: files, named datasets, or a sequence in memory."""
 
+import copy
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -45,12 +47,13 @@ def open_sources(
         return file_sources(config.path, role, config.split, names, languages)
 
 
-def open_rows(rows: Iterable[Mapping[str, Any]], key: str = "train") -> Source:
+def open_rows(rows: Iterable[Mapping[str, Any]], key: str = "train", *, twice: bool = False) -> Source:
     """Wraps rows that are given from Python.
 
     Args:
         rows: Dicts, or a `datasets.Dataset`.
         key: `train`, `eval` or `eval/NAME`, for messages.
+        twice: Whether the source may be read a second time. A stream's rows are then kept as they are read.
 
     Returns:
         Their source, which is never cached.
@@ -59,6 +62,10 @@ def open_rows(rows: Iterable[Mapping[str, Any]], key: str = "train") -> Source:
     argument = f"{role}_data[{name!r}]" if name else f"{role}_data"
     if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
         raise UserError(f"{argument} must be a sequence of dicts. To read a file, set data.{role}.")
+    if twice and not hasattr(rows, "__getitem__"):
+        # Copied, since a generator may fill one dict again and again.
+        readings = list(itertools.tee((number, copy.copy(row)) for number, row in dataset_rows(rows)))
+        return Source(argument, "row", readings.pop)
     return Source(argument, "row", lambda: dataset_rows(rows))
 
 

@@ -41,6 +41,8 @@ class SourceConfig(Section):
     """For `tfds:`, where datasets are prepared. For `hf:`, a folder inside the dataset."""
     columns: Columns = Field({})
     """Adds to `data.columns`, for this source alone."""
+    image_root: str | None = Field(None, min_length=1)
+    """Takes the place of `data.image_root`, for this source alone."""
     weight: float | None = Field(None, gt=0)
     """This source's share of the training examples, relative to the others'."""
 

@@ -37,12 +37,13 @@ def hub_source(config: SourceConfig, role: str) -> Source:
             f"data.{role}: cannot open {config.path}: {cause}. Check its name, config and split, and your access."
         ) from error
 
-    # Images stay encoded, and are decoded only when a batch needs them.
+    # Images stay encoded, and are decoded only when a batch needs them. Video and audio never are.
+    media = datasets.Image, datasets.Video, datasets.Audio
     for name, feature in dataset.features.items():
-        if isinstance(feature, datasets.Image):
-            dataset = dataset.cast_column(name, datasets.Image(decode=False))
-        elif isinstance(getattr(feature, "feature", None), datasets.Image):
-            dataset = dataset.cast_column(name, datasets.List(datasets.Image(decode=False)))
+        if isinstance(feature, media):
+            dataset = dataset.cast_column(name, type(feature)(decode=False))
+        elif isinstance(getattr(feature, "feature", None), media):
+            dataset = dataset.cast_column(name, datasets.List(type(feature.feature)(decode=False)))
     name = " ".join(filter(None, [config.path, config.config, split]))
     return Source(name, "row", lambda: dataset_rows(dataset), lambda: dataset._fingerprint)
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxrl.data.example import Example
-from jaxrl.data.records.columns import Renaming
+from jaxrl.data.records.columns import Renaming, video_or_audio_in
 from jaxrl.data.records.pairs import read_pair
-from jaxrl.data.records.record import IMAGE_FIELDS, Dropped, NoRoom, Record
+from jaxrl.data.records.record import Dropped, NoRoom, Record
 from jaxrl.data.records.shapes import Shape, reshape
 from jaxrl.data.records.turns import role_of, words_of
 from jaxrl.data.sources.base import BadRow, Remark, Source
@@ -28,6 +28,14 @@ logger = logging.getLogger(__name__)
 _SECONDS_BETWEEN_NEWS = 30
 _RECORDS_AT_ONCE = 256
 _CHARACTERS_AT_ONCE = 2**21
+
+
+class NeedsTower(UserError):
+    """The data has an image, for a model that was opened without its optional tower. It is never skipped."""
+
+    def __init__(self, place: str) -> None:
+        super().__init__(f"{place} has an image, but the vision tower is not loaded. Set model.vision=true.")
+        self.place = place
 
 
 class _Drafted(NamedTuple):
@@ -56,6 +64,8 @@ class Preparation:
     skip_bad_rows: bool
     key: str
     """What the examples follow from, beside the code, the tokenizer and the `data` section. It names their cache."""
+    has_tower: bool | None = False
+    """Whether the model reads images. With None it could, and the first of them raises `NeedsTower`."""
 
     def write(self, sources: Sequence[Source], renaming: Renaming, writer: StoreWriter) -> Store:
         """Reads, encodes and stores all records of some sources.
@@ -146,12 +156,29 @@ class Preparation:
             return _Lost(row.number, UserError(row.message))
         try:
             record, shape = reshape(row, renaming, self.kind, bool(self.encoder.tokenizer.chat_template))
-            # Even if this record is dropped, the outcome depends on files that may change.
-            if any(map(record.has, IMAGE_FIELDS)):
-                writer.forbid_reuse()
-            return _Drafted(record, shape, self.encode(record))
         except (Dropped, UserError) as cause:
             return _Lost(row.number, cause)
+        outcome: _Drafted | _Lost
+        try:
+            self._refuse_video_and_audio(record, writer)
+            outcome = _Drafted(record, shape, self.encode(record))
+        except (Dropped, UserError) as cause:
+            outcome = _Lost(row.number, cause)
+        # Also if the record is lost: that depends on the tower, and on files that may change.
+        if record.has_images:
+            if self.has_tower is None:
+                raise NeedsTower(record.place)
+            writer.forbid_reuse()
+        return outcome
+
+    def _refuse_video_and_audio(self, record: Record, writer: StoreWriter) -> None:
+        """To a model that is known to read text alone, such a field is like any other that is not used."""
+        if (name := video_or_audio_in(record)) is None:
+            return
+        writer.forbid_reuse()
+        if self.has_tower is not False:
+            remedy = f"Remove such records, or to train without that field, set data.columns to {{{name}: null}}."
+            raise record.error(name, f"jaxrl reads no video or audio. {remedy}")
 
     def _lose(self, lost: _Lost, renaming: Renaming, report: FileReport) -> None:
         if isinstance(lost.cause, Dropped):

@@ -29,14 +29,22 @@ if TYPE_CHECKING:
 class Encoder:
     """Gives TRL's token ids for whatever fits `data.max_length`, and notes on the record what it cuts."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: DataConfig, now: datetime | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        config: DataConfig,
+        now: datetime | None = None,
+        how_to_load_tower: str | None = None,
+    ) -> None:
         """Prepares the encoding of one run.
 
         Args:
             tokenizer: The model's tokenizer, with its chat template.
             config: The limits and the template's variables.
             now: The time for templates that write the date. By default it is the present.
+            how_to_load_tower: The remedy for an image, if the model has a vision tower that was left out.
         """
+        self._how_to_load_tower = how_to_load_tower
         self.tokenizer, self.config, self.now = tokenizer, config, now or datetime.now()
         self.fitter = Fitter(config)
         self.limits = {"max_length": config.max_length, "max_prompt_length": config.max_prompt_length}
@@ -264,6 +272,8 @@ class Encoder:
 
     def _refuse_images(self, record: Record, content: Content) -> None:
         remedy = "this model reads text only. Remove the images, or choose a vision-language model."
+        if self._how_to_load_tower:
+            remedy = f"it has an image, but the model's vision tower is not loaded. {self._how_to_load_tower}"
         for name in IMAGE_FIELDS:
             if name in record.fields and images_in(record.fields[name]):
                 raise record.error(name, remedy)

@@ -23,6 +23,11 @@ from jaxrl.objectives.display.shown import Histogram, Row, ToolTurn
 from jaxrl.objectives.display.spelling import Member, Speller
 from jaxrl.objectives.setup import M, Setup
 
+_HOW_TO_LOAD_TOWER = (
+    "Remove the images, or set model.vision=true. A run that began on text cannot gain a tower: "
+    "start a new one, with its model/ as model.name."
+)
+
 
 class Layout(NamedTuple):
     """A way of filling rows that gives the same result as the others, and the settings that choose it."""
@@ -51,7 +56,9 @@ class RowFormat(ABC, Generic[M, R]):
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.setup.pretrained.tokenizer, self.data, self.setup.now)
+        pretrained = self.setup.pretrained
+        remedy = _HOW_TO_LOAD_TOWER if pretrained.has_optional_tower else None
+        return Encoder(pretrained.tokenizer, self.data, self.setup.now, remedy)
 
     @property
     def encoding_key(self) -> str:

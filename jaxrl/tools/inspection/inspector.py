@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import jax
 
 from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.store.dataset import Dataset
-from jaxrl.data.store.reading import read_datasets
+from jaxrl.data.store.preparation import NeedsTower
+from jaxrl.data.store.reading import Splits
 from jaxrl.errors import UserError
 from jaxrl.objectives.display.findings import summarise_split
 from jaxrl.objectives.display.lengths import Lengths
@@ -17,7 +19,7 @@ from jaxrl.objectives.display.shown import Inspection, Row
 from jaxrl.tools.inspection.findings import examples_at, first_of_each
 from jaxrl.tools.inspection.layouts import MEASURED_STEPS, compare_layouts
 from jaxrl.training.config import Config
-from jaxrl.training.job import Job
+from jaxrl.training.job import Job, job_for_its_data, open_splits
 
 _ROWS = 2
 _MOST_MEASURED = 50_000
@@ -30,11 +32,11 @@ def inspect(config: Config, rows: int | None = None, lines: Sequence[int] = ()) 
             "--line shows records in place of the first step's rows, so --rows has no effect. Leave it out."
         )
     count = _ROWS if rows is None else rows
-    job = Job(config, _cpu_devices(config))
+    splits = open_splits(config, "train", "eval")
+    job, (records, refusal) = job_for_its_data(partial(Job, config, _cpu_devices(config)), partial(_read, splits))
     row_format = job.objective.format
     if lines and row_format.spans_records:
         raise UserError(f"--line has no effect on {config.objective.name}, whose rows run across lines. Leave it out.")
-    records, refusal = _read(job)
     datasets = {split: row_format.arrange(dataset) for split, dataset in records.items()}
     train = datasets["train"]
     order = job.order(train)
@@ -78,12 +80,11 @@ def _cpu_devices(config: Config) -> list[jax.Device]:
     return jax.local_devices(backend="cpu")
 
 
-def _read(job: Job) -> tuple[dict[str, Dataset], str | None]:
+def _read(splits: Splits, job: Job) -> tuple[dict[str, Dataset], str | None]:
     """Each split's records, and the message with which a malformed one would stop training."""
 
     def read(skip_bad_rows: bool) -> dict[str, Dataset]:
-        preparation, train = replace(job.objective.preparation(), skip_bad_rows=skip_bad_rows), job.config.train
-        datasets = read_datasets(job.config.data, preparation, ("train", "eval"), {}, train.seed, train.cache_dir)
+        datasets = splits.read(replace(job.objective.preparation(), skip_bad_rows=skip_bad_rows))
         if "train" not in datasets:
             raise UserError("data.train is required. Set it to a data file.")
         return datasets
@@ -92,10 +93,12 @@ def _read(job: Job) -> tuple[dict[str, Dataset], str | None]:
     try:
         return read(job.config.data.skip_bad_rows), None
     except UserError as error:
-        if not job.config.data.skip_bad_rows:
-            with suppress(UserError):
-                return read(skip_bad_rows=True), str(error)
-        raise
+        if job.config.data.skip_bad_rows or isinstance(error, NeedsTower):
+            raise
+        try:
+            return read(skip_bad_rows=True), str(error)
+        except UserError as later:
+            raise (later if isinstance(later, NeedsTower) else error) from None
 
 
 def _rows_at(job: Job, shape: MicrobatchShape, dataset: Dataset, line: int) -> list[Row]:

@@ -3,11 +3,18 @@
 import statistics
 from dataclasses import dataclass
 
+import jax
+
+from jaxrl.data.store.preparation import NeedsTower
 from jaxrl.devices.hosts import leader_logger
+from jaxrl.devices.mesh import MeshConfig
+from jaxrl.devices.tpu_compiler import leave_the_chips_alone
 from jaxrl.errors import RunError, UserError
 from jaxrl.tools.plan.blueprint import Blueprint
+from jaxrl.training.config import Config
 from jaxrl.training.filling import emptiness_warnings
 from jaxrl.training.geometry import sampled_batches
+from jaxrl.training.job import Job, open_pretrained, open_splits, with_tower
 
 logger = leader_logger(__name__)
 
@@ -26,10 +33,36 @@ class DataPlan:
     """The model's FLOPs at the chips' peak rate. None where the lengths are unknown until they are sampled."""
 
 
+def with_the_tower_for_its_data(config: Config) -> Config:
+    """`config` with the optional tower that training would load. The data is read as far as its first image."""
+    if not open_pretrained(config).awaits_images:
+        return config
+    leave_the_chips_alone()
+    at_hand = [split for split in ("train", "eval") if _is_at_hand(config, split)]
+    is_known = "train" in at_hand and ("eval" in at_hand or not config.data.eval)
+    try:
+        job = Job(config.model_copy(update={"mesh": MeshConfig()}), jax.devices()[:1])
+        if at_hand:
+            open_splits(config, *at_hand).read(job.objective.preparation())
+    except NeedsTower as found:
+        logger.info(f"{found.place} has an image, so the plan has the vision tower.")
+        return with_tower(config, True)
+    except (UserError, RunError):
+        is_known = False
+    if not is_known:
+        logger.info("Planning without the vision tower. If the data has images, set model.vision=true.")
+    return with_tower(config, False)
+
+
+def _is_at_hand(config: Config, split: str) -> bool:
+    sources = [source for each in config.data.sources_of(split).values() for source in each]
+    return bool(sources) and not any(source.path.startswith(_NOT_AT_HAND) for source in sources)
+
+
 def plan_data(blueprint: Blueprint) -> tuple[DataPlan | None, list[str]]:
     """The figures and their warnings, if the training data is there."""
-    job, sources = blueprint.job, blueprint.job.config.data.train
-    if not sources or any(source.path.startswith(_NOT_AT_HAND) for source in sources):
+    job = blueprint.job
+    if not _is_at_hand(job.config, "train"):
         return None, []
     try:
         train = job.read("train")["train"]

@@ -9,7 +9,7 @@ from jaxrl.errors import UserError
 from jaxrl.models.undivided import sharding_warnings
 from jaxrl.tools.plan.advice import advise, leaner_settings
 from jaxrl.tools.plan.blueprint import Blueprint
-from jaxrl.tools.plan.data_plan import DataPlan, plan_data
+from jaxrl.tools.plan.data_plan import DataPlan, plan_data, with_the_tower_for_its_data
 from jaxrl.tools.plan.host_plan import HostPlan, host_warnings, plan_host
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import load_config
@@ -56,6 +56,7 @@ def plan(config: Config, tpu_name: str, *, fit: bool = False) -> Plan:
 
     For a generation with no size, that is done on each slice, until one fits.
     """
+    config = with_the_tower_for_its_data(config)
     if slices := slices_of(tpu_name):
         blueprint, found = _on_the_smallest(config, slices)
     else:

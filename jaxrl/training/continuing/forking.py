@@ -22,7 +22,7 @@ from jaxrl.training.job import Job
 logger = leader_logger(__name__)
 
 KEY = "train.resume_from_checkpoint"
-_FIXED = ("objective.name", "optimizer.name", "model.lora", "model.freeze_vision", "model.from_scratch")
+_FIXED = ("objective.name", "optimizer.name", "model.lora", "model.vision", "model.freeze_vision", "model.from_scratch")
 """These decide what a checkpoint holds, or what it means."""
 _READ_BY_THE_UPDATE_ALONE = ("optimizer.", "objective.beta", "objective.entropy_coef")
 _DIGESTS = {

@@ -1,5 +1,6 @@
 """Generating text in the middle of a run, for callbacks and for `train.sample_prompts`."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -38,4 +39,13 @@ class Answerer:
         """Each sample prompt with its answer. Every host calls this."""
         answers = self.generator(params)(self._prompts, max_new_tokens=self._settings.sample_max_new_tokens)
         pairs = zip(self._settings.sample_prompts, answers, strict=True)
-        return [{"prompt": prompt, "answer": answer} for prompt, answer in pairs]
+        return [{"prompt": _without_image_data(prompt), "answer": answer} for prompt, answer in pairs]
+
+
+def _without_image_data(value: Any) -> Any:
+    """`value` with no more than the start of each URL that holds an image, which every evaluation would log again."""
+    if isinstance(value, dict):
+        return {key: _without_image_data(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_image_data(each) for each in value]
+    return f"{value:.40}..." if isinstance(value, str) and re.match(r"data:\S*;base64,", value) else value

@@ -10,7 +10,7 @@ from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.feed import TrainerState
 from jaxrl.runs.checkpoints import saved_steps
 from jaxrl.runs.export import description_of, model_of, restore_weights
-from jaxrl.runs.folder import RunFolder
+from jaxrl.runs.folder import RunFolder, had_tower
 from jaxrl.runs.log import METRICS, read_lines
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import load_config
@@ -37,6 +37,10 @@ class ScoredRun:
     def started(self) -> datetime:
         """The time that the run gave to chat templates that write the date."""
         return datetime.fromisoformat(self._manifest["started"])
+
+    @property
+    def had_tower(self) -> bool:
+        return had_tower(self._manifest)
 
     def with_its_split(self, config: Config) -> Config:
         """`config`, holding out the rows that the run did. Any other split would score rows that it trained on."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ from jaxrl.training.auxiliary import load_frozen
 from jaxrl.training.config_file import ConfigLike, load_config
 from jaxrl.training.evaluation.scored_run import ScoredRun
 from jaxrl.training.evaluation.scoring import score_dataset
-from jaxrl.training.job import Job, RewardFunctions
+from jaxrl.training.job import Job, RewardFunctions, job_for_its_data, open_splits
 
 logger = leader_logger(__name__)
 
@@ -67,8 +68,11 @@ def evaluate(
     if scored and settings.data.eval_fraction and eval_data is None:
         settings = scored.with_its_split(settings)
     started = scored.started if scored else None
-    job = run_on_all_hosts(lambda: Job(settings, jax.devices(), reward_funcs, started, tools, environment_factory))
-    if not (datasets := job.read("eval", eval_data=eval_data)):
+    tower = scored.had_tower if scored else None
+    make_job = partial(Job, settings, jax.devices(), reward_funcs, started, tools, environment_factory, tower=tower)
+    splits = open_splits(settings, "eval", eval_data=eval_data)
+    job, datasets = run_on_all_hosts(lambda: job_for_its_data(make_job, lambda job: job.encode(splits)))
+    if not datasets:
         raise UserError("data.eval is not set, so there is nothing to score. Set it, or data.eval_fraction.")
     programs = job.programs()
     shape = job.microbatch_shape(*datasets.values())

@@ -1,7 +1,10 @@
 """Images in records, and the one budget for them and their text."""
 
+import base64
 import functools
 import io
+import json
+from urllib.parse import quote
 
 import jax
 import numpy as np
@@ -14,12 +17,15 @@ from PIL import Image
 from jaxrl import RunError, UserError
 from jaxrl.collate.rows import NEWLINE, TEXT
 from jaxrl.data.images.files import ImageFiles
+from jaxrl.data.images.placeholders import with_images_restored
 from jaxrl.data.records.record import Dropped, Record
+from jaxrl.runs.redaction import Redactor
+from jaxrl.training.config import resume_settings
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
 from tests import tiny, tiny_vision
 from tests.tiny import assistant, user
-from tests.tiny_vision import IMAGE, noise, pair
+from tests.tiny_vision import IMAGE, asking_about, data_url, noise, pair
 
 PHOTO = noise(40, 28)
 
@@ -77,6 +83,145 @@ def test_every_way_of_giving_an_image_gives_the_same_example(job, family, tmp_pa
     for example in read(job, *rows).examples:
         assert example.prompt.tolist() == expected.prompt.tolist()
         assert job.images.files.decode(example.images[0]).tobytes() == PHOTO.tobytes()
+
+
+def test_openais_parts_give_the_same_example_as_the_image_itself(job, tmp_path):
+    job, path, url = job(), tmp_path / "a 100% café.png", data_url(PHOTO)
+    PHOTO.save(path)
+    (expected,) = read(job, pair([PHOTO])).examples
+    contents = as_bytes(PHOTO)
+    urls = [
+        *(url, str(path), path.as_uri(), f"file://localhost{quote(str(path))}", f"file://{path}"),
+        f"data:image/jpeg;base64,{base64.encodebytes(contents).decode()}",
+        f"DATA:;BASE64,{base64.urlsafe_b64encode(contents).decode().rstrip('=')}",
+        f"data:image/png,{quote(contents)}",
+    ]
+    parts = [
+        *({"type": "image_url", "image_url": {"url": each}} for each in urls),
+        {"type": "image_url", "image_url": url, "text": None},
+        {"type": "input_image", "image_url": url, "detail": "auto"},
+        {"type": "image", "url": url},
+        {"type": "image_url", "image_url": {"url": url, "detail": "low"}},
+    ]
+    rows = [pair([url]), *(pair([], [part, {"type": "input_text", "text": "what?"}]) for part in parts)]
+    dataset = read(job, *rows)
+    assert len(dataset.examples) == len(rows)
+    for example in dataset.examples:
+        assert example.prompt.tolist() == expected.prompt.tolist()
+        assert job.images.files.decode(example.images[0]).tobytes() == PHOTO.tobytes()
+    (warning,) = dataset.report.warnings()
+    assert "'detail'" in warning
+
+
+@pytest.mark.parametrize("is_a_pair", [False, True])
+def test_a_prompt_that_is_kept_for_rewards_holds_no_base64(job, is_a_pair):
+    job, url = job("objective={name: grpo, rewards: exact_match}"), data_url(PHOTO)
+    turns = [user([{"type": "image_url", "image_url": url}, *asking_about(url)])]
+    pairs = {"chosen": [*turns, assistant("a")], "rejected": [*turns, assistant("b")]}
+    (example,) = read(job, (pairs if is_a_pair else {"prompt": turns}) | {"answer": "a"}).examples
+    assert len(example.images) == 2
+    assert "base64" not in json.dumps([example.record.fields, example.record.content("prompt")])
+    restored = Record(with_images_restored(example.record, example.images, job.images), 0, "")
+    assert restored.content("prompt")[0]["parts"][1]["image"].tobytes() == PHOTO.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        ({"type": "image_url", "image_url": {"url": "https://example.invalid/" + "a" * 9999}}, "nothing is fetched"),
+        ({"type": "image_url", "image_url": "file://host/a.png"}, "another machine"),
+        ({"type": "image_url", "image_url": "data:image/png;base64," + "A!" * 9999}, "not valid base64"),
+        ({"type": "image_url", "image_url": "data:image/png;base64" + "A" * 9999}, "has no comma"),
+        ({"type": "image_url", "image_url": data_url(PHOTO)[:2022]}, "the image is damaged"),
+        ({"type": "image_url", "image_url": data_url(PHOTO)[22:] * 2}, "If it is base64"),
+        ({"type": "image_url", "image_url": "data:video/mp4;base64," + "A" * 9999}, "holds video"),
+        ({"type": "image_url", "image_url": {"uri": "A" * 9999}}, "expected an image's path"),
+        ({"type": "image_url", "image_url": {"url": None}}, r"0 image\(s\), but the text has 1"),
+        ({"type": "input_image", "file_id": "file-1"}, "has a file_id"),
+        ({"type": "file", "file": {"file_data": "A" * 9999}}, 'needs "type"'),
+        ({"type": "video", "video": "a.mp4"}, "reads no video. Remove the 'video' part"),
+        ({"video": "a.mp4"}, "reads no video"),
+        ({"type": "video_url", "video_url": {"url": "a.mp4"}}, "reads no video. Remove the 'video_url' part"),
+        ({"type": "audio"}, "reads no audio"),
+        ({"type": "input_audio", "input_audio": {"data": "A" * 9999}}, "reads no audio. Remove the 'input_audio'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_part_that_cannot_be_read_is_refused_briefly_with_its_file_and_line(job, tmp_path, part, message):
+    path = tiny.write_lines(tmp_path / "train.jsonl", [pair([]), pair([], [part])])
+    with pytest.raises(UserError, match=f"train.jsonl line 2.*{message}") as refusal:
+        read(job(f"data.train={path}"))
+    assert len(str(refusal.value)) < 500
+
+
+def test_a_tools_result_is_read_as_parts_only_if_it_holds_media(job):
+    def result(*parts):
+        return Record({"x": [{"role": "tool", "content": list(parts)}]}, 0, "row 0").content("x")[0]
+
+    assert result(*asking_about("a.png"))["parts"][0] == {"type": "image", "image": "a.png"}
+    assert json.loads(result(hit := {"type": "video", "title": "Cats"})["content"]) == [hit]
+    with pytest.raises(UserError, match="reads no audio"):
+        result({"type": "input_audio", "input_audio": {"data": "AAAA"}})
+
+
+@pytest.mark.parametrize(("name", "value"), [("video", "a.mp4"), ("Videos", ["a.mp4"]), ("audio", {"bytes": "AA"})])
+def test_a_field_of_video_or_audio_is_refused_unless_the_model_reads_text_alone(job, configure, tmp_path, name, value):
+    rows = [pair([]) | {name: each} for each in (None, [], "", "[]", value)]
+    setting = f"data.train={tiny.write_lines(tmp_path / 'clips.jsonl', rows)}"
+    with pytest.raises(UserError, match=f"clips.jsonl line 5, field '{name}': jaxrl reads no video or audio"):
+        read(job(setting))
+    assert read(job(setting, f"data.columns={{{name}: null}}")).report.kept == 5
+    assert name in str(list(read(Job(configure(setting), jax.devices())).report.warnings()))
+
+
+def test_image_root_holds_for_all_sources_but_one_with_its_own(job, bucket, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for width, folder in enumerate(["data", "photos", "own"], 20):
+        (tmp_path / folder).mkdir()
+        noise(width, 8).save(tmp_path / folder / "a.png")
+    bucket.put("photos/a.png", as_bytes(noise(23, 8)))
+    for name in "ab":
+        tiny.write_lines(tmp_path / "data" / f"{name}.jsonl", [pair(["a.png"]), pair([f"{tmp_path}/data/a.png"])])
+
+    def widths(*overrides, **given):
+        sources = "data.train=[data/a.jsonl, {path: data/b.jsonl, image_root: own}]", "data.eval.x=data/a.jsonl"
+        datasets = job(*sources, *overrides).read("train", "eval", **given)
+        return [example.images[0].width for dataset in datasets.values() for example in dataset.examples]
+
+    assert widths() == [20, 20, 22, 20, 20, 20]
+    assert widths("data.image_root=photos") == [21, 20, 22, 20, 21, 20]
+    assert widths("data.image_root=gs://bucket/photos", train_data=[pair(["a.png"])]) == [23, 23, 20]
+    for root in ("gone", "gs://bucket/gone"):
+        with pytest.raises(UserError, match=r"image_root: .*gone is not a folder"):
+            widths(f"data.image_root={root}")
+
+
+def test_moving_the_images_changes_nothing_that_a_resumed_run_compares_and_no_card_names_them(job, tmp_path):
+    (tmp_path / "old").mkdir()
+    PHOTO.save(tmp_path / "old" / "a.png")
+    path = tiny.write_lines(tmp_path / "train.jsonl", [pair([], asking_about("a.png")) | {"answer": "a"}])
+
+    def identity(root):
+        own = job(
+            f"data.train={path}", f"data.image_root={tmp_path / root}", "objective={name: grpo, rewards: exact_match}"
+        )
+        dataset = read(own)
+        return resume_settings(own.config), dataset.digest, dataset.source_digest
+
+    before = identity("old")
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert identity("new") == before
+    noise(40, 28, seed=1).save(tmp_path / "new" / "a.png")
+    assert identity("new")[2] != before[2]
+    assert "secret" not in str(Redactor({"data": {"image_root": "secret"}}).settings)
+
+
+def test_a_record_that_was_skipped_for_its_image_is_read_again_at_the_next_start(job, tmp_path):
+    path = tiny.write_lines(tmp_path / "train.jsonl", [pair([]), pair([], asking_about("a.png"))])
+    settings = f"data.train={path}", "data.skip_bad_rows=true"
+    assert len(read(job(*settings)).examples) == 1
+    PHOTO.save(tmp_path / "a.png")
+    assert len(read(job(*settings)).examples) == 2
 
 
 def test_two_expanded_images_side_by_side_are_told_apart(job):
@@ -156,7 +301,7 @@ def test_a_processor_setting_that_cannot_work_is_refused(job, setting, message):
 def test_a_model_without_vision_refuses_images_and_their_settings(configure):
     with pytest.raises(UserError, match="field 'images': this model reads text only"):
         read(Job(configure(), jax.devices()), pair([PHOTO]))
-    for setting in ("data.image_length_mode=text_only", "model.freeze_vision=true"):
+    for setting in ("data.image_length_mode=text_only", "model.freeze_vision=true", "data.train.image_root=a"):
         with pytest.raises(UserError, match=setting.partition("=")[0]):
             Job(configure(setting), jax.devices())
 
