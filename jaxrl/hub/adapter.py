@@ -13,6 +13,7 @@ from jaxrl.hub.weights.stored import Stored
 from jaxrl.hub.weights.tensor_format import Readable, read_header
 from jaxrl.hub.weights.weight_file import WeightFile
 from jaxrl.models.base import Model, Spec
+from jaxrl.models.decoder.score_head import SCORE_HEAD
 from jaxrl.models.lora import EMBEDDING, PARTS, Lora
 from jaxrl.models.naming import Naming
 
@@ -20,7 +21,7 @@ PREFIX = "base_model.model."
 
 # PEFT's settings that change what an adapter computes. Each must be unset.
 _UNIMPLEMENTED = (
-    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "layers_to_transform", "layer_replication"),
+    *("use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "layer_replication"),
     *("lora_bias", "fan_in_fan_out", "alora_invocation_tokens"),
     *("use_qalora", "arrow_config", "use_bdlora", "megatron_config", "kasa_config"),
 )
@@ -30,6 +31,8 @@ _FUSED_RANKS = (
     " PEFT doubles the experts' rank when target_modules is all-linear or has the names of their matrices. For a new "
     "adapter, list the other layers there, and set target_parameters=['gate_up_proj', 'down_proj']."
 )
+# For any classifier, PEFT lists all of these among the `modules_to_save`.
+_HEADS = {"score", "classifier", "pre_classifier"}
 
 
 class Adapter:
@@ -46,6 +49,8 @@ class Adapter:
         refused += [
             key for key, value in [("peft_type", "LORA"), ("bias", "none")] if settings.get(key, value) != value
         ]
+        if not _HEADS.issuperset(settings.get("modules_to_save") or ()):
+            refused.append("modules_to_save")
         if str(settings.get("init_lora_weights", True)).lower() not in _HARMLESS_STARTS:
             refused.append("init_lora_weights")
         if any(target.rpartition(".")[2] not in WEIGHTS for target in settings.get("target_parameters") or ()):
@@ -74,11 +79,27 @@ class Adapter:
             )
         return self.files.open([ADAPTER_WEIGHTS])[0]
 
+    @cached_property
+    def score_head(self) -> Readable | None:
+        """That of a reward model, which takes the place of any that the base has."""
+        if not self.settings.get("modules_to_save") and self.settings.get("task_type") != "SEQ_CLS":
+            return None
+        head = read_header(self.weight_file).get(PREFIX + SCORE_HEAD)
+        if head and head.shape[0] != 1:
+            raise UserError(
+                f"{self.files.key}: {self.files.name} is a classifier with {head.shape[0]} labels, but a reward is "
+                "one number. Choose a classifier with one label."
+            )
+        return head
+
     def open_weights(self, naming: Naming) -> Stored:
+        """LoRA's own tensors."""
         return Stored(self._tensors(self.files.cache_if_small([self.weight_file])[0], naming), self.files.name)
 
     def _tensors(self, file: WeightFile, naming: Naming) -> dict[str, Readable]:
         stored = {name.removeprefix(PREFIX): tensor for name, tensor in read_header(file).items()}
+        if self.score_head:
+            del stored[SCORE_HEAD]
         tensors = from_peft(stored, self.settings.get("target_parameters") or (), self.settings.get("r", 8))
         return {naming.current(name): tensor for name, tensor in tensors.items()}
 
@@ -143,9 +164,10 @@ def adapter_settings(
     lora = model.lora
     assert lora
     parameters = sorted({name[name.rindex("experts.") :] for name in _adapted(names)[1]})
+    optional = {"target_parameters": parameters, "modules_to_save": ["score"] if model.is_reward_model else None}
     return {
         "peft_type": "LORA",
-        "task_type": model.peft_task,
+        "task_type": "SEQ_CLS" if model.is_reward_model else model.peft_task,
         "base_model_name_or_path": base,
         "revision": revision,
         "r": lora.rank,
@@ -156,4 +178,4 @@ def adapter_settings(
         "target_modules": _target_modules(model.naming, names),
         "trainable_token_indices": dict(lora.token_rows) or None,
         "inference_mode": True,
-    } | ({"target_parameters": parameters} if parameters else {})
+    } | {key: value for key, value in optional.items() if value}

@@ -120,16 +120,20 @@ class Card:
             yield f"{reader.lower()} = Auto{reader}.from_pretrained(name)"
             yield f"model = {auto}.from_pretrained(name)"
             return
+        labels = ", num_labels=1" if model.is_reward_model else ""
         if self.base:
             revision = f", revision={json.dumps(self.revision)}" if self.revision else ""
-            yield f"base = {auto}.from_pretrained({json.dumps(self.base)}{revision})"
+            yield f"base = {auto}.from_pretrained({json.dumps(self.base)}{revision}{labels})"
         else:
-            yield f'base = {auto}.from_pretrained("BASE")  # your copy of the base model'
+            yield f'base = {auto}.from_pretrained("BASE"{labels})  # your copy of the base model'
         if model.lora and model.lora.token_rows:
             yield f"base.resize_token_embeddings({model.spec.vocabulary})"
         # An adapter has no `config.json`, by which transformers chooses a tokenizer whose files name no class.
         config = ", config=base.config" if reader == "Tokenizer" else ""
         yield f"{reader.lower()} = Auto{reader}.from_pretrained(name{config})"
+        if model.is_reward_model:
+            tokenizer = "tokenizer" if reader == "Tokenizer" else "processor.tokenizer"
+            yield f"base.config.get_text_config().pad_token_id = {tokenizer}.pad_token_id"
         yield "model = PeftModel.from_pretrained(base, name)"
 
 
@@ -143,6 +147,8 @@ def _sealed(text: bytes) -> bytes:
 
 
 def _auto_class(model: Model[Spec]) -> str:
+    if model.is_reward_model:
+        return "AutoModelForSequenceClassification"
     if isinstance(model, VisionLanguageModel):
         return "AutoModelForImageTextToText"
     # XLNet's language-model head is among transformers' causal ones.
@@ -150,6 +156,8 @@ def _auto_class(model: Model[Spec]) -> str:
 
 
 def _pipeline(model: Model[Spec]) -> str | None:
+    if model.is_reward_model:
+        return "text-classification"
     if isinstance(model, VisionLanguageModel):
         return "image-text-to-text"
     # These may translate, summarise or be tuned for any other task.

@@ -17,7 +17,7 @@ _ZERO = 1e-16
 
 def untrained_token_warnings(pretrained: Pretrained, model: Model[Spec]) -> Iterator[str]:
     """Names the tokens of the chat template whose rows are all zero and frozen. It reads just those rows."""
-    if not model.lora or not isinstance(model, LanguageModel):
+    if not model.lora or not isinstance(model, LanguageModel) or model.is_reward_model:
         return
     markers = [id for id in sorted(template_markers(pretrained.tokenizer)) if id < model.spec.vocabulary]
     own = factors_and_rest(model.shapes)[1]

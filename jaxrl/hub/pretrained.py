@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from etils import epath
 
@@ -27,13 +27,16 @@ from jaxrl.hub.folder import (
 from jaxrl.hub.processor import processor_files
 from jaxrl.hub.tokenizer import load_tokenizer, tokenizer_files, turn_end_ids
 from jaxrl.hub.weights.experts import fuse_experts
+from jaxrl.hub.weights.new_head import NewHead
 from jaxrl.hub.weights.quantised import widened
 from jaxrl.hub.weights.stored import Stored
 from jaxrl.hub.weights.tensor_format import read_headers
 from jaxrl.hub.weights.weight_file import WeightFile
 from jaxrl.models.base import Model, Spec
-from jaxrl.models.configs import Quantisation, implemented, read_quantisation, without_quantisation
+from jaxrl.models.configs import Quantisation, implemented, parse_config, read_quantisation, without_quantisation
 from jaxrl.models.decoder.model import LanguageModel
+from jaxrl.models.decoder.score_head import SCORE_HEAD, check_classifier, classifier_settings, stored_classifier
+from jaxrl.models.decoder.spec import DecoderSpec
 from jaxrl.models.lora import EMBEDDING, HEAD, Lora
 from jaxrl.models.naming import Naming
 from jaxrl.models.registry import MODELS, OPTIONAL_TOWERS, AnyModel, AnySpec
@@ -48,6 +51,9 @@ logger = leader_logger(__name__)
 
 _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
 
+Head = Literal["text", "score", "stored"]
+"""What a model is opened for: to give logits, to give scores even if that takes a new head, or as its files have it."""
+
 
 class Pretrained:
     """The model that a config names. Nothing large is read until it is asked for."""
@@ -59,13 +65,14 @@ class Pretrained:
         languages: Mapping[str, str | None] | None = None,
         key: str = "model.name",
         tower: bool | None = None,
+        head: Head = "text",
     ) -> None:
         """An export keeps the changes to the image processor's settings, and the `src_lang` and `tgt_lang` given.
 
         `key` is the setting that gave the name, for messages. `tower` says whether to load an optional tower if the
         config does not, and means nothing to other models.
         """
-        self.config, self._key = config, key
+        self.config, self._key, self._head = config, key, head
         self._tower = tower if config.vision is None else config.vision
         self.processor_changes = dict(processor_changes or {})
         self._languages = {key: code for key, code in (languages or {}).items() if code}
@@ -100,7 +107,26 @@ class Pretrained:
         return settings
 
     @cached_property
+    def is_reward_model(self) -> bool:
+        """Whether it has a score head. A classifier that jaxrl cannot run, or that is opened for text, is refused."""
+        if stored_classifier(self.settings):
+            model_class = MODELS.get(str(self.settings.get("model_type")))
+            is_decoder = model_class is not None and issubclass(model_class, LanguageModel)
+            check_classifier(self.settings, f"{self._key}: {self.name}", is_decoder=is_decoder)
+        elif not (self.adapter and self.adapter.score_head):
+            return self._head == "score"
+        if self._head == "text":
+            raise UserError(
+                f"{self._key}: {self.config.adapter or self.config.name} is a reward model, which gives scores and no "
+                "text. Name a language model here. A reward model goes in objective.rewards or after --reward, and "
+                "objective.name=reward trains it further."
+            )
+        return True
+
+    @cached_property
     def model_class(self) -> type[AnyModel]:
+        # First, so that a classifier of another architecture is refused as one.
+        _ = self.is_reward_model
         model_type, wanted = implemented("model_type", self.settings.get("model_type"), MODELS), self.config.vision
         if model_type in OPTIONAL_TOWERS:
             has_tower = self._config_names_the_tower() if self._tower is None else self._tower
@@ -139,8 +165,25 @@ class Pretrained:
 
     @cached_property
     def spec(self) -> AnySpec:
-        """The architecture, with rows for any new tokens."""
-        return replace(self._stored_spec, vocabulary=self.new_tokens.stop) if self.new_tokens else self._stored_spec
+        """The architecture, with rows for any new tokens, and with any score head."""
+        spec = replace(self._stored_spec, vocabulary=self.new_tokens.stop) if self.new_tokens else self._stored_spec
+        return spec.with_score_head() if self.is_reward_model and isinstance(spec, DecoderSpec) else spec
+
+    @cached_property
+    def pad_id(self) -> int | None:
+        """A reward model's score is read at the last token that is not this one, as in transformers."""
+        named = self.settings.get("text_config", self.settings).get("pad_token_id")
+        # A language model's own is often stale, since only a classifier reads it.
+        candidates = named if stored_classifier(self.settings) else None, self.tokenizer.pad_token_id
+        return next((id for id in candidates if isinstance(id, int)), self.tokenizer.eos_token_id)
+
+    @property
+    def starting_deviation(self) -> float:
+        """That of the weights that are drawn at random."""
+        config = parse_config(self.settings).get_text_config()
+        if not (deviation := getattr(config, "initializer_range", None) or getattr(config, "init_std", None)):
+            raise UserError(f"model.from_scratch is not implemented for {config.model_type}. Start from a checkpoint.")
+        return deviation
 
     @property
     def vision_spec(self) -> VisionSpec:
@@ -287,8 +330,11 @@ class Pretrained:
             )
         return quantisation
 
-    def open_weights(self, model: Model[Spec], *, may_cache: bool = True) -> Stored:
-        """The tensors in the files, as `model` holds them: widened, fused, and with rows for any new tokens."""
+    def open_weights(self, model: Model[Spec], *, may_cache: bool = True, seed: int = 0) -> Stored:
+        """The tensors in the files, as `model` holds them: widened, fused, and with rows for any new tokens.
+
+        `seed` draws a score head that the files lack.
+        """
         files = self.files.cache_if_small(self.weight_files) if may_cache else self.weight_files
         in_files = read_headers(files)
         tensors = widened(in_files, self._quantisation) if self._quantisation else in_files
@@ -296,7 +342,19 @@ class Pretrained:
         stored = Stored(fuse_experts(renamed, model.naming, self.name), self.name)
         if model.spec.vocabulary > self._stored_spec.vocabulary:
             stored.grow_tables(self._stored_spec.vocabulary, model.spec.vocabulary)
+        if isinstance(model, LanguageModel) and model.is_reward_model:
+            self._replace_head(stored, model, seed)
         return stored
+
+    def _replace_head(self, stored: Stored, model: LanguageModel, seed: int) -> None:
+        """Takes out any `lm_head`, unless it stands in for the embedding, and puts in the score head."""
+        for copy, original in model.naming.copies.items():
+            if original in stored.tensors:
+                stored.tensors.pop(copy, None)
+        if self.adapter and self.adapter.score_head:
+            stored.tensors[SCORE_HEAD] = self.adapter.score_head
+        elif not stored_classifier(self.settings):
+            stored.tensors.setdefault(SCORE_HEAD, NewHead((1, model.spec.width), "F32", seed, self.starting_deviation))
 
     @property
     def digested_files(self) -> list[WeightFile]:
@@ -333,7 +391,7 @@ class Pretrained:
             generation["eos_token_id"] = [*self._named_stop_ids, *taught]
             # With this flag, transformers may make the settings anew from `config.json`.
             generation.pop("_from_model_config", None)
-        files = tokenizer_files(self._tokenizer_source, self.tokenizer, self._languages)
+        files = tokenizer_files(self._tokenizer_source, self.tokenizer, self._languages, self.is_reward_model)
         return files | {GENERATION_CONFIG: as_json(generation)}
 
     def save_description(self, folder: epath.Path, dtype: str) -> None:
@@ -342,6 +400,8 @@ class Pretrained:
         settings.pop("torch_dtype", None)
         if self.new_tokens:
             settings = _with_vocabulary(settings, self.new_tokens.stop)
+        if self.is_reward_model:
+            settings = classifier_settings(settings, self.pad_id)
         files = processor_files(self.files, self.processor_changes) if "vision_config" in settings else {}
         # LLaVA-NeXT's config repeats its processor's grids.
         settings |= {key: x for key, x in self.processor_changes.items() if key == "image_grid_pinpoints"}

@@ -43,7 +43,7 @@ def load_tokenizer(files: Files, template_path: str | None, has_processor: bool)
 
 
 def tokenizer_files(
-    files: Files, tokenizer: "PreTrainedTokenizerBase", languages: Mapping[str, str]
+    files: Files, tokenizer: "PreTrainedTokenizerBase", languages: Mapping[str, str], needs_pad: bool = False
 ) -> dict[str, bytes]:
     """The files that `tokenizer` came from, byte for byte, but for what it would not load the same without.
 
@@ -53,6 +53,8 @@ def tokenizer_files(
     settings = files.read_json(_CONFIG) or {}
     # So that the tuned model knows the languages that it was tuned for.
     changes = dict(languages) if language_ids(tokenizer) else {}
+    if needs_pad and tokenizer.pad_token is None and tokenizer.eos_token:
+        changes["pad_token"] = tokenizer.eos_token
     template = tokenizer.chat_template
     stored = (files.folder / _TEMPLATE).read_text("utf-8") if _TEMPLATE in contents else settings.get("chat_template")
     if isinstance(template, str) and template != stored:

@@ -205,6 +205,8 @@ def require_decoder(handle: ModelHandle) -> LanguageModel:
         raise UserError(f"sample takes a decoder, and {handle.pretrained.name} is an encoder-decoder. Use generate.")
     if not isinstance(handle.model, LanguageModel):
         raise UserError(f"{handle.pretrained.name} fills in text, and cannot continue it. Choose another model.")
+    if handle.model.is_reward_model:
+        raise UserError(f"{handle.pretrained.name} has a score head here, so it gives no text. Use a language model.")
     return handle.model
 
 

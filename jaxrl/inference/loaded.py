@@ -91,7 +91,8 @@ class LoadedModel:
             decoder_input_ids: The inputs of an encoder-decoder's decoder. Other models take none.
 
         Returns:
-            The float32 logits that follow each of `input_ids`, or each of `decoder_input_ids`.
+            The float32 logits that follow each of `input_ids`, or each of `decoder_input_ids`. A reward model has
+            one for each token: the score of the text up to there.
         """
         return self._call(_logits, params, input_ids, attention_mask, decoder_input_ids)
 
@@ -214,7 +215,7 @@ def load_model(
     config = ModelConfig.of(
         name=name, dtype=dtype, adapter=adapter, lora=_read_lora(lora), revision=revision, vision=vision
     )
-    return _load(Pretrained(config), mesh, param_dtype)
+    return _load(Pretrained(config, head="stored"), mesh, param_dtype)
 
 
 def _load(pretrained: Pretrained, mesh: Mesh | Mapping[str, int] | None, param_dtype: str) -> LoadedModel:
@@ -237,7 +238,7 @@ def _load(pretrained: Pretrained, mesh: Mesh | Mapping[str, int] | None, param_d
 def load_for_answers(name: str, adapter: str | None = None, *, has_images: bool = False) -> LoadedModel:
     """Loads a model to answer a few prompts. With so few rows, only tensor parallelism keeps every device busy."""
     param_dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    pretrained = Pretrained(ModelConfig.of(name=name, adapter=adapter), tower=has_images or None)
+    pretrained = Pretrained(ModelConfig.of(name=name, adapter=adapter), key="MODEL", tower=has_images or None)
     return _load(pretrained, {"fsdp": 1, "tensor": -1}, param_dtype)
 
 

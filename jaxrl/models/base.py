@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, DTypeLike, Key
 
 from jaxrl.devices.sharding import abstract_array
+from jaxrl.models.decoder.score_head import is_score_head
 from jaxrl.models.layers import axes_of
 from jaxrl.models.lora import Lora, is_factor
 from jaxrl.models.naming import Naming
@@ -85,6 +86,11 @@ class Model(ABC, Generic[S]):
     def length_multiple(self) -> int:
         """Rows are rounded up to a multiple of this."""
         return LENGTH_MULTIPLES[self.kernel]
+
+    @property
+    def is_reward_model(self) -> bool:
+        """Whether it gives scores in place of logits."""
+        return False
 
     @property
     def warnings(self) -> list[str]:
@@ -158,7 +164,9 @@ class Model(ABC, Generic[S]):
         return nnx.merge(nnx.graphdef(getattr(nnx.merge(*self._abstract), name)), params[name])
 
     def _is_trained(self, path: str) -> bool:
-        return is_factor(path) if self.lora else path.partition(".")[0] not in self.frozen_parts
+        if self.lora:
+            return is_factor(path) or is_score_head(path)
+        return path.partition(".")[0] not in self.frozen_parts
 
     @cached_property
     def _abstract(self) -> tuple[nnx.GraphDef[Any], nnx.State]:

@@ -42,7 +42,7 @@ def description_of(run: RunFolder) -> Iterator[Pretrained]:
         raise UserError(f"{run.base} is missing. Copy the starting model's config and tokenizer files there.")
     with TemporaryDirectory() as local:
         copy_files(run.base, epath.Path(local))
-        yield Pretrained(ModelConfig(name=local), tower=tower)
+        yield Pretrained(ModelConfig(name=local), tower=tower, head="stored")
 
 
 def model_of(run: RunFolder) -> Model[Spec]:
@@ -175,7 +175,8 @@ def _starting_model(run: RunFolder, base: str | None) -> Pretrained:
         ", or export the adapter alone with --adapter-only." if manifest["lora"] else "."
     )
     try:
-        start = Pretrained(ModelConfig(name=name, revision=revision, from_scratch=settings["from_scratch"]))
+        config = ModelConfig(name=name, revision=revision, from_scratch=settings["from_scratch"])
+        start = Pretrained(config, head="stored")
         identify_weights(start, manifest["config"]["train"]["cache_dir"])
         digest = start.base_digest
     except UserError as error:

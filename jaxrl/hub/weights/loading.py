@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.shards import read_sharded
 from jaxrl.hub.weights.stored import Stored
 from jaxrl.models.base import Model, Params, Spec, at_layer, dotted, merge, select
-from jaxrl.models.configs import parse_config
 from jaxrl.models.lora import is_factor, part_name
 
 
@@ -63,9 +61,9 @@ def load_weights(pretrained: Pretrained, model: Model[Spec], abstract: Params, s
         if rows := select(factors, lambda path: path.endswith("token_rows")):
             parts.append(_starting_rows(pretrained.open_weights(model), model, rows, all_the_rest))
     if rest and pretrained.config.from_scratch:
-        parts.append(model.random_params(jax.random.key(seed), rest, _starting_deviation(pretrained)))
+        parts.append(model.random_params(jax.random.key(seed), rest, pretrained.starting_deviation))
     elif rest:
-        parts.append(_read(pretrained.open_weights(model), model, rest, all_the_rest))
+        parts.append(_read(pretrained.open_weights(model, seed=seed), model, rest, all_the_rest))
     return merge(*parts)
 
 
@@ -93,10 +91,3 @@ def _starting_rows(stored: Stored, model: Model[Spec], wanted: Params, whole: Pa
         rows = stored.read_rows(name, model.lora.trained_ids(name)).astype(leaf.dtype)
         params[path] = jax.make_array_from_callback(leaf.shape, leaf.sharding, rows.__getitem__)
     return unflatten_dict(params)
-
-
-def _starting_deviation(pretrained: Pretrained) -> float:
-    config = parse_config(pretrained.settings).get_text_config()
-    if not (deviation := getattr(config, "initializer_range", None) or getattr(config, "init_std", None)):
-        raise UserError(f"model.from_scratch is not implemented for {config.model_type}. Start from a checkpoint.")
-    return deviation

@@ -79,8 +79,8 @@ def weight_files(
 
 
 def adapter_file(model: Model[Spec], params: Params, dtype: DTypeLike, *, writes: bool = True) -> OutputFile:
-    """The LoRA adapter alone."""
-    tensors = tensors_of(model, factors_and_rest(params)[0])
+    """The LoRA adapter alone, with a reward model's head."""
+    tensors = tensors_of(model, model.split(params)[0])
     names = {name: PREFIX + peft_name(name, tensors) for name in tensors}
     shapes = {names[name]: peft_shape(name, tensor.shape) for name, tensor in tensors.items()}
     contents, views = blank_file(shapes if writes else {}, dtype)

@@ -51,11 +51,15 @@ class LanguageModel(Model[DecoderSpec]):
     def naming(self) -> Naming:
         spec = self.spec
         own = Naming(
-            rules=((r"^(?!lm_head\.)", spec.prefix),),
+            rules=((r"^(?!lm_head\.|score\.)", spec.prefix),),
             copies={"lm_head.weight": f"{spec.prefix}embed_tokens.weight"} if spec.tied else {},
             ignored=r"rotary_emb\.inv_freq$",
         )
         return own.then(spec.layer_naming)
+
+    @property
+    def is_reward_model(self) -> bool:
+        return self.spec.has_score_head
 
     @property
     def warnings(self) -> list[str]:
@@ -130,6 +134,15 @@ class LanguageModel(Model[DecoderSpec]):
         hidden, cap = at_temperature(hidden, self.spec.logit_cap, temperature)
         return token_scores(hidden, self.unembedding(params), rows.targets, soft_cap=cap), routing_of(outputs)
 
+    def rewards_and_route(
+        self, params: Params, rows: DecoderInputs
+    ) -> tuple[Float[Array, "rows length"], Routing | None]:
+        """A reward model's score after each input of `rows`, in float32, and the routing if it has experts."""
+        hidden, outputs = self.forward(
+            params, rows.input_ids, rows.positions, rows.until, rows.image_inputs, rows.copies
+        )
+        return self.logits(params, hidden)[..., 0], routing_of(outputs)
+
     def logits(
         self, params: Params, hidden: Hidden, temperature: float = 1.0, head: OutputHead | None = None
     ) -> Float[Array, "rows length vocab"]:
@@ -141,4 +154,4 @@ class LanguageModel(Model[DecoderSpec]):
         """The FLOPs that a forward pass cannot do without, where `attended` counts visible query-key pairs."""
         spec = self.spec
         layers = sum(layer_flops(spec, kind, tokens, attended) for kind in spec.layer_kinds)
-        return layers + 2 * targets * spec.width * spec.vocabulary
+        return layers + 2 * targets * spec.width * (1 if spec.has_score_head else spec.vocabulary)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
 from jaxtyping import Array, Float
 
@@ -93,6 +93,8 @@ class DecoderSpec:
     norm_epsilon: float
     activation: str
     tied: bool
+    has_score_head: bool = False
+    """Whether it gives one score for each token in place of logits, as a reward model does."""
     dropouts: tuple[str, ...] = ()
     """The keys with which `config.json` asks for dropout or noise. The decoder runs without, and says so."""
 
@@ -133,6 +135,10 @@ class DecoderSpec:
     naming: Naming = field(default_factory=Naming)
     """Where the family's names differ from our paths."""
     never_sampled: tuple[int, ...] = ()
+
+    def with_score_head(self) -> Self:
+        """The same decoder as a reward model. Like a tied one, it has no `lm_head`."""
+        return replace(self, has_score_head=True, tied=True, output_scale=1.0, logit_cap=None)
 
     @property
     def layers(self) -> int:

@@ -14,6 +14,7 @@ from jaxrl.models.decoder.context import Hidden, LayerContext, LayerInputs, Laye
 from jaxrl.models.decoder.layer import DecoderLayer
 from jaxrl.models.decoder.norms import norm_of
 from jaxrl.models.decoder.rope import rotation
+from jaxrl.models.decoder.score_head import ScoreHead
 from jaxrl.models.decoder.segments import scan_segments
 from jaxrl.models.decoder.spec import DecoderSpec, Stack
 from jaxrl.models.layers import Embedding, gathered, scaled
@@ -55,11 +56,13 @@ class Decoder(nnx.Module):
         self.layers = stacks.get("") or nnx.Dict(stacks)
         self.norm = norm_of(spec)
         self.lm_head = None if spec.tied else Embedding(spec.vocabulary, spec.width)
+        self.score = ScoreHead(spec.width) if spec.has_score_head else None
         self.spec = spec
 
     @property
     def unembedding(self) -> Float[Array, "vocab embed"]:
-        return (self.lm_head or self.embed_tokens).table
+        """The output head's matrix. A reward model's has one row."""
+        return self.score.weight[...] if self.score else (self.lm_head or self.embed_tokens).table
 
     @property
     def stacks(self) -> dict[str, DecoderLayer]:

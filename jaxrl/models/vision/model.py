@@ -49,7 +49,7 @@ class VisionLanguageModel(LanguageModel):
     def naming(self) -> Naming:
         spec = self.spec
         text = Naming(
-            rules=((r"^text\.lm_head\.", "lm_head."), (r"^text\.", spec.prefix)),
+            rules=((r"^text\.(?=lm_head\.|score\.)", ""), (r"^text\.", spec.prefix)),
             copies={"lm_head.weight": f"{spec.prefix}embed_tokens.weight"} if spec.tied else {},
             ignored=r"rotary_emb\.inv_freq$|embeddings\.position_ids$",
         )
