@@ -82,20 +82,26 @@ class DecoderInputs(NamedTuple):
     """How many sequences hold each input: 0 for an idle slot, and in a prompt the number of its answers."""
 
 
-def decoder_rows(packed: Packed) -> DecoderInputs:
+def decoder_rows(packed: Packed, is_shifted: bool = True) -> DecoderInputs:
     """Inputs, positions, visibility and targets of packed rows.
+
+    A reward model predicts no token, so its rows are not shifted: a slot's input is the token that it holds, and an
+    example needs no prompt.
 
     >>> tokens, answer = jnp.array([[1, 2, 3, 4, 5, 6, 7]]), jnp.array([[-1, -1, -1, 0, 0, 1, 1]])
     >>> rows = decoder_rows(Packed(tokens, jnp.zeros_like(tokens), answer, answer >= 0))
     >>> rows.input_ids.tolist(), rows.positions.tolist(), rows.until.tolist()
     ([[0, 1, 2, 3, 4, 3, 6]], [[0, 0, 1, 2, 3, 2, 3]], [[1, 7, 7, 5, 5, 7, 7]])
+    >>> rows = decoder_rows(Packed(tokens, jnp.zeros_like(tokens), answer, answer >= 0), is_shifted=False)
+    >>> rows.input_ids.tolist(), rows.positions.tolist(), rows.until.tolist()
+    ([[1, 2, 3, 4, 5, 6, 7]], [[0, 1, 2, 3, 4, 3, 4]], [[7, 7, 7, 5, 5, 7, 7]])
     """
     length = packed.tokens.shape[1]
     slot = jnp.arange(length)
     opens_example = (slot == 0) | (packed.example != jnp.roll(packed.example, 1, axis=1))
     opens_part = opens_example | (packed.answer != jnp.roll(packed.answer, 1, axis=1))
     in_prompt = packed.answer == PROMPT
-    idle = opens_example | (packed.example == PADDING)
+    idle = (opens_example & is_shifted) | (packed.example == PADDING)
 
     def latest(flags: Bool[Array, "rows length"]) -> Int[Array, "rows length"]:
         return lax.cummax(jnp.where(flags, slot, 0), axis=1)
@@ -105,21 +111,26 @@ def decoder_rows(packed: Packed) -> DecoderInputs:
         return lax.cummin(upcoming, axis=1, reverse=True)
 
     prompt_end = latest(in_prompt)
-    previous = jnp.where(opens_part, prompt_end, slot - 1)
     offset = jnp.where(in_prompt, -1, slot - latest(opens_part))
+    if is_shifted:
+        source, positions = jnp.where(opens_part, prompt_end, slot - 1), prompt_end - latest(opens_example) + offset
+    else:
+        start = latest(opens_example)
+        prompt_length = jnp.where(jnp.take_along_axis(in_prompt, start, axis=1), prompt_end + 1 - start, 0)
+        source, positions = jnp.broadcast_to(slot, offset.shape), prompt_length + offset
     until = jnp.where(in_prompt, following(opens_example), following(opens_part))
     answers = jnp.cumsum(opens_part & ~in_prompt, axis=1)
     answers_ahead = jnp.take_along_axis(answers, until - 1, axis=1) - answers
 
     def shifted(values: Int[Array, "rows length"], blank: int) -> Int[Array, "rows length"]:
-        return jnp.where(idle, blank, jnp.take_along_axis(values, previous, axis=1))
+        return jnp.where(idle, blank, jnp.take_along_axis(values, source, axis=1))
 
     image_inputs = packed.image_inputs
     if image_inputs is not None:
         image_inputs = image_inputs._replace(sources=shifted(image_inputs.sources, TEXT))
     return DecoderInputs(
         input_ids=shifted(packed.tokens, 0),
-        positions=jnp.where(idle, 0, prompt_end - latest(opens_example) + offset),
+        positions=jnp.where(idle, 0, positions),
         until=jnp.where(idle, slot + 1, until),
         targets=jnp.where(packed.trained & ~idle, packed.tokens, IGNORE),
         image_inputs=image_inputs,

@@ -26,7 +26,8 @@ _Keywords = Annotated[dict[str, Any], AfterValidator(_read_numbers)]
 
 class CuttingKeys(Section):
     if_too_long: Literal["cut", "drop", "refuse"] = "cut"
-    """What happens to a record that is over a [length limit](conversations.md#length-limits)."""
+    """What happens to a record that is over a [length limit](conversations.md#length-limits). For `reward`, the
+    default is `drop`."""
 
 
 class SplittingKeys(Section):

@@ -47,7 +47,7 @@ def simpo_loss(
     0.6931
     """
     _check_options(beta, label_smoothing, simpo_gamma=simpo_gamma)
-    logps, mask = _read_pairs(chosen_logps, rejected_logps, example_mask, chosen_lengths, rejected_lengths)
+    logps, mask = read_pairs(chosen_logps, rejected_logps, example_mask, chosen_lengths, rejected_lengths)
     chosen, rejected = beta * per_token(logps, jnp.array([chosen_lengths, rejected_lengths]))
     return jnp.where(mask, logistic(chosen - rejected - simpo_gamma, label_smoothing), 0.0)
 
@@ -82,7 +82,7 @@ def orpo_loss(
     1.0693
     """
     _check_options(beta)
-    logps, mask = _read_pairs(chosen_logps, rejected_logps, example_mask, chosen_lengths, rejected_lengths)
+    logps, mask = read_pairs(chosen_logps, rejected_logps, example_mask, chosen_lengths, rejected_lengths)
     logps = per_token(logps, jnp.array([chosen_lengths, rejected_lengths]))
     return jnp.where(mask, -logps[0] - beta * log_sigmoid(log_odds_ratio(logps)), 0.0)
 
@@ -118,7 +118,7 @@ def cpo_loss(
     [2.6931, 1.6931]
     """
     _check_options(beta, label_smoothing, cpo_alpha=cpo_alpha)
-    (chosen, rejected), mask = _read_pairs(chosen_logps, rejected_logps, example_mask, chosen_lengths)
+    (chosen, rejected), mask = read_pairs(chosen_logps, rejected_logps, example_mask, chosen_lengths)
     likelihood = chosen if chosen_lengths is None else per_token(chosen, chosen_lengths)
     return jnp.where(mask, logistic(beta * (chosen - rejected), label_smoothing) - cpo_alpha * likelihood, 0.0)
 
@@ -142,10 +142,10 @@ def _check_options(beta: float, label_smoothing: float = 0.0, **non_negative: fl
             raise ValueError(f"{name} must be at least 0, but is {value}.")
 
 
-def _read_pairs(
+def read_pairs(
     chosen_logps: Array, rejected_logps: Array, example_mask: Array | None, *lengths: Array | None
 ) -> tuple[Pairs, Bool[Array, " batch"] | Bool[Array, ""]]:
-    """The log-probabilities in float32, with 0 in place of whatever a masked pair holds, and the mask."""
+    """Both values of each pair in float32, with 0 in place of whatever a masked pair holds, and the mask."""
     shapes = {jnp.shape(x) for x in (chosen_logps, rejected_logps, example_mask, *lengths) if x is not None}
     # A scalar is one pair, as `vmap` passes it.
     if len(shapes) > 1 or jnp.ndim(chosen_logps) > 1:

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from jaxrl.data.config import DataConfig
+from jaxrl.hub.pretrained import Head
 from jaxrl.settings import Section
 from jaxrl.user_code import UserCode
 
@@ -13,6 +14,8 @@ class ObjectiveConfig(Section):
     name: str
 
     default_learning_rate: ClassVar[float]
+    head: ClassVar[Head] = "text"
+    """What the trained model gives."""
     free_on_resume: ClassVar[tuple[str, ...]] = ()
     """Keys that change speed or memory, and never the result."""
     evaluation_keys: ClassVar[tuple[str, ...]] = ()

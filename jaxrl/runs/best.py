@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 _LOWER = r"(^|/)((nll_)?loss|perplexity)$"
-_GREATER = r"(^|/)(reward|rewards/(.+/mean|margins)|accuracies|mean_token_accuracy|pass@\d+|bleu|rouge\w+)$"
+_GREATER = r"(^|/)(reward|rewards/(.+/mean|margins)|margin|accuracies|(mean_token_)?accuracy|pass@\d+|bleu|rouge\w+)$"
 
 
 def greater_is_better(metric: str) -> bool | None:

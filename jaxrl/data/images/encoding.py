@@ -29,11 +29,20 @@ class VisionEncoder(Encoder):
         reader.tiler.try_out()
 
     def answers(self, record: Record, prompt: Content, answers: Mapping[str, Content]) -> Draft:
-        for name, answer in answers.items():
-            parts = [{"text": answer}] if isinstance(answer, str) else [x for turn in answer for x in parts_of(turn)]
-            if any("text" not in part or self.reader.tiler.placeholder in part["text"] for part in parts):
-                raise record.error(name, "it holds an image or its placeholder. Move that to the prompt.")
+        self._refuse_images_in(record, answers)
         return super().answers(record, self._with_images(record, prompt), answers)
+
+    def sequences(
+        self,
+        record: Record,
+        prompt: Content,
+        answers: Mapping[str, Content],
+        pad_id: int | None,
+        *,
+        strict: bool = True,
+    ) -> Draft:
+        self._refuse_images_in(record, answers)
+        return super().sequences(record, self._with_images(record, prompt), answers, pad_id, strict=strict)
 
     def conversation(self, record: Record, messages: Messages) -> Draft:
         return super().conversation(record, attach_images(record, messages, self.reader))  # type: ignore[arg-type]
@@ -47,6 +56,12 @@ class VisionEncoder(Encoder):
             remedy = "Use 'prompt' and 'completion', or 'messages'."
             raise record.error("text", f"plain text cannot go with images. {remedy}")
         return super().text(record, text)
+
+    def _refuse_images_in(self, record: Record, answers: Mapping[str, Content]) -> None:
+        for name, answer in answers.items():
+            parts = [{"text": answer}] if isinstance(answer, str) else [x for turn in answer for x in parts_of(turn)]
+            if any("text" not in part or self.reader.tiler.placeholder in part["text"] for part in parts):
+                raise record.error(name, "it holds an image or its placeholder. Move that to the prompt.")
 
     def _with_images(self, record: Record, prompt: Content) -> Content:
         prompt = attach_images(record, prompt, self.reader)

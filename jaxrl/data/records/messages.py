@@ -103,6 +103,11 @@ def with_content(message: Message, content: str) -> Message:
     return kept | {"content": content}
 
 
+def without_images(message: Message) -> Message:
+    """The message with its text alone."""
+    return {key: value for key, value in message.items() if key != "parts"}
+
+
 def split_reasoning(message: Message) -> tuple[str, str]:
     """An assistant's reasoning, from its own key or from between `<think>` tags, and the rest of its text."""
     if "reasoning_content" in message or message["role"] != "assistant" or END_THINK not in message["content"]:

@@ -43,11 +43,12 @@ def refuse_a_misnamed_prompt(record: Record, already_in: Content, remedy: str) -
             raise record.error(name, f"it looks like part of the prompt, but would be ignored. {remedy}")
 
 
-def read_pair(record: Record) -> tuple[Content, dict[str, Content]]:
+def read_pair(record: Record, *, needs_prompt: bool = True) -> tuple[Content, dict[str, Content]]:
     """Reads a preference record. With no `prompt`, the prompt is what both answers start with.
 
     Args:
         record: A record with TRL's fields.
+        needs_prompt: Whether to refuse answers that have no common start. Otherwise their prompt is empty.
 
     Returns:
         The prompt, and the answers under the keys `chosen` and `rejected`.
@@ -68,7 +69,7 @@ def read_pair(record: Record) -> tuple[Content, dict[str, Content]]:
     else:
         # Equal conversations still end in an answer.
         split = min(common_length(chosen, rejected), max(len(chosen), len(rejected)) - 1)
-    if split <= 0:
+    if split <= 0 and needs_prompt:
         raise record.error("prompt", "it is missing, and chosen and rejected have no common start. Add it.")
     return chosen[:split], {"chosen": chosen[split:], "rejected": rejected[split:]}
 

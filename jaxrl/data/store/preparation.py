@@ -204,7 +204,7 @@ class Preparation:
             if role_of(whole, -1) == "assistant":
                 whole = whole[:-1]
             elif self.kind == "preference":
-                whole = read_pair(record)[0]
+                whole = read_pair(record, needs_prompt=False)[0] or whole
             asked = words_of(whole).encode()
         return key_of(asked + "".join(image.digest for image in example.images).encode())
 

@@ -1,15 +1,16 @@
 """Text and messages to the token ids of a prompt and its answers."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxrl.data.config import DataConfig
-from jaxrl.data.example import Example
+from jaxrl.data.example import Example, Ids
 from jaxrl.data.records.pairs import common_length
 from jaxrl.data.records.record import IMAGE_FIELDS, Content, Dropped, Messages, Record, images_in
 from jaxrl.data.text.coverage import check_context, note_tagged_reasoning, note_unread_keys
@@ -24,6 +25,15 @@ from jaxrl.hub.tokenizer import marker_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+
+class _Opening(NamedTuple):
+    """A prompt, and what it is as text and as tokens with no answer after it."""
+
+    content: Content
+    template: Template | None
+    text: str
+    tokens: Tokens
 
 
 class Encoder:
@@ -93,6 +103,39 @@ class Encoder:
         limit = self.config.max_length
         clipped = [within_reach(record, answer, limit, is_answer=True) for answer in answers.values()]
         return self._answers(record, within_reach(record, prompt, limit), clipped)
+
+    def sequences(
+        self,
+        record: Record,
+        prompt: Content,
+        answers: Mapping[str, Content],
+        pad_id: int | None,
+        *,
+        strict: bool = True,
+    ) -> Draft:
+        """Drafts a prompt with its answers as a reward model reads them: each with the prompt as one whole text.
+
+        Args:
+            record: The record, on which findings are noted.
+            prompt: Text or messages, which may be empty.
+            answers: What follows it, in the same form, under the name of its field.
+            pad_id: The token that transformers passes over to find the end of a text.
+            strict: Whether to refuse tool calls and results that the chat template leaves out.
+
+        Returns:
+            The draft of an example in which one token of each answer is scored: its last that is not `pad_id`.
+        """
+        for name, answer in answers.items():
+            self._check_form(record, prompt, name, answer)
+        limit = self.config.max_length
+        clipped = [within_reach(record, answer, limit, is_answer=True) for answer in answers.values()]
+
+        def scored_at_the_ends(example: Example) -> Example:
+            ends = [np.arange(len(ids)) == _last_before_padding(ids, pad_id) for ids in example.answers]
+            return replace(example, trained=np.concatenate(ends))
+
+        draft = self._sequences(record, within_reach(record, prompt, limit), clipped, pad_id, strict)
+        return draft.then(scored_at_the_ends)
 
     def conversation(self, record: Record, messages: Messages) -> Draft:
         """Drafts a conversation, of which only the assistant's turns are scored.
@@ -169,19 +212,64 @@ class Encoder:
             if is_empty(prompt):
                 record.notes.add("the prompt is empty")
             alone, tails = self._parted(record, prompt, answers, opening.ids, wholes, spans)
-            if isinstance(prompt, list):
-                excess = self.fitter.excess(len(alone), max((len(tail.ids) for tail in tails), default=0))
-                if shorter := without_old_turns(record, prompt, texts[0], opening, excess):
-                    example = self.finish(self._answers(record, shorter.messages, answers))
-                    return with_old_turns_as_cut(example, alone, shorter.start, with_answer=False)
-            passages = partial(self._passages, template, prompt, texts[0], opening, len(alone))
-            example = self.fitter.fit(record, Prompt(alone, passages), tails)
-            if len(tails) > 1 and example.answers[0].tobytes() == example.answers[1].tobytes():
-                are_equal = tails[0].ids == tails[1].ids
-                record.notes.add("the answers are equal" if are_equal else "the answers differ only after the cut")
-            return example
+            redraft = partial(self._answers, record, answers=answers)
+            return self._fitted(record, _Opening(prompt, template, texts[0], opening), alone, tails, redraft)
 
         return Draft(texts, finish)
+
+    def _sequences(
+        self, record: Record, prompt: Content, answers: Sequence[Any], pad_id: int | None, strict: bool
+    ) -> Draft:
+        template = None
+        if isinstance(prompt, str):
+            self._refuse_images(record, prompt)
+            texts = [prompt, *(self._closed(prompt + answer) for answer in answers)]
+        else:
+            template = self._template(record, prompt, *answers)
+            texts = [template.render(prompt, as_prompt=True) if prompt else ""]
+            for answer in answers:
+                texts.append(template.render(prompt + answer))
+                if strict:
+                    check_context(template, prompt + answer, (), texts[-1])
+
+        def finish(tokens: Sequence[Tokens]) -> Example:
+            opening, *wholes = (self._opened(prompt, each) for each in tokens)
+            if not all(whole.ids for whole in wholes):
+                raise Dropped("an answer has no tokens")
+            if is_empty(prompt):
+                record.notes.add("the prompt is empty")
+            # Even an empty answer has the token at which it is scored to itself.
+            ends = [_last_before_padding(whole.ids, pad_id) for whole in wholes]
+            shared = min(common_length(opening.ids, *(whole.ids for whole in wholes)), *ends)
+            tails = [Answer.all_trained(whole.ids[shared:]) for whole in wholes]
+            redraft = partial(self._sequences, record, answers=answers, pad_id=pad_id, strict=strict)
+            return self._fitted(
+                record, _Opening(prompt, template, texts[0], opening), opening.ids[:shared], tails, redraft
+            )
+
+        return Draft(texts, finish)
+
+    def _fitted(
+        self,
+        record: Record,
+        opening: _Opening,
+        alone: list[int],
+        tails: Sequence[Answer],
+        redraft: Callable[[Messages], Draft],
+    ) -> Example:
+        """The example of the prompt's tokens `alone` and the answers'. `redraft` starts again with fewer turns."""
+        prompt, template, text, tokens = opening
+        if isinstance(prompt, list):
+            excess = self.fitter.excess(len(alone), max((len(tail.ids) for tail in tails), default=0))
+            if shorter := without_old_turns(record, prompt, text, tokens, excess):
+                example = self.finish(redraft(shorter.messages))
+                return with_old_turns_as_cut(example, alone, shorter.start, with_answer=False)
+        passages = partial(self._passages, template, prompt, text, tokens, len(alone)) if alone else list
+        example = self.fitter.fit(record, Prompt(alone, passages), tails)
+        if len(tails) > 1 and example.answers[0].tobytes() == example.answers[1].tobytes():
+            are_equal = tails[0].ids == tails[1].ids
+            record.notes.add("the answers are equal" if are_equal else "the answers differ only after the cut")
+        return example
 
     def _parted(
         self,
@@ -237,10 +325,13 @@ class Encoder:
         return Draft([text], finish)
 
     def _check_answer(self, record: Record, prompt: Content, name: str, answer: Content) -> None:
+        self._check_form(record, prompt, name, answer)
+        if isinstance(answer, list) and answer[0]["role"] != "assistant":
+            raise record.error(name, f"it starts with a {answer[0]['role']} turn. Move that turn to the prompt.")
+
+    def _check_form(self, record: Record, prompt: Content, name: str, answer: Content) -> None:
         if isinstance(prompt, str) != isinstance(answer, str):
             raise record.error(name, "it and the prompt must both be text, or both be lists of messages.")
-        if isinstance(answer, list) and answer and answer[0]["role"] != "assistant":
-            raise record.error(name, f"it starts with a {answer[0]['role']} turn. Move that turn to the prompt.")
         if answer == []:
             raise Dropped("an answer has no tokens")
         if is_empty(answer):
@@ -302,3 +393,8 @@ class Encoder:
     def _closed(self, text: str) -> str:
         """The text, ending with one EOS."""
         return text if text.rstrip().endswith(self._eos) else text + self._eos
+
+
+def _last_before_padding(ids: Sequence[int] | Ids, pad_id: int | None) -> int:
+    """The index of the last token that is not `pad_id`, or 0 if there is none."""
+    return next((index for index in reversed(range(len(ids))) if ids[index] != pad_id), 0)

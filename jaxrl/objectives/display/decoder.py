@@ -21,7 +21,7 @@ from jaxrl.objectives.display.spelling import Member, Speller
 from jaxrl.ops.masking import IGNORE
 
 _THUMBNAIL = 224, 224
-_decoder_rows = jax.jit(decoder_rows)
+_decoder_rows = jax.jit(decoder_rows, static_argnums=1)
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,11 @@ class PackedDisplay:
     images: ImageReader | None
     answer_names: Sequence[str]
     scored_kind: Kind
+    is_shifted: bool
 
     def rows(self, packed: Packed, members: Sequence[Member]) -> list[Row]:
         """The rows that are not filler. `packed.example` counts in `members`."""
-        arrays = jax.device_get((packed, _decoder_rows(packed)))
+        arrays = jax.device_get((packed, _decoder_rows(packed, self.is_shifted)))
         used = np.flatnonzero((arrays[0].example != PADDING).any(1))
         return [self._row(members, *jax.tree.map(itemgetter(row), arrays)) for row in used]
 
@@ -52,7 +53,7 @@ class PackedDisplay:
             example, place = members[number]
             slots, parts = list(group), []
             # Nothing comes before an example's first token, so its slot is idle.
-            for slot in slots[1:]:
+            for slot in slots[1:] if self.is_shifted else ():
                 tokens[slot] = replace(tokens[slot], input=read[slot], position=int(inputs.positions[slot]))
             for answer, own in itertools.groupby(slots, lambda slot: int(packed.answer[slot])):
                 name = "prompt" if answer == PROMPT else self.answer_names[answer]
@@ -64,7 +65,8 @@ class PackedDisplay:
         return Row("", len(packed.tokens), entries, self._mask(list(kinds), inputs))
 
     def _mask(self, kinds: Sequence[Kind], inputs: DecoderInputs) -> Mask:
-        caption = "Each line is the slot that predicts one token, and shows the slots that it attends to."
+        verb = "predicts" if self.is_shifted else "reads"
+        caption = f"Each line is the slot that {verb} one token, and shows the slots that it attends to."
         layers, of_all = self.spec.layer_kinds, f"of the {self.spec.layers} layers"
         for window, count in Counter(kind.window for kind in layers if kind.window).items():
             caption += f" In {count} {of_all}, a sliding window keeps only the last {window:,} positions of these."

@@ -32,6 +32,8 @@ class DecoderFormat(RowFormat[LanguageModel, R]):
 
     answer_names: Sequence[str] = ("answer",)
     scored_kind: Kind = "trained"
+    is_shifted = True
+    """As in `decoder_rows`."""
 
     @abstractmethod
     def packed(self, rows: R) -> Packed:  # type: ignore[misc]
@@ -88,7 +90,9 @@ class DecoderFormat(RowFormat[LanguageModel, R]):
         return [Layout("packed", {"data.packing": True}), Layout("an example to a row", {"data.packing": False})]
 
     def _show(self, members: Sequence[Member], shape: MicrobatchShape, count: int) -> Iterator[list[Row]]:
-        display = PackedDisplay(self._speller, self.model.spec, self.setup.images, self.answer_names, self.scored_kind)
+        display = PackedDisplay(
+            self._speller, self.model.spec, self.setup.images, self.answer_names, self.scored_kind, self.is_shifted
+        )
         for microbatch in self.collate([member.example for member in members], shape)[0]:
             for rows in single_rows(microbatch.rows):
                 yield display.rows(self.packed(rows), members)

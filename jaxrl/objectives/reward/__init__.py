@@ -1,0 +1,1 @@
+"""Reward modelling: its config, its rows and the objective."""
