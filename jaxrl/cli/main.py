@@ -118,6 +118,7 @@ def compare(
 
 @app.command()
 def generate(
+    context: typer.Context,
     model: Annotated[str, Argument(help="A hub id or a model's folder, such as runs/dpo/model.")],
     prompt: Annotated[str, Argument(help="The user's turn.")],
     image: Annotated[list[str] | None, Option(metavar="FILE", help="An image for the prompt; may be repeated.")] = None,
@@ -136,12 +137,21 @@ def generate(
         str | None, Option(metavar="JSON", help='Variables for the chat template, such as {"enable_thinking": false}.')
     ] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the answer here; may be repeated.")] = None,
+    best_of: Annotated[
+        int | None, Option(min=1, help="Draw this many answers, by default at temperature 1, and print the best.")
+    ] = None,
+    reward: Annotated[str | None, Option(metavar="MODEL", help="The reward model that ranks those answers.")] = None,
 ) -> None:
     """Print a model's answer to a prompt, as it is drawn."""
     from jaxrl.devices import hosts, runtime
-    from jaxrl.inference import generation, loaded, stop_strings
+    from jaxrl.inference import best_of as ranking
+    from jaxrl.inference import completions, generation, loaded, reward_model, stop_strings
 
     # Before the weights load.
+    if best_of or reward is not None:
+        is_given = getattr(context.get_parameter_source("temperature"), "name", None) != "DEFAULT"
+        temperature = temperature if is_given else 1.0
+        ranking.check_options(best_of, reward, temperature, is_for_a_search=bool(num_beams or src_lang or tgt_lang))
     generation.check_sampling(temperature, top_k, top_p, min_p)
     template_options = generation.read_template_options(chat_template_kwargs)
     stops = stop_strings.read_stop_strings(stop)
@@ -153,6 +163,23 @@ def generate(
         if hosts.is_leader():
             print(plain(text), end=end, flush=True)
 
+    if best_of and reward:
+        reward_files = reward_model.open_reward_model(reward, "--reward", has_images=bool(image))
+        new_tokens = max_new_tokens or generation.DEFAULT_NEW_TOKENS
+        best = ranking.best_answer(
+            loaded.load_for_answers(model, adapter),
+            reward_files,
+            prompt,
+            best_of,
+            completions.Sampling(new_tokens, temperature, top_k, top_p, min_p),
+            images=image or [],
+            seed=seed,
+            raw=raw,
+            chat_template_kwargs=template_options,
+            stops=stops,
+        )
+        show(best, end="\n")
+        return
     generation.generate(
         loaded.load_for_answers(model, adapter, has_images=bool(image)),
         [prompt],

@@ -53,7 +53,7 @@ class AuxiliaryModel:
 class Objective(ABC, Generic[C, F]):
     """Says how a record becomes an example, and what the loss is. Its `format` lays the examples into rows.
 
-    A subclass defines `make_format`, `encode`, `term_weights` and `loss`, and the next four methods as it needs them.
+    A subclass defines `make_format`, `encode`, `term_weights` and `loss`, and the next five methods as it needs them.
     """
 
     model_class: ClassVar[type[Model[Spec]]]
@@ -86,6 +86,10 @@ class Objective(ABC, Generic[C, F]):
 
     def auxiliary_models(self) -> dict[str, AuxiliaryModel]:
         return {}
+
+    def feed_models(self) -> list[Pretrained]:
+        """The files of the models that the feed holds and runs, and no loss reads."""
+        return []
 
     def make_feed(self, mesh: Mesh, shape: MicrobatchShape, datasets: Sequence[Dataset]) -> Feed:
         """Builds what turns examples into batches. With no datasets, as in planning, it is sized by the limits."""

@@ -81,6 +81,8 @@ class Feed:
     kv_cache: KVCache | None = None
     held_bytes = 0
     """What one device keeps for the feed during a step."""
+    model_bytes = 0
+    """What one device holds of the feed's own models, which are reward models."""
 
     def __init__(self, collate: Callable[[Sequence[Example]], Batch[object]]) -> None:
         self._collate = collate

@@ -1,5 +1,6 @@
 """What an objective is built from, beside its own settings."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -14,6 +15,8 @@ from jaxrl.models.base import Model, Spec
 M = TypeVar("M", bound=Model[Spec], covariant=True)
 
 RewardFunction = Callable[..., Any]
+Reward = RewardFunction | str | os.PathLike[str]
+"""A function, or a reward model's hub id or folder."""
 Tool = Callable[..., Any]
 EnvironmentFactory = Callable[[], Any]
 EnvironmentFactories = EnvironmentFactory | Mapping[str, EnvironmentFactory]
@@ -30,7 +33,7 @@ class Setup(Generic[M]):
     """For a vision-language model."""
     now: datetime = field(default_factory=datetime.now)
     """The time for chat templates that write the date."""
-    reward_funcs: Sequence[RewardFunction] | None = None
+    reward_funcs: Sequence[Reward] | None = None
     """Given from Python, in place of the config's. So are the next two."""
     tools: Sequence[Tool] | None = None
     environment_factory: EnvironmentFactories | None = None

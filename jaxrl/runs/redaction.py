@@ -67,7 +67,8 @@ class Redactor:
             self._code_files.add(file)
             self._hide(file)
             return function
-        return self._hide(value) if key in _PLACES or (key in _MODELS and not is_known_hub_id(value)) else value
+        is_model = key in _MODELS or (key == "objective.rewards.name" and "/" in value)
+        return self._hide(value) if key in _PLACES or (is_model and not is_known_hub_id(value)) else value
 
     def _sources(self, value: Any, key: str) -> Any:
         """A source, a list of them, or sets of them by name."""

@@ -7,6 +7,7 @@ from jaxrl.data.store.dataset import Dataset
 from jaxrl.devices.hosts import from_leader, leader_logger, require_agreement
 from jaxrl.errors import UserError
 from jaxrl.hub.new_tokens import untrained_token_warnings
+from jaxrl.models.decoder.score_head import has_class_in_transformers
 from jaxrl.models.undivided import sharding_warnings
 from jaxrl.training.config import Config, flatten, resume_settings
 from jaxrl.training.filling import emptiness_warnings
@@ -55,6 +56,7 @@ def require_hosts_to_agree(job: Job, datasets: Mapping[str, Dataset], shape: Mic
         del shared["train.cache_dir"]
         digests = {f"the {split} data": dataset.digest for split, dataset in datasets.items()}
         model = {"the model": [job.pretrained.digest, *job.pretrained.stop_ids], "the row length": shape.widths}
+        model["the reward models"] = [each.digest for each in job.objective.feed_models()]
         return resume_settings(job.config) | shared | digests | model | {"the reference": job.reference_digest}
 
     require_agreement(facts)
@@ -66,6 +68,8 @@ def log_findings(job: Job, datasets: Mapping[str, Dataset], shape: MicrobatchSha
         for line in dataset.report.summary():
             logger.info(line)
     warnings = [*job.model.warnings, *sharding_warnings(job.model, job.mesh)]
+    if job.model.is_reward_model and not has_class_in_transformers(kind := job.pretrained.settings["model_type"]):
+        warnings.append(f"transformers has no sequence classifier for {kind}, so only jaxrl will load this model.")
     if job.objective.balancing:
         warnings += job.objective.balancing.warnings
     warnings += emptiness_warnings(job, datasets["train"], shape)

@@ -29,7 +29,7 @@ from jaxrl.models.base import Params
 from jaxrl.models.undivided import active_parameter_count, expert_shares, require_expert_axis_fits
 from jaxrl.objectives import make_objective
 from jaxrl.objectives.base import REFERENCE
-from jaxrl.objectives.setup import EnvironmentFactories, RewardFunction, Setup, Tool
+from jaxrl.objectives.setup import EnvironmentFactories, Reward, Setup, Tool
 from jaxrl.settings import listed
 from jaxrl.training.config import Config
 from jaxrl.training.geometry import Geometry
@@ -37,7 +37,7 @@ from jaxrl.training.optimizer import make_optimizer
 from jaxrl.training.step import Programs
 
 T = TypeVar("T")
-RewardFunctions = RewardFunction | Sequence[RewardFunction]
+RewardFunctions = Reward | Sequence[Reward]
 
 logger = leader_logger(__name__)
 
@@ -89,7 +89,7 @@ class Job:
     def identify_weights(self, cache_dir: str | None) -> None:
         """Every host calls this before it asks for the digest of the model or of an auxiliary one."""
         auxiliary = [each.pretrained for each in self.objective.auxiliary_models().values()]
-        for pretrained in dict.fromkeys([self.pretrained, *auxiliary]):
+        for pretrained in dict.fromkeys([self.pretrained, *auxiliary, *self.objective.feed_models()]):
             identify_weights(pretrained, cache_dir)
 
     @property
@@ -197,7 +197,7 @@ def open_pretrained(config: Config, tower: bool | None = None) -> Pretrained:
     if tower is None and (config.data.image_settings or any(map(is_image_part, parts))):
         tower = True
     languages = config.data.model_dump(include={"src_lang", "tgt_lang"})
-    return Pretrained(config.model, config.data.processor_kwargs, languages, tower=tower)
+    return Pretrained(config.model, config.data.processor_kwargs, languages, tower=tower, head=config.objective.head)
 
 
 def with_tower(config: Config, vision: bool) -> Config:

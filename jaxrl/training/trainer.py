@@ -65,7 +65,7 @@ def train(
         config: A YAML file's path, a dict or a `Config`.
         train_data: A sequence of dicts, such as a `datasets.Dataset`, in place of `data.train`.
         eval_data: The same in place of `data.eval`, or a dict of such sets by their names.
-        reward_funcs: A function with TRL's signature, or a list of them, in place of `objective.rewards`.
+        reward_funcs: A function with TRL's signature or a reward model, or a list, in place of `objective.rewards`.
         callbacks: Instances or subclasses of `Callback`. They are called after those of `train.callbacks`.
         tools: Functions that the model may call in GRPO, in place of `objective.tools`.
         environment_factory: Makes an environment for each of GRPO's completions, in place of `objective.environment`.

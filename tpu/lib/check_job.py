@@ -14,7 +14,7 @@ from jaxrl.errors import UserError
 from jaxrl.models.undivided import require_expert_axis_fits
 from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.dpo.config import DPOConfig
-from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.grpo.config import GRPOConfig, RewardConfig, names_a_model
 from jaxrl.objectives.reference import ReferenceKeys
 from jaxrl.storage import is_remote
 from jaxrl.training.config import Config
@@ -61,6 +61,7 @@ def build(config: Config, tpu: Slice | None) -> None:
     if reference and (left_out or not (is_hub_id(reference) or is_here(reference))):
         logger.warning(f"objective.ref_model: {reference} is not checked against the model.")
         objective = objective.model_copy(update={"ref_model": None})
+    objective = with_readable_reward_models(objective)
     changes = {"model": config.model.model_copy(update=left_out), "objective": objective, "mesh": MeshConfig()}
     job = Job(config.model_copy(update=changes), jax.devices("cpu")[:1])
     _ = job.pretrained.digested_files  # Lists the files of weights, and reads none.
@@ -76,6 +77,18 @@ def build(config: Config, tpu: Slice | None) -> None:
         job.mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
         require_expert_axis_fits(job.model, job.mesh)
         _ = job.microbatch_rows
+
+
+def with_readable_reward_models(objective: ObjectiveConfig) -> ObjectiveConfig:
+    """The objective with a built-in reward in the place of each model that is in a bucket or on the workers alone."""
+    if not isinstance(objective, GRPOConfig):
+        return objective
+    rewards = list(objective.rewards)
+    for index, name in enumerate(reward.name for reward in objective.rewards):
+        if names_a_model(name) and not (is_hub_id(name) or is_here(name)):
+            logger.warning(f"objective.rewards: {name} is not checked as a reward model.")
+            rewards[index] = RewardConfig(name="length")
+    return objective.model_copy(update={"rewards": tuple(rewards)})
 
 
 def with_built_in_losses(objective: ObjectiveConfig) -> ObjectiveConfig:

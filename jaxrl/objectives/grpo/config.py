@@ -1,5 +1,6 @@
 """The `objective` section for GRPO."""
 
+import os
 import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -29,9 +30,15 @@ TRAINER_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state"
 _DEFAULT_PROMPT_LENGTH = 512
 
 
+def names_a_model(name: str) -> bool:
+    """Whether a reward is a hub id or a folder. Its form alone tells, so a config means the same everywhere."""
+    is_code = names_user_code(name) or name.endswith(".py") or re.search(r":[A-Za-z_]\w*$", name)
+    return "/" in name and not is_code
+
+
 class RewardConfig(Section):
     name: str
-    """A built-in reward, `file.py:function` or `module:function`."""
+    """A built-in reward, `file.py:function`, `module:function`, or a [reward model](reward.md#in-grpo) with a `/`."""
     options: dict[str, JsonValue] | None = None
     """[Keyword arguments](grpo.md#options) for a function of your own."""
     column: str = "answer"
@@ -50,14 +57,19 @@ class RewardConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_a_name(cls, value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return {"name": os.path.abspath(value)}
         return {"name": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.name not in BUILT_IN and not names_user_code(self.name):
-            raise ValueError(f"{self.name!r} is neither built in nor file.py:function. {suggest(self.name, BUILT_IN)}")
+        if not (self.name in BUILT_IN or self.user_code or names_a_model(self.name)):
+            raise ValueError(
+                f"{self.name!r} is neither built in, nor file.py:function, nor a reward model, which is written as "
+                f"OWNER/NAME or ./FOLDER. {suggest(self.name, BUILT_IN)}"
+            )
         self.refuse_unread({key: key == BUILT_IN.get(self.name) for key in BUILT_IN.values()}, self.name)
-        self.refuse_unread({"options": self.name not in BUILT_IN}, self.name)
+        self.refuse_unread({"options": self.user_code is not None}, self.name)
         if taken := [name for name in self.options or () if name in TRAINER_ARGUMENTS]:
             raise ValueError(f"the trainer passes {taken[0]} itself, so it cannot be an option. Rename it.")
         if self.name == "soft_overlong_punishment" and self.soft_punish_cache is None:
@@ -82,7 +94,7 @@ class Draw(NamedTuple):
 class GRPOConfig(RouterKeys, ToolKeys, ReferenceKeys, ObjectiveConfig):
     name: Literal["grpo"]
     rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(listed)] = ()
-    """The reward functions. `reward_funcs`, from Python, takes their place."""
+    """The reward functions and models. `reward_funcs`, from Python, takes their place."""
     reward_weights: Annotated[tuple[float, ...] | None, BeforeValidator(listed)] = None
     """One weight for each reward; by default all are 1."""
     reward_retries: int = Field(3, ge=0, le=1000)

@@ -16,6 +16,8 @@ from jaxrl.data.example import Example
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.devices.hosts import leader_logger
 from jaxrl.devices.placement import abstract_like, row_sharding
+from jaxrl.devices.sharding import bytes_on_a_device
+from jaxrl.inference.reward_model import Scorer
 from jaxrl.models.base import Params
 from jaxrl.objectives.batches import Batch
 from jaxrl.objectives.feed import Feed, MetricNames, Pending, TrainerState, Updates
@@ -59,16 +61,18 @@ class RolloutFeed(Feed):
         config: GRPOConfig,
         row_format: GroupFormat,
         rewards: Rewards | None,
+        scorers: Sequence[Scorer],
         mesh: Mesh,
         shape: MicrobatchShape,
         datasets: Sequence[Dataset],
     ) -> None:
         """A plan, which judges nothing, gives no `rewards` and no `datasets`."""
         self._config, self._rewards, self._by_rows = config, rewards, row_sharding(mesh)
-        self._format = row_format
+        self._format, self._scorers = row_format, scorers
+        self.model_bytes = bytes_on_a_device([scorer.abstract_params for scorer in scorers])
         if rewards:
             columns = list(dict.fromkeys(name for dataset in datasets for name in dataset.columns))
-            self._judge = Judge(config, row_format, rewards, columns)
+            self._judge = Judge(config, row_format, rewards, columns, scorers)
         self._warned: Counter[str] = Counter()
         self.sampler = self._eval_sampler = GroupSampler(config, config.training_draw, row_format, mesh, datasets)
         if config.evaluation_draw != config.training_draw:
@@ -98,7 +102,7 @@ class RolloutFeed(Feed):
             omitted = _NEED_THE_POLICY
         elif count == 1:
             omitted = _NEED_A_GROUP
-        names = rollout_metric_names(self._rewards.functions, count, has_tools=self._judge.has_tools)
+        names = rollout_metric_names(self._rewards.names, count, has_tools=self._judge.has_tools)
         names |= self._rewards.built_in_metrics
         return MetricNames(names, self._rewards.may_log_metrics, omitted)
 
@@ -114,6 +118,10 @@ class RolloutFeed(Feed):
         yield from self.sampler.lowered("sample", params, inputs)
         if self._eval_sampler is not self.sampler:
             yield from self._eval_sampler.lowered("sample_eval", params, inputs)
+        for number, scorer in enumerate(self._scorers, 1):
+            # The plan has counted the scorer's weights, which are arguments here, and not the policy's.
+            beside = bytes_on_a_device(params) - bytes_on_a_device(scorer.abstract_params)
+            yield f"reward_{number}", scorer.lowered(), beside
 
     def _prepare(
         self,

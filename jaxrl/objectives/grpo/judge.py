@@ -1,7 +1,8 @@
 """From sampled completions to their rewards and advantages."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,11 +14,13 @@ from jaxrl.data.example import Example
 from jaxrl.data.images.placeholders import with_images_restored
 from jaxrl.inference.completions import Completions
 from jaxrl.inference.replies import ReplyReader, reply_reader
+from jaxrl.inference.reward_model import Scorer
 from jaxrl.losses.advantages import group_advantages
 from jaxrl.objectives.grpo.config import GRPOConfig
-from jaxrl.objectives.grpo.format import GroupFormat
+from jaxrl.objectives.grpo.format import GroupFormat, by_prompt
 from jaxrl.objectives.grpo.judged import Verdict, rewards_in
 from jaxrl.objectives.grpo.rewards.built_in import as_text
+from jaxrl.objectives.grpo.rewards.models import for_other_hosts, score_groups
 from jaxrl.objectives.grpo.rewards.scoring import RewardColumns, Rewards
 from jaxrl.objectives.grpo.rewards.share import Share
 from jaxrl.objectives.grpo.turns.config import ENVIRONMENTS
@@ -30,8 +33,16 @@ PerCompletion = Float[np.ndarray, "prompts group"]
 
 
 class Judge:
-    def __init__(self, config: GRPOConfig, row_format: GroupFormat, rewards: Rewards, columns: Sequence[str]) -> None:
+    def __init__(
+        self,
+        config: GRPOConfig,
+        row_format: GroupFormat,
+        rewards: Rewards,
+        columns: Sequence[str],
+        scorers: Sequence[Scorer],
+    ) -> None:
         """A reward function gets all of `columns`, whichever of them a batch's records have."""
+        self._scorers = {name: x for name, model in rewards.models.items() for x in scorers if x.reward is model}
         self._config, self._setup, self.rewards, self._columns = config, row_format.setup, rewards, columns
         self.has_tools = bool(row_format.toolbox and row_format.toolbox.has_tools)
         environments = [ENVIRONMENTS] if row_format.has_environment else []
@@ -81,6 +92,8 @@ class Judge:
             for n, record in enumerate(records[:shown])
         ]
         verdict = Verdict(rewards=rewards, logged=notes.metrics, samples=samples)
+        if self._scorers:
+            verdict["answers"] = list(map(for_other_hosts, answers))
         if self.has_tools:
             verdict["tool_counts"] = [episode.counts for episode in episodes]
         for sample, answer in zip(samples, answers, strict=False):
@@ -89,6 +102,31 @@ class Judge:
                 # A call's arguments may hold NaN, which is not JSON.
                 sample["turns"] = json.loads(json.dumps(answer), parse_constant=str)
         return verdict
+
+    def add_model_rewards(
+        self, prompts: Sequence[Sequence[Example]], verdicts: Sequence[Verdict], warn: Callable[[str], None]
+    ) -> None:
+        """Puts the reward models' scores among the functions' in all hosts' verdicts. Every host calls this.
+
+        `prompts` has each completion's own, for each group of the whole batch.
+        """
+        if not self._scorers:
+            return
+        shares = [verdict.pop("answers") for verdict in verdicts]
+        answers, size = [answer for share in shares for answer in share], len(prompts[0])
+        groups, order = [], []
+        for index, own in enumerate(prompts):
+            for prompt, members in by_prompt(own, range(size)):
+                assert prompt.record
+                numbers = [index * size + member for member in members]
+                groups.append((replace(prompt.record, fields=self._fields(prompt)), [answers[n] for n in numbers]))
+                order += numbers
+        rewards = dict(zip(self.rewards.functions, rewards_in(verdicts), strict=True)) if self.rewards.functions else {}
+        for name, scorer in self._scorers.items():
+            rewards[name] = np.concatenate(score_groups(scorer, groups, warn))[np.argsort(order)]
+        table = np.stack([rewards[name] for name in self.rewards.names])
+        for verdict, part in zip(verdicts, np.split(table, np.cumsum(list(map(len, shares)))[:-1], 1), strict=True):
+            verdict["rewards"] = part.tolist()
 
     def rollout(self, completions: Completions, verdicts: Sequence[Verdict]) -> Rollout:
         """Joins the verdicts on a whole batch, and computes its advantages."""
@@ -108,7 +146,7 @@ class Judge:
             normalised = np.stack([self._advantages(values, "group") for values in rewards])
             advantages = self._advantages(weighted(normalised), "batch")
         return Rollout(
-            rewards=dict(zip(self.rewards.functions, rewards, strict=True)),
+            rewards=dict(zip(self.rewards.names, rewards, strict=True)),
             total=total,
             advantages=advantages,
             lengths=completions.sampled.sum(-1),

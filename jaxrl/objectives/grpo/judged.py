@@ -15,11 +15,13 @@ class Verdict(TypedDict):
     """One host's share of the groups, judged. It is plain JSON."""
 
     rewards: list[list[float | None]]
-    """For each function, a reward for each completion."""
+    """For each function or model, a reward for each completion."""
     logged: list[tuple[str, float]]
     samples: list[dict[str, Any]]
     tool_counts: NotRequired[list[Sequence[int]]]
     """With tools, the `ToolCounts` of each completion."""
+    answers: NotRequired[list[Any]]
+    """Each completion as text or messages, until the reward models have scored it."""
     observations: NotRequired[list[list[str]]]
     """With an environment, what `reset` added to the prompt of each completion of each group."""
 

@@ -12,6 +12,7 @@ from jaxrl.data.example import Example
 from jaxrl.data.records.record import Record
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.data.text.drafts import Draft
+from jaxrl.hub.pretrained import Pretrained
 from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.base import REFERENCE, AuxiliaryModel, Objective
@@ -19,6 +20,7 @@ from jaxrl.objectives.batches import Context, Losses, Microbatch
 from jaxrl.objectives.grpo.config import TRAINER_ARGUMENTS, GRPOConfig
 from jaxrl.objectives.grpo.feed import RolloutFeed
 from jaxrl.objectives.grpo.format import GroupFormat
+from jaxrl.objectives.grpo.rewards.models import make_scorer, open_reward_models
 from jaxrl.objectives.grpo.rewards.scoring import Rewards
 from jaxrl.objectives.grpo.update import load_custom_loss, policy_loss, term_weights
 from jaxrl.objectives.reference import open_reference
@@ -34,11 +36,12 @@ class GRPO(Objective[GRPOConfig, GroupFormat]):
         super().__init__(config, setup)
         self._custom_loss = load_custom_loss(config)
         self._reference_files, self._reference = open_reference(config.ref_model, setup)
+        self._reward_models = open_reward_models(config, setup)
 
     @cached_property
     def rewards(self) -> Rewards:
         toolbox = self.format.toolbox
-        return Rewards(self.config, self.setup.reward_funcs, toolbox.rewards if toolbox else ())
+        return Rewards(self.config, self.setup.reward_funcs, toolbox.rewards if toolbox else (), self._reward_models)
 
     def make_format(self) -> GroupFormat:
         return GroupFormat(self.setup, self.config)
@@ -72,14 +75,20 @@ class GRPO(Objective[GRPOConfig, GroupFormat]):
     def auxiliary_models(self) -> dict[str, AuxiliaryModel]:
         return {REFERENCE: AuxiliaryModel(self._reference_files, self._reference)} if self.config.beta else {}
 
+    def feed_models(self) -> list[Pretrained]:
+        return [model.pretrained for model in self._reward_models.values()]
+
     def make_feed(self, mesh: Mesh, shape: MicrobatchShape, datasets: Sequence[Dataset]) -> RolloutFeed:
-        return RolloutFeed(self.config, self.format, self.rewards if datasets else None, mesh, shape, datasets)
+        scorers = [make_scorer(model, mesh, datasets) for model in self._reward_models.values()]
+        return RolloutFeed(self.config, self.format, self.rewards if datasets else None, scorers, mesh, shape, datasets)
 
     def resume_facts(self) -> dict[str, list[str] | list[int]]:
         facts: dict[str, list[str] | list[int]] = {
             "rewards": [with_source_hash(name, function) for name, function in self.rewards.functions.items()],
             "stop_ids": list(self.setup.pretrained.stop_ids),
         }
+        if self._reward_models:
+            facts["reward_models"] = [f"{x.name} (weights {x.digest[:8]})" for x in self.feed_models()]
         if self._custom_loss:
             facts["losses"] = [self._custom_loss.version]
         if self.format.toolbox:

@@ -129,11 +129,12 @@ class Rounds:
                     f"After step {self.state.global_step}, the model's probabilities are non-finite. Check its "
                     "weights, lower optimizer.learning_rate, or set model.dtype=float32."
                 )
-            verdicts = from_every_host(lambda: stopping.anywhere(score_share))
+            verdicts = [each for each in from_every_host(lambda: stopping.anywhere(score_share)) if each is not None]
+        self.judge.add_model_rewards(members, verdicts, self.warn)
         if episodes:
             episodes.close()
         self._count(sampling=sampled - started, rewards=time.perf_counter() - sampled)
-        return Judged(completions, [verdict for verdict in verdicts if verdict is not None]), members
+        return Judged(completions, verdicts), members
 
     def _count(self, sampling: float, rewards: float = 0.0) -> None:
         self.seconds = RolloutSeconds(self.seconds.sampling + sampling, self.seconds.rewards + rewards)

@@ -56,6 +56,7 @@ class Blueprint:
             **frozen.auxiliary,
         }
         held = {"memory": bytes_on_a_device(accumulator.carry), "images": self.feed.held_bytes}
+        held["reward_model"] = self.feed.model_bytes
         return {name: bytes_on_a_device(tree) for name, tree in parts.items()} | {k: x for k, x in held.items() if x}
 
     def lowered(self) -> Iterator[tuple[str, jax.stages.Lowered, int]]:
@@ -66,7 +67,7 @@ class Blueprint:
         microbatch = programs.abstract_microbatch(self.feed.abstract_rows(rows), shared)
         weights = {name: np.float32(weight) for name, weight in self.batch.weights.items()}
 
-        number, held = np.zeros(2, np.uint32), self.feed.held_bytes
+        number, held = np.zeros(2, np.uint32), self.feed.held_bytes + self.feed.model_bytes
         arguments = accumulator, state, frozen, microbatch, weights, number
         if programs.counts_load:
             yield "count_load", programs.count_load.lower(*arguments), held

@@ -47,7 +47,7 @@ def evaluate(
         step: The step of the checkpoint of `run` to score; by default the newest.
         eval_data: A sequence of dicts, such as a `datasets.Dataset`, in place of `data.eval`. A dict of them, such as a
             `DatasetDict`, gives named sets.
-        reward_funcs: A function with TRL's signature, or a list of them, in place of `objective.rewards`.
+        reward_funcs: A function with TRL's signature or a reward model, or a list, in place of `objective.rewards`.
         predictions: A file for all that seq2seq generates or GRPO samples, as JSON lines.
         tools: Functions that the model may call in GRPO, in place of `objective.tools`.
         environment_factory: Makes an environment for each of GRPO's completions, in place of `objective.environment`.

@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -14,14 +14,16 @@ import numpy as np
 
 from jaxrl.data.records.record import Record
 from jaxrl.errors import UserError, suggest
+from jaxrl.inference.reward_model import RewardModel
 from jaxrl.objectives.feed import TrainerState
-from jaxrl.objectives.grpo.config import TRAINER_ARGUMENTS, GRPOConfig
+from jaxrl.objectives.grpo.config import TRAINER_ARGUMENTS, GRPOConfig, RewardConfig
 from jaxrl.objectives.grpo.rewards import built_in
 from jaxrl.objectives.grpo.rewards.calling import FAILURES, Call
 from jaxrl.objectives.grpo.rewards.loading import keywords_of, load_reward
+from jaxrl.objectives.grpo.rewards.models import model_named_by
 from jaxrl.objectives.grpo.turns.config import ENVIRONMENTS
 from jaxrl.objectives.rollout import TIME_METRICS
-from jaxrl.objectives.setup import RewardFunction
+from jaxrl.objectives.setup import Reward, RewardFunction
 from jaxrl.user_code import Unavailable, accepted_by, describe, is_mistake
 
 logger = logging.getLogger(__name__)
@@ -55,23 +57,27 @@ class Rewards:
     def __init__(
         self,
         config: GRPOConfig,
-        functions: Sequence[RewardFunction] | None,
+        functions: Sequence[Reward] | None,
         of_environments: Sequence[tuple[str, RewardFunction]] = (),
+        models: Mapping[str, RewardModel] | None = None,
     ) -> None:
-        """`functions` take the place of the config's. Those `of_environments` follow, each with a weight of 1."""
+        """`functions` take the place of the config's. Those `of_environments` follow, each with a weight of 1.
+
+        `models` has each reward model that either names, by that name.
+        """
         configs = () if functions else config.rewards
         self._retries, self._timeout = config.reward_retries, config.reward_timeout
-        named = [(_name_of(function), function) for function in functions or ()]
-        named += [(reward.name.rpartition(":")[2], load_reward(reward, config)) for reward in configs]
+        named = [_named(reward, config, models or {}) for reward in functions or configs]
         weighted = len(named)
-        named += of_environments
-        self.functions: dict[str, RewardFunction] = {}
-        for number, (name, function) in enumerate(named, 1):
-            if not callable(function):
-                raise UserError(f"The reward {function!r:.60} is not a function. Give functions with TRL's signature.")
-            self.functions[f"{name}_{number}" if name in self.functions else name] = function
+        rewards: dict[str, RewardFunction | RewardModel] = {}
+        for number, (name, reward) in enumerate([*named, *of_environments], 1):
+            rewards[f"{name}_{number}" if name in rewards else name] = reward
+        self.names = list(rewards)
+        """Of the functions and the models, in the order of their weights."""
+        self.functions = {name: each for name, each in rewards.items() if not isinstance(each, RewardModel)}
+        self.models = {name: each for name, each in rewards.items() if isinstance(each, RewardModel)}
         needs_weights = weighted or config.reward_weights or not of_environments
-        weights = config.weights_of(list(self.functions)[:weighted]) if needs_weights else ()
+        weights = config.weights_of(self.names[:weighted]) if needs_weights else ()
         self.weights = np.array([*weights, *[1.0] * len(of_environments)])
         self._options = {option for reward in configs for option in reward.options or ()}
         is_users = [True] * len(functions or ()) + [bool(reward.user_code) for reward in configs]
@@ -79,8 +85,8 @@ class Rewards:
         # The other built-ins take no time, and only on the main thread can an endless `regex` be broken into.
         self.by_group = [
             name
-            for (name, function), own in zip(self.functions.items(), is_users, strict=True)
-            if isinstance(function, built_in.Match) or (own and config.concurrent_rewards)
+            for (name, reward), own in zip(rewards.items(), is_users, strict=True)
+            if isinstance(reward, built_in.Match) or (own and config.concurrent_rewards and name in self.functions)
         ]
         """The functions that are called on single groups, in the background."""
 
@@ -97,7 +103,9 @@ class Rewards:
         return frozenset(name for match in matches for name in match.metrics)
 
     def check(self, record: Record) -> None:
-        """Refuses or drops a record that a built-in reward could not score."""
+        """Refuses or drops a record that a built-in reward or a model could not score."""
+        for model in self.models.values():
+            model.check(record)
         for function in self.functions.values():
             if isinstance(function, built_in.Match):
                 function.check(record)
@@ -218,6 +226,18 @@ def _is_finite_number(value: Any) -> bool:
         return False
 
 
-def _name_of(function: RewardFunction) -> str:
-    function = function.func if isinstance(function, functools.partial) else function
-    return getattr(function, "__name__", type(function).__name__)
+def _named(
+    reward: RewardConfig | Reward, config: GRPOConfig, models: Mapping[str, RewardModel]
+) -> tuple[str, RewardFunction | RewardModel]:
+    """A reward of the config or of `reward_funcs`, with its name in the metrics, as TRL has it."""
+    if path := model_named_by(reward.name if isinstance(reward, RewardConfig) else reward):
+        return path.rstrip("/").rpartition("/")[2], models[path]
+    if isinstance(reward, RewardConfig):
+        return reward.name.rpartition(":")[2], load_reward(reward, config)
+    if not callable(reward):
+        raise UserError(
+            f"The reward {reward!r:.60} is not a function. Give functions with TRL's signature, or reward models as "
+            "OWNER/NAME or ./FOLDER."
+        )
+    function = reward.func if isinstance(reward, functools.partial) else reward
+    return getattr(function, "__name__", type(function).__name__), reward
