@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from jaxrl.losses.grpo import grpo_loss
     from jaxrl.losses.likelihood import cross_entropy, sequence_logps
     from jaxrl.losses.reference_free import cpo_loss, orpo_loss, simpo_loss
+    from jaxrl.losses.reward import reward_loss
     from jaxrl.losses.weighted import WeightedSum
     from jaxrl.ops.output_head import token_logps
     from jaxrl.training.callbacks.base import Callback
@@ -53,6 +54,7 @@ __all__ = [
     "orpo_loss",
     "pad_to_length",
     "permutation_batch",
+    "reward_loss",
     "sample",
     "save_model",
     "sequence_logps",
@@ -85,6 +87,7 @@ _LAZY = {
     "orpo_loss": "jaxrl.losses.reference_free",
     "pad_to_length": "jaxrl.collate.padding",
     "permutation_batch": "jaxrl.collate.permutation",
+    "reward_loss": "jaxrl.losses.reward",
     "sample": "jaxrl.inference.samples",
     "save_model": "jaxrl.inference.loaded",
     "sequence_logps": "jaxrl.losses.likelihood",

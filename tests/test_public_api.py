@@ -51,6 +51,7 @@ CALLS = {
     "simpo_loss": (with_gradient(jaxrl.simpo_loss), *-np.abs(LOGPS[:2]), *LENGTHS),
     "orpo_loss": (with_gradient(jaxrl.orpo_loss), *-np.abs(LOGPS[:2]), *LENGTHS),
     "cpo_loss": (with_gradient(lambda a, b, n: jaxrl.cpo_loss(a, b, chosen_lengths=n)), *LOGPS[:2], LENGTHS[0]),
+    "reward_loss": (with_gradient(lambda a, b, margin: jaxrl.reward_loss(a, b, margin=margin)), *LOGPS[:3]),
     "dpo_loss": (with_gradient(jaxrl.dpo_loss), *LOGPS),
     "group_advantages": (jaxrl.group_advantages, LOGITS[..., 0]),
     "group_advantages-batch": (partial(jaxrl.group_advantages, scale_rewards="batch"), LOGITS[..., 0]),

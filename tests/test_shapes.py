@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 import jaxrl
 from jaxrl.collate import rows, seq2seq
 from jaxrl.devices.mesh import MeshConfig, make_mesh
+from jaxrl.inference import reward_model
 from jaxrl.inference.completions import Sampling
 from jaxrl.inference.engine.engine import traced_programs
 from jaxrl.inference.engine.programs import EnginePrograms, PromptRows
@@ -17,6 +18,7 @@ from jaxrl.inference.loaded import ModelHandle
 from jaxrl.inference.search import search
 from jaxrl.inference.search.config import Search
 from jaxrl.losses import dpo, grpo
+from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.lora import EMBEDDING, Lora
 from jaxrl.models.registry import MODELS
 from jaxrl.models.vision.model import VisionLanguageModel
@@ -101,6 +103,13 @@ def loaded_model():
     jaxrl.token_logps(loaded.hidden_states(params, ints(ROWS, STEPS)), loaded.unembedding(params), ints(ROWS, STEPS))
 
 
+def score_head():
+    model = LanguageModel(LanguageModel.read_spec(tiny.SETTINGS).with_score_head())
+    ids = ints(ROWS, LENGTH)
+    packed = rows.Packed(ids, ids, ids, ids == 0)
+    reward_model.score_rows(model, jax.tree.map(jnp.zeros_like, model.shapes), packed)
+
+
 def vision(family):
     settings, *_ = tiny_vision.NEWER_FAMILIES.get(family) or tiny_vision.settings_of(family)
     model, params = model_and_params(settings, VisionLanguageModel)
@@ -146,6 +155,7 @@ PROGRAMS = [
     partial(encoder_decoder, "bart", {"sampling": Sampling(STEPS)}),
     xlnet,
     loaded_model,
+    score_head,
 ]
 
 

@@ -12,6 +12,8 @@ from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.objective import GRPO
 from jaxrl.objectives.plm.config import PLMConfig
 from jaxrl.objectives.plm.objective import PLM
+from jaxrl.objectives.reward.config import RewardModelingConfig
+from jaxrl.objectives.reward.objective import RewardModeling
 from jaxrl.objectives.seq2seq.config import Seq2SeqConfig
 from jaxrl.objectives.seq2seq.objective import Seq2Seq
 from jaxrl.objectives.setup import Setup
@@ -23,6 +25,7 @@ CONFIGS: dict[str, type[ObjectiveConfig]] = {
     "sft": SFTConfig,
     "seq2seq": Seq2SeqConfig,
     "plm": PLMConfig,
+    "reward": RewardModelingConfig,
 }
 
 # An objective has one class for each kind of model that it trains.
@@ -32,6 +35,7 @@ _CLASSES: list[tuple[str, type[Objective[Any, Any]]]] = [
     ("sft", SFT),
     ("seq2seq", Seq2Seq),
     ("plm", PLM),
+    ("reward", RewardModeling),
     ("dpo", EncoderDecoderDPO),
 ]
 
