@@ -49,6 +49,8 @@ class ImageInfo(NamedTuple):
     """0 for the processor's own tiles, and from 1 for ever fewer."""
     tiles: int = 0
     tokens: int = 0
+    contents: bytes | None = None
+    """Those of its file, if it is held in memory and has no path, as a tool's image is."""
 
 
 @dataclass
