@@ -44,6 +44,11 @@ class ObjectiveConfig(Section):
         return 0
 
     @property
+    def brings_images(self) -> bool:
+        """Whether the model may see images that are not in the data."""
+        return False
+
+    @property
     def needs_whole_batch(self) -> bool:
         """Whether the loss couples the examples, so that they must share one microbatch."""
         return False

@@ -115,7 +115,7 @@ class Job:
         for dataset in datasets.values():
             for warning in dataset.report.warnings():
                 logger.warning(warning)
-            if self.images and not dataset.tiles.any():
+            if self.images and not dataset.tiles.any() and not self.config.objective.brings_images:
                 logger.warning(
                     f"{dataset.report.source} has no images. Name their column in data.columns: {{image: NAME}}."
                 )
