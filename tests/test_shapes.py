@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 import jaxrl
 from jaxrl.collate import rows, seq2seq
 from jaxrl.devices.mesh import MeshConfig, make_mesh
-from jaxrl.inference import reward_model
+from jaxrl.inference import completions, reward_model
 from jaxrl.inference.completions import Sampling
 from jaxrl.inference.engine.engine import traced_programs
 from jaxrl.inference.engine.programs import EnginePrograms, PromptRows
@@ -85,8 +85,11 @@ def score_and_sample(model, params, image_inputs=None):
     mesh = make_mesh(MeshConfig(fsdp=1), jax.devices())
     sizes = {"prompts": ROWS, "prompt_width": LENGTH, "group": GROUP, "new_tokens": STEPS, "has_turns": True}
     sampling = Sampling(STEPS, top_k=9, top_p=0.9, min_p=0.1)
-    programs = EnginePrograms(model, mesh, engine_shape(model, mesh, **sizes), sampling, (2,))
-    list(traced_programs(programs, model.abstract_params(mesh), PromptRows(ids, ints(ROWS), image_inputs)))
+    shape = engine_shape(model, mesh, **sizes, image_tokens=STEPS)
+    programs, prompts = EnginePrograms(model, mesh, shape, sampling, (2,)), PromptRows(ids, ints(ROWS), image_inputs)
+    block = jax.tree.map(lambda x: x[:1], image_inputs and image_inputs._replace(sources=ints(1, shape.image_tokens)))
+    list(traced_programs(programs, model.abstract_params(mesh), prompts, block))
+    completions.no_images((ROWS, GROUP))
 
 
 def decoder(family, kernel):

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt16
+from jaxtyping import Bool, Float, Int, Shaped, UInt16
+
+from jaxrl.data.records.record import ImageInfo
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,31 @@ class Completions(NamedTuple):
     """Whether the model drew the token, which it did not for a reply's."""
     routes: UInt16[np.ndarray, "prompts group time layers"]
     """For each layer with experts, the `Routing.fingerprints` of the pass that drew the token."""
+    images: Shaped[np.ndarray, "prompts group"]
+    """For each, a tuple of the `ImageInfo` in its replies."""
+
+
+def no_images(shape: tuple[int, ...]) -> Shaped[np.ndarray, "prompts group"]:
+    """`Completions.images` for completions that have none."""
+    images = np.empty(shape, object)
+    images.fill(())
+    return images
+
+
+class PlacedImage(NamedTuple):
+    """An image whose block stands among some tokens."""
+
+    start: int
+    info: ImageInfo
+    position_shift: int
+    """What it adds to the positions of later tokens."""
+
+
+class Reply(NamedTuple):
+    """What the model reads between two of its turns. The last token is never an image's own."""
+
+    tokens: Sequence[int]
+    images: Sequence[PlacedImage] = ()
 
 
 class Turns(Protocol):
@@ -41,8 +68,8 @@ class Turns(Protocol):
     def turn_ended(self, prompt: int, member: int, tokens: Sequence[int]) -> None:
         """Takes a whole completion so far, which ends in a stop token. It must not block, and owes one reply."""
 
-    def replies(self, wait: bool) -> Mapping[tuple[int, int], Sequence[int]]:
-        """The tokens to append, for each prompt and member whose reply is ready. No tokens end the completion.
+    def replies(self, wait: bool) -> Mapping[tuple[int, int], Reply]:
+        """What to append, for each prompt and member whose reply is ready. No tokens end the completion.
 
         A reply leaves room for one more token at least. With `wait` nothing else can run, so it may block briefly.
         """

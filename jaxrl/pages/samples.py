@@ -121,7 +121,7 @@ def _completion(line: Line, label: str, note: str = "") -> list[Text]:
     texts = [_written(label, _spoken(first), note)]
     for turn in later:
         if turn["role"] == "tool":
-            texts.append(Text("tool", _shortened(turn["content"]), note=_shortened(turn["name"])))
+            texts.append(Text("tool", _shortened(_text_of(turn["content"])), note=_shortened(turn["name"])))
         else:
             texts.append(_written("assistant", _spoken(turn)))
     return _thinned(texts)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl.data.example import Example
 from jaxrl.devices.sharding import SPREAD, decoding_mesh
+from jaxrl.inference.completions import Reply
 from jaxrl.inference.engine.engine import SamplingEngine
 from jaxrl.inference.engine.programs import EnginePrograms
 from jaxrl.inference.engine.scheduler import Hooks, Request, Scheduler
@@ -61,4 +62,4 @@ class ScriptedTurns:
     def replies(self, wait):
         for each in self.pending.values():
             each[0] -= 1
-        return {name: self.pending.pop(name)[1] for name, (left, _) in list(self.pending.items()) if left < 0}
+        return {name: Reply(self.pending.pop(name)[1]) for name, (left, _) in list(self.pending.items()) if left < 0}

@@ -8,7 +8,6 @@ from jaxrl.data.images.placeholders import attach_images
 from jaxrl.data.images.reader import ImageReader
 from jaxrl.data.records.messages import parts_of
 from jaxrl.data.records.record import Content, Messages, Record
-from jaxrl.data.text.dialects import ImageSpelling
 from jaxrl.data.text.drafts import Draft, Tokens
 from jaxrl.data.text.encoding import Encoder
 from jaxrl.data.text.templates import Templates
@@ -23,9 +22,7 @@ class VisionEncoder(Encoder):
         self.fitter = ImageFitter(reader)
         self._protected = [reader.tiler.placeholder_id]
         self._special = self._pattern_of(set(self.tokenizer.all_special_tokens) - {reader.tiler.placeholder})
-        options, tiler = reader.config.chat_template_kwargs, reader.tiler
-        images = ImageSpelling(reader.template_takes_parts, tiler.placeholder, tiler.for_tokenizer)
-        self._templates = Templates(self.tokenizer, options, self.now, images)
+        self._templates = Templates(self.tokenizer, reader.config.chat_template_kwargs, self.now, reader.spelling)
         reader.tiler.try_out()
 
     def answers(self, record: Record, prompt: Content, answers: Mapping[str, Content]) -> Draft:

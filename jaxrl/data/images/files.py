@@ -70,8 +70,18 @@ class ImageFiles:
             copy.write_bytes(value)
         return info._replace(path=os.fspath(copy))
 
+    def hold(self, value: Any) -> ImageInfo:
+        """As `check`, but the result holds the image's contents. So its file may change, and no copy outlives it."""
+        # One that remembers no path, and whose copy goes at once.
+        files = ImageFiles(self._max_pixels)
+        with files._scratch, reading(file := locate(files.check(value, None).path)):
+            contents = file.read_bytes()
+        return self._describe(contents, "the image")._replace(contents=contents)
+
     def decode(self, info: ImageInfo) -> Image.Image:
         """Reads a checked image again, upright and in RGB. Raises `RunError` if its file has changed since."""
+        if held := info.contents:
+            return self._upright(lambda: Image.open(io.BytesIO(held), formats=FORMATS), "the image")
         try:
             with reading(info.path):
                 contents = locate(info.path).read_bytes()

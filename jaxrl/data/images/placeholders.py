@@ -31,7 +31,8 @@ def attach_images(record: Record, content: Content, reader: ImageReader) -> Cont
 
     def check(name: str, value: Any) -> ImageInfo:
         try:
-            info = reader.tiled(reader.files.check(value, record.folder), 0)
+            # An environment's image is checked and fitted already.
+            info = value if isinstance(value, ImageInfo) else reader.tiled(reader.files.check(value, record.folder), 0)
         except (BadImage, UnfitImage) as problem:
             raise record.error(name, str(problem)) from problem
         stand_ins[id(value)] = {_STORED: info.digest, "is_path": path_of(value) is not None}

@@ -12,6 +12,7 @@ from jaxrl.data.example import Example
 from jaxrl.data.images.files import ImageFiles
 from jaxrl.data.records.record import ImageInfo
 from jaxrl.data.store.dataset import Dataset
+from jaxrl.data.text.dialects import ImageSpelling
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.processor import load_image_processor
 from jaxrl.hub.tokenizer import takes_parts
@@ -39,6 +40,11 @@ class ImageReader:
     def template_takes_parts(self) -> bool:
         """Whether the chat template wants a message's content as a list of text and image parts."""
         return takes_parts(self.pretrained.tokenizer)
+
+    @property
+    def spelling(self) -> ImageSpelling:
+        """How the chat template is given images."""
+        return ImageSpelling(self.template_takes_parts, self.tiler.placeholder, self.tiler.for_tokenizer)
 
     def image_tokens(self, info: ImageInfo) -> ImageTokens:
         """The tokens that replace the image's placeholder."""

@@ -63,12 +63,18 @@ def attend_cached(
     new: KeyValues,
     window: Window,
     sinks: Sinks,
+    since: Int[Array, "slots length"] | None,
 ) -> Heads:
-    """Attention for the first `counts` tokens of each slot, whose own keys and values are `new` and not yet cached."""
+    """Attention for the first `counts` tokens of each slot, whose own keys and values are `new` and not yet cached.
+
+    `since` has the first of this pass's queries that sees each of them, if any looks ahead.
+    """
     heads = PartitionSpec("data", None, "tensor")
     inputs = PAGES, BY_REPLICA, BY_REPLICA, PartitionSpec(), heads, heads, PartitionSpec(), PartitionSpec("tensor")
-    attend = jax.shard_map(partial(_attend, shape, cap), in_specs=inputs, out_specs=heads, check_vma=False)
-    return attend(cache, slots, counts, layer, q, new, window, sinks)
+    attend = jax.shard_map(
+        partial(_attend, shape, cap), in_specs=(*inputs, BY_REPLICA), out_specs=heads, check_vma=False
+    )
+    return attend(cache, slots, counts, layer, q, new, window, sinks, since)
 
 
 def _attend(
@@ -82,6 +88,7 @@ def _attend(
     new: KeyValues,
     window: Window,
     sinks: Sinks,
+    since: Int[Array, "slots length"] | None,
 ) -> Heads:
     """One device's share of `attend_cached`."""
     rows, length, heads, dim = q.shape
@@ -106,8 +113,19 @@ def _attend(
         jax.tree.map(by_slot, read(in_prompts, max(shape.tiling.slots // group, 1))),
         read(in_completions, shape.tiling.slots),
     )
-    keys, values = (x.swapaxes(1, 2) for x in new)
-    fresh = _softmax(queries, keys, values, _sees(steps[None], jnp.arange(length)[None], window), cap)
+
+    def read_fresh(q: Queries, new: KeyValues, since: Int[Array, "rows length"] | None) -> _Softmax:
+        visible = _sees(steps[None], jnp.arange(length)[None], window)
+        if since is not None:
+            visible |= (since[:, None] <= steps[:, None]) & (steps[:, None] < jnp.arange(length))
+        return _softmax(q, new.keys.swapaxes(1, 2), new.values.swapaxes(1, 2), visible, cap)
+
+    if length > shape.tiling.append_tokens:
+        # An image may have thousands of tokens, so only one row's scores are held at a time.
+        by_row = lax.map(lambda row: read_fresh(*row), jax.tree.map(lambda x: x[:, None], (queries, new, since)))
+        fresh = jax.tree.map(lambda x: x[:, 0], by_row)
+    else:
+        fresh = read_fresh(queries, new, since)
     whole = _joined(_of_all_devices(cached), fresh)
     if sinks is not None:
         scores = jnp.tile(sinks.astype(jnp.float32).reshape(kv_heads, -1, 1), (1, length, 1))

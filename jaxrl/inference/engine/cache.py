@@ -33,7 +33,7 @@ class Slots(NamedTuple):
     written: Int[Array, " slots"]
     """The completion's tokens that the cache holds."""
     first_positions: Int[Array, " slots"]
-    """The position of the completion's first token."""
+    """The position of the completion's first token, shifted as its cached images shift those after them."""
     pages: Int[Array, "slots kinds own_pages"]
     seats: Int[Array, " slots"]
     """Where the slot stands in its replica's flattened `readers`."""

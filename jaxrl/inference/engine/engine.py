@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Int, UInt32
 
+from jaxrl.collate.rows import ImageInputs
+from jaxrl.data.example import Example
 from jaxrl.devices import stopping
 from jaxrl.devices.sharding import bytes_on_a_device
 from jaxrl.inference.engine.cache import NO_PAGE, Slots
@@ -15,9 +17,12 @@ from jaxrl.inference.engine.programs import EnginePrograms, PromptRows, Stretch
 from jaxrl.inference.engine.sequences import CachedPrompt, Seating, TokenSequence, slots_of
 from jaxrl.inference.engine.shape import EngineShape
 from jaxrl.models.base import Params
+from jaxrl.models.decoder.transformer import Inserted
 
 GroupKeys = UInt32[np.ndarray, "members key"]
 """The data of a random key for each of a prompt's completions."""
+ImageRows = Callable[[Sequence[Example]], ImageInputs]
+"""Takes an image's block as the prompt of each row, or else no tokens. Gives their inputs, on the devices."""
 _KEY_WORDS = 2
 """Of JAX's default kind of key."""
 
@@ -36,7 +41,7 @@ class Request(NamedTuple):
 class SamplingEngine:
     """It holds a cache and a layout of `params` while it lives. Every host makes the same calls.
 
-    Before `decode` or `append`, the caller must `reserve` pages for the tokens that they will write.
+    Before `decode` or an append, the caller must `reserve` pages for the tokens that they will write.
     """
 
     def __init__(self, programs: EnginePrograms, params: Params) -> None:
@@ -90,12 +95,17 @@ class SamplingEngine:
                 sequence.written += int(counts[slot])
 
     def append(self, seating: Seating) -> None:
-        """Caches up to `append_tokens` more of the tokens that were added to each sequence from outside."""
-        slots, tokens, counts = _append_inputs(self.shape, seating)
-        self._cache = stopping.launch(self._programs.append, self._weights, self._cache, slots, tokens, counts)
-        for sequence, count in zip(_flat(seating), counts.tolist(), strict=True):
-            if sequence:
-                sequence.written += count
+        """Caches up to `append_tokens` more of the text that was added to each sequence from outside."""
+        length = self.shape.tiling.append_tokens
+        self._append(seating, [each.unread_text(length) if each else [] for each in _flat(seating)], length)
+
+    def append_images(self, seating: Seating, image_rows: ImageRows) -> None:
+        """Caches the block of each sequence's next image."""
+        blocks = [each.unread_image() if each else [] for each in _flat(seating)]
+        images = [(each.next_image.info,) if each and each.next_image else () for each in _flat(seating)]
+        rows = [Example(np.array(ids, np.int32), images=own) for ids, own in zip(blocks, images, strict=True)]
+        inserted = stopping.launch(self._programs.embed, self._params, image_rows(rows))
+        self._append(seating, blocks, self.shape.image_tokens, inserted)
 
     def reserve(self, table: PageTable, start: int, stop: int) -> bool:
         """Gives `table` the pages that the tokens from `start` to `stop` need, unless the cache is full."""
@@ -112,6 +122,13 @@ class SamplingEngine:
         if not sequence.prompt.readers:
             sequence.prompt.table.release()
             self._prompts.remove(sequence.prompt)
+
+    def _append(self, seating: Seating, rows: Sequence[Sequence[int]], length: int, *inserted: Inserted) -> None:
+        inputs = _append_inputs(self.shape, seating, rows, length)
+        self._cache = stopping.launch(self._programs.append, self._weights, self._cache, *inputs, *inserted)
+        for sequence, row in zip(_flat(seating), rows, strict=True):
+            if sequence:
+                sequence.written += len(row)
 
     def _grow(self) -> None:
         before, self._size = self._size, self._larger_sizes.pop(0)
@@ -140,9 +157,12 @@ class SamplingEngine:
 
 
 def traced_programs(
-    programs: EnginePrograms, params: Params, rows: PromptRows
+    programs: EnginePrograms, params: Params, rows: PromptRows, images: ImageInputs | None = None
 ) -> Iterator[tuple[str, jax.stages.Traced, int]]:
-    """Each large program at its widest, and the bytes of weights and cache on a device beside its arguments."""
+    """Each large program at its widest, and the bytes of weights and cache on a device beside its arguments.
+
+    `images` are those of one `append_images`, if replies may hold any.
+    """
     shape, weights, cache = programs.shape, programs.weights.abstract, programs.abstract_cache
     yield "weights", programs.weights.traced(params), 0
     prefill = programs.prefill.trace(params, rows)
@@ -159,7 +179,15 @@ def traced_programs(
     yield "decode", programs.decode.trace(weights, cache, *_decode_inputs(shape, empty, 0, 0)), own
     if shape.has_turns:
         empty = [[None] * shape.tiling.append_rows] * shape.replicas
-        yield "append", programs.append.trace(weights, cache, *_append_inputs(shape, empty)), own
+        inputs = _append_inputs(shape, empty, [], shape.tiling.append_tokens)
+        yield "append", programs.append.trace(weights, cache, *inputs), own
+    if images:
+        embed = programs.embed.trace(params, images)
+        yield "embed", embed, bytes_on_a_device((weights, cache))
+        pairs = zip(embed.out_info, programs.inserted_shardings, strict=True)
+        inserted = Inserted._make(None if x is None else placed(x, sharding) for x, sharding in pairs)
+        inputs = _append_inputs(shape, [[None] * shape.image_rows] * shape.replicas, [], shape.image_tokens)
+        yield "append_images", programs.append.trace(weights, cache, *inputs, inserted), own
 
 
 def _flat(seating: Seating) -> list[TokenSequence | None]:
@@ -184,12 +212,10 @@ def _decode_inputs(shape: EngineShape, seating: Seating, steps: int, least_live:
 
 
 def _append_inputs(
-    shape: EngineShape, seating: Seating
+    shape: EngineShape, seating: Seating, rows: Sequence[Sequence[int]], length: int
 ) -> tuple[Slots, Int[np.ndarray, "slots length"], Int[np.ndarray, " slots"]]:
-    sequences, length = _flat(seating), shape.tiling.append_tokens
-    tokens, counts = np.zeros((len(sequences), length), np.int32), np.zeros(len(sequences), np.int32)
-    for slot, sequence in enumerate(sequences):
-        if sequence:
-            unread = sequence.tokens[sequence.written : -1][:length]
-            tokens[slot, : len(unread)], counts[slot] = unread, len(unread)
+    slots = len(_flat(seating))
+    tokens, counts = np.zeros((slots, length), np.int32), np.zeros(slots, np.int32)
+    for slot, row in enumerate(rows):
+        tokens[slot, : len(row)], counts[slot] = row, len(row)
     return slots_of(shape, seating, len(seating[0]), group=1), tokens, counts

@@ -1,4 +1,4 @@
-"""The engine's compiled programs: prefill a prompt, store it, decode some tokens, and append others."""
+"""The engine's compiled programs: prefill a prompt, store it, decode some tokens, and append others or an image."""
 
 from collections.abc import Hashable
 from functools import partial
@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt16, UInt32
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, UInt16, UInt32
 
 from jaxrl.collate.rows import ImageInputs
 from jaxrl.devices.placement import replicated, shardings_of
@@ -26,6 +26,7 @@ from jaxrl.models.decoder.context import Hidden, KeyValues, LayerContext, Sinks,
 from jaxrl.models.decoder.layer import DecoderLayer
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.decoder.spec import Stack
+from jaxrl.models.decoder.transformer import Inserted
 from jaxrl.models.layers import Heads, all_logits
 from jaxrl.ops.lineage import FOR_EVER
 
@@ -75,7 +76,7 @@ class _Decoding(NamedTuple):
 
 
 class EnginePrograms:
-    """`prefill` runs on the model's own mesh and weights, as training does. The others run on `decoding_mesh`."""
+    """`prefill` and `embed` run on training's mesh and weights. The others run on `decoding_mesh`."""
 
     def __init__(
         self,
@@ -100,6 +101,11 @@ class EnginePrograms:
             [by_replica, self._layout.prompt_shardings, by_replica if model.spec.experts else None]
         )
         self.prefill = model.jit(self._prefill, mesh, out_shardings=self.prefilled_shardings)
+        by_layer = NamedSharding(self.mesh, PartitionSpec(None, *BY_REPLICA))
+        self.inserted_shardings: PyTree[NamedSharding] = Inserted._make(
+            [by_replica, by_replica, everywhere, by_layer, by_replica, by_replica]
+        )
+        self.embed = model.jit(self._embed, mesh, out_shardings=self.inserted_shardings)
         jit = partial(model.jit, mesh=self.mesh, keep_unused=True)
         self.allocate = jit(self._layout.allocate, out_shardings=cache)
         self.grow = jit(self._layout.grown, out_shardings=cache)
@@ -121,6 +127,11 @@ class EnginePrograms:
         routing = routing_of(outputs)
         routes = at_last_token(routing.fingerprints()) if routing else None
         return Prefilled(at_last_token(hidden), self._layout.prompt_states(outputs), routes)
+
+    def _embed(self, params: Params, images: ImageInputs) -> Inserted:
+        """Runs the tower on rows that hold one image's block each."""
+        until = jnp.full_like(images.sources, images.sources.shape[1])
+        return self.model.embed_images(params, images, until)
 
     def _store(
         self,
@@ -174,12 +185,11 @@ class EnginePrograms:
         slots: Slots,
         tokens: Int[Array, "slots length"],
         counts: Int[Array, " slots"],
+        inserted: Inserted | None = None,
     ) -> Cache:
-        """Reads the first `counts` of each slot's `tokens` into the cache."""
-        layout = self._layout
-        _, new = self._forward(
-            self.weights.modules(leaves), cache, layout.read_states(cache, slots), slots, tokens, counts
-        )
+        """Reads the first `counts` of each slot's `tokens` into the cache. An image among them must be whole."""
+        layout, weights = self._layout, self.weights.modules(leaves)
+        _, new = self._forward(weights, cache, layout.read_states(cache, slots), slots, tokens, counts, inserted)
         return layout.write_states(layout.write_tokens(cache, new, slots, counts), states_of(new), slots, counts)
 
     def _forward(
@@ -190,6 +200,7 @@ class EnginePrograms:
         slots: Slots,
         tokens: Int[Array, "slots length"],
         counts: Int[Array, " slots"],
+        inserted: Inserted | None = None,
     ) -> tuple[Hidden, StackOutputs]:
         shape, model = self.shape, self.model
         starts = slots.first_positions + slots.written
@@ -200,12 +211,13 @@ class EnginePrograms:
         def layer_at(stack: Stack, index: Int[Array, ""]) -> tuple[DecoderLayer, LayerContext]:
             def attend(q: Heads, new: KeyValues, window: Window, sinks: Sinks) -> Heads:
                 own, pages = self._layout.pages_at(cache, stack, index)
-                return attend_cached(shape, model.spec.attention_cap, own, slots, counts, pages, q, new, window, sinks)
+                cap, since = model.spec.attention_cap, model.visible_since(inserted, window)
+                return attend_cached(shape, cap, own, slots, counts, pages, q, new, window, sinks, since)
 
             state = jax.tree.map(itemgetter(index), states.get(stack.name))
             return weights.layer_at(stack, index), LayerContext(attend, until, copies, model.kernel, state)
 
-        return weights.decoder.decode(tokens, starts[:, None] + steps, layer_at, dtype=model.dtype)
+        return weights.decoder.decode(tokens, starts[:, None] + steps, layer_at, dtype=model.dtype, inserted=inserted)
 
     def _logits(self, weights: DecodingWeights, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:
         def head(hidden: Hidden) -> Float[Array, "rows 1 vocab"]:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl.devices import stopping
-from jaxrl.inference.completions import Completions, Turns
-from jaxrl.inference.engine.engine import Request, SamplingEngine
+from jaxrl.inference.completions import Completions, Reply, Turns, no_images
+from jaxrl.inference.engine.engine import ImageRows, Request, SamplingEngine
 from jaxrl.inference.engine.programs import PromptRows
-from jaxrl.inference.engine.sequences import CachedPrompt, TokenSequence
+from jaxrl.inference.engine.sequences import CachedPrompt, Seating, TokenSequence
 from jaxrl.inference.engine.shape import MAX_STEPS
 
 _VACANT_SHARE = 1 / 16
@@ -31,6 +31,8 @@ class Hooks(NamedTuple):
     """Gets each prompt's number and completions, when the last of them has ended."""
     on_tokens: Callable[[Sequence[int]], None] | None = None
     """Gets a completion so far, after each token."""
+    image_rows: ImageRows | None = None
+    """Needed if replies may hold images."""
 
 
 @dataclass(eq=False)
@@ -48,7 +50,7 @@ class _Progress:
     turns: int = 0
     """How many have ended."""
     asked: int = 0
-    replies: list[Sequence[int]] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)
     """All that it was given, since an evicted sequence comes by its turns again."""
     is_paused: bool = False
 
@@ -88,6 +90,7 @@ class Scheduler:
             np.zeros(size[:2], bool),
             np.zeros(size, bool),
             np.zeros((*size, engine.expert_layers), np.uint16),
+            no_images(size[:2]),
         )
 
     def run(self) -> Completions:
@@ -124,21 +127,28 @@ class Scheduler:
         return True
 
     def _append(self) -> bool:
-        tiling = self._shape.tiling
+        """Runs one pass over replies, if any is unread. Text comes first, so that images share their passes."""
+        tiling, image_rows = self._shape.tiling, self._hooks.image_rows
+        if seating := self._seat_readers(tiling.append_rows, lambda each: each.unread_text(tiling.append_tokens)):
+            self._engine.append(seating)
+        elif image_rows and (seating := self._seat_readers(self._shape.image_rows, TokenSequence.unread_image)):
+            self._engine.append_images(seating, image_rows)
+        return bool(seating)
+
+    def _seat_readers(self, width: int, unread: Callable[[TokenSequence], Sequence[int]]) -> Seating | None:
+        """The oldest sequences with tokens `unread`, each always in the same of `width` rows. None if none has any."""
         seating = []
         for queue in self._queues:
-            rows: list[TokenSequence | None] = [None] * tiling.append_rows
+            rows: list[TokenSequence | None] = [None] * width
             prompts: set[CachedPrompt] = set()
             for each in queue.values():
-                row, count = each.number % len(rows), min(each.unread, tiling.append_tokens)
+                row, count = each.number % width, len(unread(each.sequence)) if each.unread else 0
                 is_free = rows[row] is None and each.sequence.prompt not in prompts
                 if count and is_free and self._reserve(each, count):
                     rows[row] = each.sequence
                     prompts.add(each.sequence.prompt)
             seating.append(rows)
-        if is_needed := any(map(any, seating)):
-            self._engine.append(seating)
-        return is_needed
+        return seating if any(map(any, seating)) else None
 
     def _decode(self) -> bool:
         shape, steps = self._shape, 1 if self._hooks.on_tokens else MAX_STEPS
@@ -241,10 +251,10 @@ class Scheduler:
                 self._resume(progress)
 
     def _resume(self, progress: _Progress) -> None:
-        if not (reply := progress.replies[progress.turns - 1]):
+        if not (reply := progress.replies[progress.turns - 1]).tokens:
             self._end(progress, finished=True)
             return
-        progress.sequence.extend(reply)
+        progress.sequence.add_reply(reply)
         assert len(progress.sequence.tokens) < self._shape.new_tokens, "A reply must leave room for a token."
         progress.seen = progress.turn_start = len(progress.sequence.tokens)
         progress.is_paused = False
@@ -257,6 +267,7 @@ class Scheduler:
         done.tokens[place][:length], done.logps[place][:length] = sequence.tokens, sequence.logps
         done.sampled[place][:length], done.finished[place] = sequence.sampled, finished
         done.routes[place] = sequence.routes * done.sampled[place][:, None]
+        done.images[place] = tuple(image.info for image in sequence.images)
         self._unfinished[progress.prompt] -= 1
         if self._hooks.on_group and not self._unfinished[progress.prompt]:
             self._hooks.on_group(progress.prompt, Completions(*(array[progress.prompt] for array in done)))

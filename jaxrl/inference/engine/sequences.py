@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import UInt16, UInt32
 
+from jaxrl.inference.completions import PlacedImage, Reply
 from jaxrl.inference.engine.cache import NO_PAGE, Slots
 from jaxrl.inference.engine.pages import PageTable
 from jaxrl.inference.engine.shape import EngineShape
@@ -37,6 +38,32 @@ class TokenSequence:
     sampled: list[bool] = field(default_factory=list)
     written: int = 0
     """How many of its tokens the cache holds."""
+    images: list[PlacedImage] = field(default_factory=list)
+
+    @property
+    def position_shift(self) -> int:
+        """What the images in the cache add to the positions of later tokens."""
+        return sum(image.position_shift for image in self.images if image.start < self.written)
+
+    @property
+    def next_image(self) -> PlacedImage | None:
+        """The first that the cache lacks."""
+        return next((image for image in self.images if image.start >= self.written), None)
+
+    def unread_text(self, most: int) -> list[int]:
+        """The next tokens to append, up to the next image."""
+        stop = image.start if (image := self.next_image) else len(self.tokens) - 1
+        return self.tokens[self.written : min(stop, self.written + most)]
+
+    def unread_image(self) -> list[int]:
+        """The block of the next image, if that is what to append next."""
+        if (image := self.next_image) is None or image.start > self.written:
+            return []
+        return self.tokens[self.written : -1][: image.info.tokens]
+
+    def add_reply(self, reply: Reply) -> None:
+        self.images += [image._replace(start=len(self.tokens) + image.start) for image in reply.images]
+        self.extend(reply.tokens)
 
     def extend(self, tokens: Sequence[int], logps: Sequence[float] | None = None) -> None:
         """Adds tokens, which were sampled if they have `logps`."""
@@ -46,6 +73,7 @@ class TokenSequence:
 
     def cut(self, length: int) -> None:
         del self.tokens[length:], self.logps[length:], self.sampled[length:]
+        self.images = [image for image in self.images if image.start < length]
 
 
 Seating = Sequence[Sequence[TokenSequence | None]]
@@ -68,7 +96,7 @@ def _replica_slots(shape: EngineShape, sequences: Sequence[TokenSequence | None]
     for slot, sequence in enumerate(sequences):
         if sequence:
             written[slot], pages[slot] = sequence.written, sequence.table.pages
-            first_positions[slot] = sequence.prompt.next_position
+            first_positions[slot] = sequence.prompt.next_position + sequence.position_shift
             by_prompt.setdefault(sequence.prompt, []).append(slot)
     # Attention takes neighbours together, for as long as the longest needs.
     for row, prompt in enumerate(sorted(by_prompt, key=lambda prompt: -prompt.length)):

@@ -85,6 +85,10 @@ class EngineShape:
     """A bound on the cache, which gives way to `least_pages`."""
     first_cache_tokens: int | None
     """The size that it starts at, if it grows when it is full."""
+    image_tokens: int = 0
+    """The longest block of an image in a reply. It is appended in one pass, since its tokens may see each other."""
+    image_rows: int = 0
+    """The images that a replica appends at once: one for each of its devices that share a batch."""
 
     @cached_property
     def windows(self) -> tuple[int | None, ...]:
@@ -118,7 +122,7 @@ class EngineShape:
     @cached_property
     def completion_pages(self) -> Int[np.ndarray, " kinds"]:
         """The most that a completion holds."""
-        return self._held(self.new_tokens, ahead=max(MAX_STEPS, self.tiling.append_tokens))
+        return self._held(self.new_tokens, ahead=max(MAX_STEPS, self.tiling.append_tokens, self.image_tokens))
 
     @property
     def least_pages(self) -> Int[np.ndarray, " kinds"]:
@@ -165,6 +169,7 @@ def engine_shape(
     cache_tokens: int | None = None,
     has_turns: bool = False,
     splits_groups: bool = False,
+    image_tokens: int = 0,
 ) -> EngineShape:
     """Sizes an engine for runs of up to that many `prompts`, each with a `group` of completions.
 
@@ -203,6 +208,8 @@ def engine_shape(
         cache_tokens=cache_tokens,
         # A CPU takes long to allocate memory, and an accelerator's is planned ahead.
         first_cache_tokens=modest if is_cpu else None,
+        image_tokens=round_up(min(image_tokens, new_tokens), model.length_multiple),
+        image_rows=shards // replicas,
     )
 
 

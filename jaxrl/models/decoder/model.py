@@ -93,6 +93,13 @@ class LanguageModel(Model[DecoderSpec]):
         """The embeddings of the image tokens, for a model that has a vision tower."""
         raise NotImplementedError
 
+    def visible_since(self, inserted: Inserted | None, window: Window) -> Int[Array, "rows length"] | None:
+        """The first query that sees each key, in a layer with that `window`. None if no query looks ahead."""
+        since = None if inserted is None else inserted.since
+        if since is None or self.spec.two_way_images != "windowed":
+            return since
+        return None if window is None else jnp.where(window < WIDEST, since, jnp.arange(since.shape[1]))
+
     def forward(
         self,
         params: Params,
@@ -109,10 +116,7 @@ class LanguageModel(Model[DecoderSpec]):
         inserted = None if image_inputs is None else self.embed_images(params, image_inputs, until)
 
         def attend(q: Heads, key_values: KeyValues, window: Window, sinks: Sinks) -> Heads:
-            since = None if inserted is None else inserted.since
-            if since is not None and self.spec.two_way_images == "windowed":
-                since = None if window is None else jnp.where(window < WIDEST, since, jnp.arange(since.shape[1]))
-            cap = self.spec.attention_cap
+            cap, since = self.spec.attention_cap, self.visible_since(inserted, window)
             return attend_rows(q, key_values, until, positions, self.kernel, window, cap, sinks, since)
 
         copies = jnp.ones_like(input_ids) if copies is None else copies

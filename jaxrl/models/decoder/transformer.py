@@ -80,11 +80,8 @@ class Decoder(nnx.Module):
         inserted: Inserted | None = None,
     ) -> tuple[Hidden, StackOutputs]:
         """The hidden states, and what else every layer gave."""
-        x = self._embed(input_ids, dtype)
-        if inserted is not None:
-            x = jnp.where(inserted.where[..., None], inserted.embeddings, x)
+        x = self._embed(input_ids, dtype, inserted)
         inputs_at, stacks = self._layer_inputs(input_ids, positions, x, inserted), self.stacks
-        added = inserted.added if inserted else None
 
         def apply_layer(
             earlier: StackOutputs, stack: Stack, x: Hidden, index: Array, layer: DecoderLayer | None = None
@@ -95,10 +92,7 @@ class Decoder(nnx.Module):
                 return gathered(layer, dtype)(x, inputs_at(earlier, stack, index), context)
 
             x, outputs = rematerialised(apply, remat)(x, index, layer)
-            if added is not None:
-                number = jnp.array(stack.numbers)[index]
-                x += jnp.where(number < len(added), jax.lax.dynamic_index_in_dim(added, number, keepdims=False), 0)
-            return x, outputs
+            return _with_added(x, inserted, stack, index), outputs
 
         if len(stacks) > 1:
             x, outputs = scan_segments(self.spec, apply_layer, x, stacks)
@@ -115,14 +109,16 @@ class Decoder(nnx.Module):
         layer_at: Callable[[Stack, Int[Array, ""]], tuple[DecoderLayer, LayerContext]],
         *,
         dtype: DTypeLike,
+        inserted: Inserted | None = None,
     ) -> tuple[Hidden, StackOutputs]:
         """Runs a few tokens through the layers that `layer_at` gives, each with the context of its own cache."""
-        x = self._embed(input_ids, dtype)
-        inputs_at = self._layer_inputs(input_ids, positions, x)
+        x = self._embed(input_ids, dtype, inserted)
+        inputs_at = self._layer_inputs(input_ids, positions, x, inserted)
 
         def apply_layer(earlier: StackOutputs, stack: Stack, x: Hidden, index: Array) -> tuple[Hidden, LayerOutputs]:
             layer, context = layer_at(stack, index)
-            return layer(x, inputs_at(earlier, stack, index), context)
+            x, outputs = layer(x, inputs_at(earlier, stack, index), context)
+            return _with_added(x, inserted, stack, index), outputs
 
         x, outputs = scan_segments(self.spec, apply_layer, x, {})
         return self._finish(x), outputs
@@ -133,9 +129,10 @@ class Decoder(nnx.Module):
         """A further embedding of the tokens for each layer, in a family that has them."""
         return None
 
-    def _embed(self, input_ids: Int[Array, "rows length"], dtype: DTypeLike) -> Hidden:
+    def _embed(self, input_ids: Int[Array, "rows length"], dtype: DTypeLike, inserted: Inserted | None) -> Hidden:
         # The scale is rounded to `dtype`, as it was when Gemma was trained.
-        return self.embed_tokens(input_ids, dtype) * jnp.array(self.spec.embedding_scale, dtype)
+        x = self.embed_tokens(input_ids, dtype) * jnp.array(self.spec.embedding_scale, dtype)
+        return x if inserted is None else jnp.where(inserted.where[..., None], inserted.embeddings, x)
 
     def _finish(self, x: Hidden) -> Hidden:
         return scaled(self.norm(x), self.spec.output_scale)
@@ -145,7 +142,7 @@ class Decoder(nnx.Module):
         input_ids: Int[Array, "rows length"],
         positions: Int[Array, "rows length"],
         embedded: Hidden,
-        inserted: Inserted | None = None,
+        inserted: Inserted | None,
     ) -> InputsAt:
         """Prepares what the layers share, and gives the function that picks one layer's inputs."""
         spec, embeddings = self.spec, self.layer_embeddings(input_ids, embedded, inserted)
@@ -172,6 +169,14 @@ class Decoder(nnx.Module):
 def build_decoder(spec: DecoderSpec) -> Decoder:
     """The modules of the spec's family."""
     return (spec.modules or Decoder)(spec)
+
+
+def _with_added(x: Hidden, inserted: Inserted | None, stack: Stack, index: Int[Array, ""]) -> Hidden:
+    """A layer's output, with what is added to it."""
+    if inserted is None or (added := inserted.added) is None:
+        return x
+    number = jnp.array(stack.numbers)[index]
+    return x + jnp.where(number < len(added), jax.lax.dynamic_index_in_dim(added, number, keepdims=False), 0)
 
 
 def _layer_of(stacked: DecoderLayer, index: Int[Array, ""]) -> DecoderLayer:

@@ -1,6 +1,6 @@
 """GRPO's rows: a prompt with as many of its completions as fit, each token with its advantage."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,8 @@ from jaxrl.collate.rows import Packed
 from jaxrl.data.batching.order import in_batches
 from jaxrl.data.batching.packing import MicrobatchShape, pack
 from jaxrl.data.example import Example, Ids
-from jaxrl.data.records.record import Record
+from jaxrl.data.records.record import ImageInfo, Record
+from jaxrl.data.store.dataset import Dataset
 from jaxrl.errors import UserError
 from jaxrl.inference.completions import Completions
 from jaxrl.models.decoder.model import LanguageModel
@@ -20,6 +21,7 @@ from jaxrl.objectives.display.lengths import Lengths
 from jaxrl.objectives.display.shown import Histogram, ToolTurn
 from jaxrl.objectives.formats.decoder import PackedFormat
 from jaxrl.objectives.grpo.config import GRPOConfig
+from jaxrl.objectives.grpo.turns.images import tiles_in
 from jaxrl.objectives.grpo.turns.toolbox import Toolbox, has_environment, has_turns, open_toolbox
 from jaxrl.objectives.setup import Setup
 
@@ -41,6 +43,8 @@ class GroupFormat(PackedFormat):
         self._config, self._completion = config, config.max_completion_length
         self.answer_names = [f"completion {number + 1}" for number in range(config.num_generations)]
         self.has_turns, self.has_environment = has_turns(config, setup), has_environment(config, setup)
+        self.tool_image_length = (config.max_tool_image_length or 0) if setup.images else 0
+        """The most tokens of an image from a tool or an environment; 0 if there can be none."""
 
     @cached_property
     def toolbox(self) -> Toolbox | None:
@@ -55,9 +59,12 @@ class GroupFormat(PackedFormat):
 
     @property
     def rows_hold_pixels(self) -> bool:
-        """What a frozen tower computed for the sampler serves the update too, unless the reference has its own."""
+        """What a frozen tower computed for the sampler serves the update too, unless the reference has its own.
+
+        The features of tools' images are not kept, since nothing but the length limits bounds their number.
+        """
         is_frozen = isinstance(self.model, VisionLanguageModel) and self.model.tower_is_frozen
-        return not is_frozen or self._config.ref_model is not None
+        return not is_frozen or self._config.ref_model is not None or bool(self.tool_image_length)
 
     @property
     def widest_row(self) -> int:
@@ -67,6 +74,17 @@ class GroupFormat(PackedFormat):
     @property
     def length_keys(self) -> list[str]:
         return ["objective.max_completion_length", "data.max_prompt_length", "data.row_length"]
+
+    def tiles_per_row(self, dataset: Dataset | None, row_length: int) -> int:
+        if not self.tool_image_length:
+            return super().tiles_per_row(dataset, row_length)
+        # No mix of prompts and tools' images has more tiles than a row that is full of the densest.
+        densest = 0 if dataset is None else int((dataset.tiles * row_length // dataset.lengths).max())
+        return max(densest, self.tool_tiles(row_length))
+
+    def tool_tiles(self, tokens: int) -> int:
+        """The most tiles that images from tools or an environment may have in so many tokens."""
+        return tiles_in(tokens, self.setup.images.spec) if self.setup.images and self.tool_image_length else 0
 
     def slots(self, example: Example) -> int:
         """Room for the whole group if a row can be that wide, and for one completion at least."""
@@ -103,7 +121,8 @@ class GroupFormat(PackedFormat):
                 logps, sampled = drawn.logps[members][exists], drawn.sampled[members][exists]
                 each_token = advantages[members].repeat(lengths[members])
                 routes = drawn.routes[members][exists] if drawn.routes.size else None
-                yield self._group(prompt, answers, sampled, each_token, logps, routes)
+                images = [image for own in drawn.images[members] for image in own]
+                yield self._group(prompt, answers, sampled, each_token, logps, routes, images)
 
     def collate(
         self, examples: Sequence[Example], shape: MicrobatchShape
@@ -145,6 +164,7 @@ class GroupFormat(PackedFormat):
         advantages: Float[np.ndarray, " answer_tokens"],
         logps: Float[np.ndarray, " answer_tokens"],
         routes: UInt16[np.ndarray, "answer_tokens layers"] | None = None,
+        images: Sequence[ImageInfo] = (),
     ) -> Example:
         def after_prompt(values: Shaped[np.ndarray, "answer_tokens ..."]) -> Shaped[np.ndarray, "tokens ..."]:
             return np.concatenate([np.zeros((len(prompt.prompt), *values.shape[1:]), values.dtype), values])
@@ -157,14 +177,15 @@ class GroupFormat(PackedFormat):
             tuple(answers),
             sampled,
             token_extras={name: after_prompt(values) for name, values in extras.items()},
-            images=prompt.images,
+            images=(*prompt.images, *images),
             cuts=prompt.cuts,
         )
 
 
 def by_prompt(prompts: Sequence[Example], members: Iterable[int]) -> list[tuple[Example, list[int]]]:
     """Each distinct prompt of those `members` of a group, with the members that have it."""
-    found: dict[bytes, tuple[Example, list[int]]] = {}
+    found: dict[Hashable, tuple[Example, list[int]]] = {}
     for member in members:
-        found.setdefault(prompts[member].prompt.tobytes(), (prompts[member], []))[1].append(member)
+        prompt = prompts[member]
+        found.setdefault((prompt.prompt.tobytes(), prompt.images), (prompt, []))[1].append(member)
     return list(found.values())

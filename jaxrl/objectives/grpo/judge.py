@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Float
+from PIL.Image import Image
 
 from jaxrl.data.example import Example
 from jaxrl.data.images.placeholders import with_images_restored
@@ -100,7 +101,7 @@ class Judge:
             has_more_than_text = isinstance(answer, list) and answer[0].keys() > {"role", "content"}
             if self.has_tools or has_more_than_text:
                 # A call's arguments may hold NaN, which is not JSON.
-                sample["turns"] = json.loads(json.dumps(answer), parse_constant=str)
+                sample["turns"] = json.loads(json.dumps(answer, default=_size_of), parse_constant=str)
         return verdict
 
     def add_model_rewards(
@@ -183,3 +184,8 @@ class Judge:
         padded = np.pad(rewards, ((0, most - len(rewards)), (0, 0)), constant_values=np.nan)
         advantages = _group_advantages(padded, scale_rewards=scale, leave_one_out=self._config.leave_one_out)
         return np.asarray(advantages)[: len(rewards)]
+
+
+def _size_of(image: Image) -> str:
+    """What the log has in place of a tool's image."""
+    return f"{image.width} x {image.height}"

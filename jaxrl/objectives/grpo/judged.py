@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped, UInt8
 
-from jaxrl.inference.completions import Completions
+from jaxrl.inference.completions import Completions, no_images
+from jaxrl.objectives.grpo.turns.images import ImageCodec
 
 
 class Verdict(TypedDict):
@@ -22,7 +23,7 @@ class Verdict(TypedDict):
     """With tools, the `ToolCounts` of each completion."""
     answers: NotRequired[list[Any]]
     """Each completion as text or messages, until the reward models have scored it."""
-    observations: NotRequired[list[list[str]]]
+    observations: NotRequired[list[list[Any]]]
     """With an environment, what `reset` added to the prompt of each completion of each group."""
 
 
@@ -53,6 +54,7 @@ def to_bytes(rounds: Sequence[Judged]) -> bytes:
         own = completions._asdict() | {"verdicts": json.dumps(verdicts).encode()}
         # Only a rollout's first step reads them, and a checkpoint comes after it.
         del own["routes"]
+        own["images"] = _images_to_bytes(completions.images)
         arrays |= {_prefix(number) + name: value for name, value in own.items()}
     file = io.BytesIO()
     np.savez(file, **arrays)
@@ -66,9 +68,26 @@ def from_bytes(contents: bytes) -> list[Judged]:
     rounds: list[Judged] = []
     while f"{(prefix := _prefix(len(rounds)))}verdicts" in arrays:
         arrays[f"{prefix}routes"] = np.zeros((*arrays[f"{prefix}tokens"].shape, 0), np.uint16)
+        arrays[f"{prefix}images"] = _images_from_bytes(arrays.get(f"{prefix}images"), arrays[f"{prefix}lengths"].shape)
         completions = Completions(*(arrays[prefix + name] for name in Completions._fields))
         rounds.append(Judged(completions, json.loads(arrays[f"{prefix}verdicts"].item())))
     return rounds
+
+
+def _images_to_bytes(images: Shaped[np.ndarray, "prompts group"]) -> UInt8[np.ndarray, " bytes"]:
+    codec = ImageCodec()
+    return np.frombuffer(json.dumps([codec.write(own) for own in images.flat]).encode(), np.uint8)
+
+
+def _images_from_bytes(
+    stored: UInt8[np.ndarray, " bytes"] | None, shape: tuple[int, ...]
+) -> Shaped[np.ndarray, "prompts group"]:
+    """A rollout that was stored without them has none."""
+    codec, images = ImageCodec(), no_images(shape)
+    if stored is not None:
+        for place, written in zip(np.ndindex(shape), json.loads(stored.tobytes()), strict=True):
+            images[place] = codec.read(written)
+    return images
 
 
 def _prefix(number: int) -> str:

@@ -7,12 +7,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Int, UInt32
 
+from jaxrl.collate.rows import ImageInputs
 from jaxrl.data.batching.order import in_batches
 from jaxrl.data.batching.packing import round_up
 from jaxrl.data.example import Example
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.devices.hosts import leader_logger
-from jaxrl.devices.placement import local_rows, on_devices, row_sharding
+from jaxrl.devices.placement import abstract_like, local_rows, on_devices, row_sharding
 from jaxrl.devices.sharding import bytes_on_a_device, shard_count
 from jaxrl.inference.completions import Completions, Sampling, Turns
 from jaxrl.inference.engine.engine import SamplingEngine, traced_programs
@@ -53,6 +54,8 @@ class GroupSampler:
             # The stop ids are constants of the program, and their values change no size.
             stop_ids = (0,)
         self.width = round_up(limit if row_format.has_environment else longest, model.length_multiple)
+        if row_format.has_environment:
+            self.tiles = max(self.tiles, row_format.tool_tiles(self.width))
         shape = engine_shape(
             model,
             mesh,
@@ -64,7 +67,9 @@ class GroupSampler:
             cache_tokens=config.kv_cache_tokens,
             has_turns=row_format.has_turns,
             splits_groups=row_format.has_environment,
+            image_tokens=row_format.tool_image_length,
         )
+        self._tool_tiles = row_format.tool_tiles(min(row_format.tool_image_length, shape.image_tokens))
         self.rows = shape.prefill_rows
         sampling = Sampling(config.max_completion_length, draw.temperature, config.top_k, config.top_p, config.min_p)
         self._programs = EnginePrograms(model, mesh, shape, sampling, stop_ids)
@@ -122,7 +127,9 @@ class GroupSampler:
             part = parts[index] if parts else self.parts(distinct[index * self.rows :][: self.rows])[0]
             return on_devices(part, row_sharding(self._mesh))
 
-        hooks = self._hooks._replace(turns=turns, on_group=on_group)
+        hooks = self._hooks._replace(
+            turns=turns, on_group=on_group, image_rows=self._image_rows if self._tool_tiles else None
+        )
         scheduler = Scheduler(SamplingEngine(self._programs, params), requests, rows_of, hooks)
         completions = scheduler.run()
         if scheduler.evicted_tokens > completions.lengths.sum() and not self._has_warned:
@@ -135,8 +142,19 @@ class GroupSampler:
 
     def lowered(self, name: str, params: Params, part: PromptRows) -> Iterator[tuple[str, jax.stages.Lowered, int]]:
         """The engine's programs, each with the bytes that sampling holds on a device beside its arguments."""
-        for program, traced, beside in traced_programs(self._programs, params, part):
+        images = abstract_like(
+            self._image_inputs([], range(shard_count(self._mesh, "batch"))), row_sharding(self._mesh)
+        )
+        for program, traced, beside in traced_programs(self._programs, params, part, images):
             yield name if program == "decode" else f"{name}_{program}", traced.lower(), beside
+
+    def _image_rows(self, blocks: Sequence[Example]) -> ImageInputs:
+        return on_devices(self._image_inputs(blocks, local_rows(self._mesh, len(blocks))), row_sharding(self._mesh))
+
+    def _image_inputs(self, blocks: Sequence[Example], rows: Sequence[int]) -> ImageInputs | None:
+        """Those `rows` of the inputs for tools' images, if there can be any."""
+        width = self._programs.shape.image_tokens
+        return prompt_rows(blocks, rows, width, self._setup.images, self._tool_tiles).image_inputs
 
     def _width_for(self, prompts: Sequence[Example]) -> int:
         """The whole width, or a half or a quarter of it. Rows with images keep their one shape."""

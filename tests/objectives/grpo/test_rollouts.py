@@ -9,7 +9,7 @@ import pytest
 
 import jaxrl
 from jaxrl.data.batching.order import spare_examples
-from jaxrl.inference.completions import Completions
+from jaxrl.inference.completions import Completions, no_images
 from jaxrl.objectives.feed import TrainerState
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.dynamic_sampling import choose_groups
@@ -72,6 +72,7 @@ def test_what_the_steps_of_a_filtered_rollout_train_on_and_log(configure, grpo, 
             numbers >= 0,
             sampled,
             np.zeros((*sampled.shape, 0), np.uint16),
+            no_images(numbers.shape),
         )
         for index in range(len(prompts)):
             on_group(index, Completions(*(array[index] for array in drawn)))

@@ -1,5 +1,6 @@
-"""Running the calls of one turn. Whatever a tool does, the model gets text."""
+"""Running the calls of one turn. Whatever a tool does, the model gets a result."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -8,17 +9,19 @@ from typing import Any, NamedTuple
 
 from jaxrl.interrupts import in_background
 from jaxrl.objectives.grpo.rewards.calling import Call
+from jaxrl.objectives.grpo.turns.images import Pieces, ToolImages, has_image
 
 
 class Result(NamedTuple):
     name: str
-    text: str
+    pieces: Pieces
     error: BaseException | None = None
 
 
 def run_calls(
     calls: Sequence[Mapping[str, Any]],
     tools: Mapping[str, Callable[..., Any]],
+    images: ToolImages,
     timeout: float,
     on_timeout: Callable[[str], None],
 ) -> list[Result]:
@@ -27,6 +30,7 @@ def run_calls(
     Args:
         calls: Each call's `name` and `arguments`, as the model wrote them.
         tools: The functions by their names.
+        images: Takes in the results that hold images.
         timeout: The seconds that each call may take.
         on_timeout: Gets the name of a tool whose call is given up, and may still be running.
 
@@ -34,12 +38,19 @@ def run_calls(
         The results, in the order of the calls.
     """
 
+    def read(value: Any) -> Pieces:
+        return images.pieces(value) if has_image(value) else (_as_text(value),)
+
+    async def read_awaited(value: Awaitable[Any]) -> Pieces:
+        # Encoding an image would hold up the other calls on the loop.
+        return await asyncio.to_thread(read, await value)
+
     def run(name: str, arguments: Any) -> Result:
-        def call() -> str | Awaitable[str]:
+        def call() -> Pieces | Awaitable[Pieces]:
             if name not in tools:
                 raise ValueError(f"Tool {name} not found.")
             value = tools[name](**arguments)
-            return _awaited_text(value) if inspect.isawaitable(value) else _as_text(value)
+            return read_awaited(value) if inspect.isawaitable(value) else read(value)
 
         try:
             return Result(_encodable(name), Call(call, {}, timeout).result())
@@ -47,7 +58,7 @@ def run_calls(
         except BaseException as error:
             if isinstance(error, TimeoutError):
                 on_timeout(name)
-            return Result(_encodable(name), _error_text(error), error)
+            return Result(_encodable(name), (_error_text(error),), error)
 
     results: list[Future[Result]] = []
     for call in calls:
@@ -65,13 +76,7 @@ def text_of_parts(value: Any) -> str | None:
     return None
 
 
-async def _awaited_text(value: Awaitable[Any]) -> str:
-    return _as_text(await value)
-
-
 def _as_text(value: Any) -> str:
-    if isinstance(value, list) and any(isinstance(part, dict) and part.get("type") == "image" for part in value):
-        raise ValueError("A tool's result cannot hold an image.")
     text = text_of_parts(value)
     return _encodable(str(value) if text is None else text)
 

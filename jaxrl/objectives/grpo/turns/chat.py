@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxrl.data.images.reader import ImageReader
 from jaxrl.data.records.messages import Message
 from jaxrl.data.records.pairs import common_length
 from jaxrl.data.text.dialects import TemplateFailure
@@ -29,18 +30,28 @@ _ANOTHER_TEMPLATE = "Choose a model that calls tools, or set model.chat_template
 
 
 class ToolChat:
-    """A chat template with one set of tools. It is tried out when it is made."""
+    """A chat template with one set of tools. It is tried out when it is made, with `images` also on an image."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", template: Template, stop_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        template: Template,
+        stop_ids: Collection[int],
+        images: ImageReader | None = None,
+    ) -> None:
         self._tokenizer, self._template, self._stop_ids = tokenizer, template, stop_ids
         self._schemas = template.options["tools"]
         self._reader = reply_reader(tokenizer, stop_ids)
         added = tokenizer.added_tokens_decoder
         special = {id for id in marker_ids(tokenizer) if added[id].special or id in stop_ids}
         spellings = [re.escape(added[id].content) for id in special | template_markers(tokenizer)]
+        if images:
+            spellings += [re.escape(images.tiler.placeholder), re.escape(images.tiler.text_of(images.spec.image_token))]
         self._control_token_start = re.compile(f"(?={'|'.join(spellings) or '(?!)'}).", re.DOTALL)
         try:
             self._check_template()
+            if images:
+                self._check_images(images)
             self._format = getattr(tokenizer, "response_template", None) or self._find_format()
         except TemplateFailure as failure:
             raise UserError(f"The model cannot use tools: {failure}") from failure
@@ -61,15 +72,13 @@ class ToolChat:
     def result_ids(self, results: Sequence[Message], turn: Sequence[int] = ()) -> list[int]:
         """The tokens from after the stop token of `turn`, which made the calls, up to the assistant's next turn.
 
-        They are taken from a stand-in conversation, so that no sampled text is ever tokenised.
+        They are taken from a stand-in conversation, so that no sampled text is ever tokenised. Each image among a
+        result's `parts` is one placeholder.
         """
         # Mistral's templates tie a result to its call by an id, which the model makes up.
         written = _CALL_ID.findall(str(self._tokenizer.decode(list(turn))))
         ids = written if len(written) == len(results) else [f"call{number:05}" for number in range(len(results))]
-        messages = [
-            result | {key: self._inert(result[key]) for key in ("name", "content")} | {"tool_call_id": id}
-            for result, id in zip(results, ids, strict=True)
-        ]
+        messages = [self._inert_result(result) | {"tool_call_id": id} for result, id in zip(results, ids, strict=True)]
         text = self._render([_calling(messages[0]["name"], ids[0]), *messages], as_prompt=True)
         tokens = self._tokenize(text.partition(_ARGUMENTS["key"])[2])
         return tokens[self._turn_length(tokens) :]
@@ -79,6 +88,12 @@ class ToolChat:
         names = [schema["function"]["name"] for schema in self._schemas]
         reply = self.result_ids([{"role": "tool", "name": names[0], "content": "RESULT"}])
         return ToolTurn(names, *(str(self._tokenizer.decode(ids)) for ids in (self._written_call(), reply)))
+
+    def _inert_result(self, result: Message) -> Message:
+        inert: Message = {key: self._inert(result[key]) for key in ("name", "content")}
+        if "parts" in result:
+            inert["parts"] = [x | {"text": self._inert(x["text"])} if "text" in x else x for x in result["parts"]]
+        return result | inert
 
     def _inert(self, text: str) -> str:
         """`text` with a space inside each control token, so that a result cannot end its turn or forge another."""
@@ -97,6 +112,17 @@ class ToolChat:
             raise UserError(
                 f"The chat template leaves out tools' results, or writes no stop token before them. {_ANOTHER_TEMPLATE}"
             )
+
+    def _check_images(self, images: ImageReader) -> None:
+        name = self._schemas[0]["function"]["name"]
+        ids = self.result_ids([{"role": "tool", "name": name, "content": "", "parts": [{"type": "image"}]}])
+        remedy = "Set model.chat_template_path to a template that does, or leave objective.max_tool_image_length out."
+        if ids.count(images.tiler.placeholder_id) != 1:
+            raise UserError(f"The chat template does not write the images in tools' results. {remedy}")
+        # Decoding starts from a reply's last token, and looks it up as text.
+        block = images.tiler.image_tokens(images.spec.tile_size, images.spec.tile_size, 0)
+        if ids[-1] == images.tiler.placeholder_id and block.ids[-1] == images.spec.image_token:
+            raise UserError(f"The chat template does not write anything after a tool's image. {remedy}")
 
     def _written_call(self) -> list[int]:
         """The turn in which the model would call the first tool."""

@@ -31,6 +31,12 @@ class ToolKeys(Section):
     """The seconds after which a call of a tool, or an environment's `reset`, counts as failed."""
     max_tool_result_length: PositiveInt | None = None
     """A result is cut to this many tokens. By default one over `max_completion_length` is cut to half of that."""
+    max_tool_image_length: PositiveInt | None = None
+    """Lets tools and `reset` [return images](tools.md#images). One of more tokens than this is scaled down."""
+
+    @property
+    def brings_images(self) -> bool:
+        return self.max_tool_image_length is not None
 
     @property
     def tool_code(self) -> list[UserCode]:

@@ -14,19 +14,36 @@ from jaxrl.data.text.overlong import require_whole
 from jaxrl.devices import stopping
 from jaxrl.devices.hosts import from_every_host
 from jaxrl.errors import UserError
+from jaxrl.inference.completions import PlacedImage, Reply
 from jaxrl.interrupts import in_background
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.rewards.calling import Call
 from jaxrl.objectives.grpo.turns.calls import Result, text_of_parts
 from jaxrl.objectives.grpo.turns.environments import Environment, environment_error
 from jaxrl.objectives.grpo.turns.episode import Episode
+from jaxrl.objectives.grpo.turns.images import (
+    ImageCodec,
+    Pieces,
+    UnexpectedImage,
+    as_parts,
+    has_image,
+    images_of,
+    text_of,
+)
 from jaxrl.objectives.grpo.turns.toolbox import Toolbox
 
 Member = tuple[int, int]
 """A prompt's number, and that of a completion in its group."""
+Observation = str | list[Any]
+"""What `reset` added to a prompt: text, or else its pieces as one `ImageCodec` writes those of a whole group."""
 
 # The hosts wait for each other, so none waits long for its own tools.
 _WAIT_SECONDS = 0.05
+_SCALED_DOWN = (
+    "An image from an environment's reset was scaled down, to fit objective.max_tool_image_length and "
+    "data.max_prompt_length."
+)
+_NO_ROOM = "A result with an image did not fit, and its completion ended. Raise objective.max_completion_length."
 
 
 class Episodes:
@@ -57,24 +74,28 @@ class Episodes:
         self._records = [example.record for example in prompts if example.record]
         members = [(number, member) for number in own for member in range(group)]
         self._environments = {key: pool.take() for key in members if (pool := toolbox.pool(self._records[key[0]]))}
-        self.observations = [[""] * group for _ in prompts]
+        self.observations: list[list[Observation]] = [[""] * group for _ in prompts]
         """What each completion's `reset` added to its prompt."""
         if toolbox.has_environment:
             for share in from_every_host(lambda: stopping.anywhere(self._reset)):
-                for number, member, text in share:
-                    self.observations[number][member] = text
+                for number, member, observation in share:
+                    self.observations[number][member] = observation
         self.prompts = list(map(partial(observed, toolbox, encoder), prompts, self.observations))
         """Each completion's own prompt."""
         for prompt, examples in zip(prompts, self.prompts, strict=True):
             if any(example.cuts and example is not prompt for example in examples):
                 warn("What an environment's reset returned made a prompt too long. Raise data.max_prompt_length.")
+            if any(image.tiling for example in examples if example is not prompt for image in example.images):
+                warn(_SCALED_DOWN)
 
         self._episodes: dict[Member, Episode] = {}
         for number, member in members:
             record, environment = self._records[number], self._environments.get((number, member))
             ids, tools = self.prompts[number][member].prompt.tolist(), toolbox.functions(record, environment)
-            self._episodes[number, member] = Episode(config, ids, toolbox.chat(record), tools, environment)
+            chat = toolbox.chat(record)
+            self._episodes[number, member] = Episode(config, ids, chat, toolbox.images, tools, environment)
         self._running: dict[Member, futures.Future[list[Result]]] = {}
+        self._codec = ImageCodec()
         self._unanswered = 0
         """The turns of all hosts that wait for a reply."""
 
@@ -87,7 +108,7 @@ class Episodes:
         if episode := self._episodes.get((prompt, member)):
             self._running[prompt, member] = episode.end_turn([int(token) for token in tokens])
 
-    def replies(self, wait: bool) -> dict[Member, list[int]]:
+    def replies(self, wait: bool) -> dict[Member, Reply]:
         if not self._unanswered:
             return {}
         ready = [reply for share in from_every_host(lambda: self._own_replies(wait)) for reply in share]
@@ -95,7 +116,11 @@ class Episodes:
         for *_, warnings in ready:
             for warning in warnings:
                 self._warn(warning)
-        return {(prompt, member): ids for prompt, member, ids, _ in ready}
+        read = self._codec.read_image
+        return {
+            (prompt, member): Reply(ids, [PlacedImage(start, read(info), shift) for start, info, shift in images])
+            for prompt, member, ids, images, _ in ready
+        }
 
     def close(self) -> None:
         """Frees the environments for another draw, once the rewards are done with them."""
@@ -104,7 +129,7 @@ class Episodes:
                 pool.give_back(environment)
         self._environments = {}
 
-    def _own_replies(self, wait: bool) -> list[tuple[int, int, list[int], list[str]]]:
+    def _own_replies(self, wait: bool) -> list[tuple[int, int, Sequence[int], list[Any], list[str]]]:
         if wait:
             stopping.anywhere(lambda: futures.wait(self._running.values(), _WAIT_SECONDS, futures.FIRST_COMPLETED))
         replies = []
@@ -117,39 +142,53 @@ class Episodes:
                 for result in results
                 if result.error is not None and result.name in episode.tools
             ]
-            replies.append((*key, episode.reply(results), warnings))
+            ids, images = episode.reply(results)
+            if not ids and any(images_of(result.pieces) for result in results):
+                warnings.append(_NO_ROOM)
+            # Any host may hold the row in which an image is read or trained on.
+            written = [(start, self._codec.write_image(info), shift) for start, info, shift in images]
+            replies.append((*key, ids, written, warnings))
         return replies
 
-    def _reset(self) -> list[tuple[int, int, str]]:
+    def _reset(self) -> list[tuple[int, int, Observation]]:
         """Resets this host's environments side by side, and gives what each returned."""
 
-        def reset(environment: Environment, record: Record) -> Any:
+        def reset(environment: Environment, record: Record) -> tuple[Any, Pieces]:
             row = copy.deepcopy(self._toolbox.reset_arguments(record))
-            return Call(lambda: environment.call("reset", **row), {}, self._config.tool_timeout).result()
+            value = Call(lambda: environment.call("reset", **row), {}, self._config.tool_timeout).result()
+            return value, self._toolbox.images.pieces(value) if has_image(value) else ()
 
         started = {
             key: in_background(partial(reset, x, self._records[key[0]])) for key, x in self._environments.items()
         }
-        observations = []
+        observations: list[tuple[int, int, Observation]] = []
+        codecs = {number: ImageCodec() for number, _ in started}
         for key, outcome in started.items():
             place = self._records[key[0]].place
-            if error := outcome.exception():
+            if isinstance(error := outcome.exception(), UnexpectedImage):
+                raise UserError(f"On {place}, the environment's reset {error}")
+            if error:
                 raise environment_error("The environment's constructor or reset", error, place) from error
-            value = outcome.result()
-            if (text := value if isinstance(value, str) else text_of_parts(value)) is None and value is not None:
-                raise UserError(f"The environment's reset returned {value!r:.60} on {place}. Return text or None.")
-            observations.append((*key, text or ""))
+            value, pieces = outcome.result()
+            text = value if isinstance(value, str) else text_of_parts(value)
+            if text is None and value is not None and not pieces:
+                remedy = "Return text, images or None."
+                raise UserError(f"The environment's reset returned {value!r:.60} on {place}. {remedy}")
+            observations.append((*key, codecs[key[0]].write(pieces) if pieces else text or ""))
         return observations
 
 
-def observed(toolbox: Toolbox, encoder: Encoder, prompt: Example, observations: Sequence[str]) -> list[Example]:
-    """For each observation, `prompt` with that text after its last message's. Equal ones share one example."""
+def observed(toolbox: Toolbox, encoder: Encoder, prompt: Example, observations: Sequence[Observation]) -> list[Example]:
+    """For each of a group's observations, `prompt` with it at the end of its last message. Equal ones share one."""
 
-    def with_text(text: str) -> Example:
+    def with_added(pieces: Pieces) -> Example:
         assert prompt.record
         *earlier, last = prompt.record.fields["prompt"]
         content = last["content"]
-        content = content + text if isinstance(content, str) else [*content, {"type": "text", "text": text}]
+        if isinstance(content, str) and not images_of(pieces):
+            content += text_of(pieces)
+        else:
+            content = [*(as_parts((content,)) if isinstance(content, str) else content), *as_parts(pieces)]
         fields = {**prompt.record.fields, "prompt": [*earlier, {**last, "content": content}]}
         record = replace(prompt.record, fields=fields, notes=set(), used=set())
         try:
@@ -163,5 +202,7 @@ def observed(toolbox: Toolbox, encoder: Encoder, prompt: Example, observations: 
             require_whole(record, example, "refuse", encoder.limits)
         return example
 
-    examples = {text: with_text(text) if text else prompt for text in dict.fromkeys(observations)}
-    return [examples[text] for text in observations]
+    codec = ImageCodec()
+    added = [(each,) if isinstance(each, str) else codec.read(each) for each in observations]
+    examples = {pieces: with_added(pieces) if any(pieces) else prompt for pieces in dict.fromkeys(added)}
+    return [examples[pieces] for pieces in added]

@@ -9,7 +9,6 @@ from typing import Any
 
 from jaxrl.data.example import Example
 from jaxrl.data.records.record import Record
-from jaxrl.data.text.dialects import ImageSpelling
 from jaxrl.data.text.drafts import Draft
 from jaxrl.data.text.encoding import Encoder
 from jaxrl.data.text.templates import Templates
@@ -17,6 +16,7 @@ from jaxrl.errors import UserError, suggest
 from jaxrl.objectives.grpo.turns.chat import ToolChat
 from jaxrl.objectives.grpo.turns.config import ENVIRONMENTS, ToolKeys
 from jaxrl.objectives.grpo.turns.environments import Environment, EnvironmentPool
+from jaxrl.objectives.grpo.turns.images import ToolImages
 from jaxrl.objectives.setup import RewardFunction, Setup, Tool
 from jaxrl.user_code import accepted_by, with_source_hash
 
@@ -61,8 +61,12 @@ class Toolbox:
             )
         if "tools" in setup.data.chat_template_kwargs:
             raise UserError("data.chat_template_kwargs has tools, but the objective's take their place. Leave it out.")
-        takes_parts = setup.images.template_takes_parts if setup.images else None
-        self._templates = Templates(tokenizer, setup.data.chat_template_kwargs, setup.now, ImageSpelling(takes_parts))
+        self.images = ToolImages(setup.images, config.max_tool_image_length)
+        if self._pools and config.max_tool_image_length and setup.data.image_length_mode != "total":
+            raise UserError("data.max_prompt_length must count what reset returns. Leave data.image_length_mode out.")
+        self._image_reader = setup.images if config.max_tool_image_length else None
+        spelling = setup.images.spelling if setup.images else None
+        self._templates = Templates(tokenizer, setup.data.chat_template_kwargs, setup.now, spelling)
         self._chats: dict[str, ToolChat] = {}
         chats = [self.chat(Record({_CHOICE: name}, 0, "The tools")) for name in self.schemas]
         self.examples = [chat.example() for chat in chats if chat]
@@ -112,8 +116,8 @@ class Toolbox:
         fields = {name: value for name, value in offered.fields.items() if name != "tools"} | own
 
         def finish(example: Example) -> Example:
-            if self._pools and example.images:
-                raise record.error("prompt", "an environment's prompt cannot hold images. Remove them, or use tools.")
+            if self._pools and not all(image.contents for image in example.images):
+                raise record.error("prompt", "an environment's prompt cannot hold images. Have reset return them.")
             if self._pools:
                 record.notes.discard("the prompt is empty")
             return replace(example, record=replace(offered, fields=fields))
@@ -127,7 +131,7 @@ class Toolbox:
         template = self._templates.of(self._with_tools(record))
         if (key := repr(template.options)) not in self._chats:
             pretrained = self._setup.pretrained
-            self._chats[key] = ToolChat(pretrained.tokenizer, template, pretrained.stop_ids)
+            self._chats[key] = ToolChat(pretrained.tokenizer, template, pretrained.stop_ids, self._image_reader)
         return self._chats[key]
 
     def pool(self, record: Record) -> EnvironmentPool | None:

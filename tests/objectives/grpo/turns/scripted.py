@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxrl.inference.completions import Completions
+from jaxrl.inference.completions import Completions, no_images
 from tests import tiny
 
 RECIPE_TEMPLATE = Path(__file__).parents[4] / "configs" / "tools" / "chat_template.jinja"
@@ -35,7 +35,7 @@ def play(turns, scripts, limit, stop_ids=(tiny.EOS,)):
     shape = len(scripts), len(scripts[0])
     tokens, sampled = ({key: [] for key in np.ndindex(shape)} for _ in range(2))
     left = {key: iter(scripts[key[0]][key[1]]) for key in tokens}
-    speaking, waiting = list(tokens), 0
+    speaking, waiting, images = list(tokens), 0, no_images(shape)
     while speaking or waiting:
         for key in speaking:
             turn = next(left[key])[: limit - len(tokens[key])]
@@ -46,10 +46,11 @@ def play(turns, scripts, limit, stop_ids=(tiny.EOS,)):
                 waiting += 1
         replies = turns.replies(wait=True)
         waiting -= len(replies)
-        speaking = [key for key, reply in replies.items() if reply]
+        speaking = [key for key, reply in replies.items() if reply.tokens]
         for key in speaking:
-            tokens[key] += replies[key]
-            sampled[key] += [False] * len(replies[key])
+            tokens[key] += replies[key].tokens
+            images[key] += tuple(image.info for image in replies[key].images)
+            sampled[key] += [False] * len(replies[key].tokens)
             assert len(tokens[key]) < limit
 
     def padded(rows, dtype):
@@ -59,4 +60,4 @@ def play(turns, scripts, limit, stop_ids=(tiny.EOS,)):
     finished = np.reshape([row[-1] in stop_ids for row in tokens.values()], shape)
     logps = np.zeros((*shape, limit), np.float32)
     routes = np.zeros((*shape, limit, 0), np.uint16)
-    return Completions(padded(tokens, np.int32), logps, lengths, finished, padded(sampled, bool), routes)
+    return Completions(padded(tokens, np.int32), logps, lengths, finished, padded(sampled, bool), routes, images)

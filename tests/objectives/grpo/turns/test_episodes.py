@@ -120,7 +120,6 @@ def test_whatever_a_tool_does_the_model_reads_an_error():
         "exits": (lambda: sys.exit(3), "SystemExit(3)"),
         "hangs": (lambda: release.wait(), "no result within 1 s"),
         "unspeakable": (lambda: Unspeakable(), "no words"),
-        "draws": (lambda: [{"type": "image"}], "A tool's result cannot hold an image."),
         "interrupts": (interrupts, "KeyboardInterrupt()"),
         "async_exits": (async_exits, "SystemExit(4)"),
         "async_hangs": (async_hangs, "no result within 1 s"),
@@ -279,7 +278,7 @@ def unreachable():
     [
         (lambda: {}["x"], UserError, r"reset raised KeyError.*test_episodes.py line \d+\) on line 1. Mend it"),
         (unreachable, TransientError, "ConnectionError.*Check what it depends on"),
-        (lambda: 3, UserError, "returned 3 on line 1. Return text or None"),
+        (lambda: 3, UserError, "returned 3 on line 1. Return text, images or None"),
     ],
 )
 def test_a_reset_that_fails_names_the_record(reset, error, message):
