@@ -13,7 +13,9 @@ from PIL import Image
 import jaxrl
 from jaxrl import UserError
 from jaxrl.collate.rows import decoder_rows
+from jaxrl.devices.slices import parse_slice
 from jaxrl.objectives.grpo.format import by_prompt
+from jaxrl.tools.plan import blueprint
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
 from tests import tiny
@@ -176,6 +178,13 @@ def test_two_hosts_share_their_images_and_learn_as_one_process_does(config_path,
     with hosts(config_path, *settings, "mesh.fsdp=2", count=2) as processes:
         finish(processes, 0, 0)
     assert_same_run(tmp_path / "run", tmp_path / "alone", tolerance=1e-4)
+
+
+@pytest.mark.slow
+def test_a_plan_counts_the_programs_that_read_an_image(configure, gallery, monkeypatch):
+    monkeypatch.setattr(blueprint, "slice_devices", lambda tpu: jax.devices()[:2])
+    plan = blueprint.Blueprint(configure(*gallery, "mesh.fsdp=2"), parse_slice("v5e-4"))
+    assert {"sample_embed", "sample_append_images"} < {name for name, _, _ in plan.lowered()}
 
 
 def reading(folder, result, *overrides):
