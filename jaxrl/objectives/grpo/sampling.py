@@ -70,6 +70,8 @@ class GroupSampler:
             image_tokens=row_format.tool_image_length,
         )
         self._tool_tiles = row_format.tool_tiles(min(row_format.tool_image_length, shape.image_tokens))
+        if self._tool_tiles:
+            self._hooks = self._hooks._replace(image_rows=self._image_rows)
         self.rows = shape.prefill_rows
         sampling = Sampling(config.max_completion_length, draw.temperature, config.top_k, config.top_p, config.min_p)
         self._programs = EnginePrograms(model, mesh, shape, sampling, stop_ids)
@@ -127,9 +129,7 @@ class GroupSampler:
             part = parts[index] if parts else self.parts(distinct[index * self.rows :][: self.rows])[0]
             return on_devices(part, row_sharding(self._mesh))
 
-        hooks = self._hooks._replace(
-            turns=turns, on_group=on_group, image_rows=self._image_rows if self._tool_tiles else None
-        )
+        hooks = self._hooks._replace(turns=turns, on_group=on_group)
         scheduler = Scheduler(SamplingEngine(self._programs, params), requests, rows_of, hooks)
         completions = scheduler.run()
         if scheduler.evicted_tokens > completions.lengths.sum() and not self._has_warned:
@@ -142,9 +142,8 @@ class GroupSampler:
 
     def lowered(self, name: str, params: Params, part: PromptRows) -> Iterator[tuple[str, jax.stages.Lowered, int]]:
         """The engine's programs, each with the bytes that sampling holds on a device beside its arguments."""
-        images = abstract_like(
-            self._image_inputs([], range(shard_count(self._mesh, "batch"))), row_sharding(self._mesh)
-        )
+        blank = self._image_inputs([], range(shard_count(self._mesh, "batch")))
+        images = abstract_like(blank, row_sharding(self._mesh))
         for program, traced, beside in traced_programs(self._programs, params, part, images):
             yield name if program == "decode" else f"{name}_{program}", traced.lower(), beside
 
