@@ -194,7 +194,8 @@ def open_pretrained(config: Config, tower: bool | None = None) -> Pretrained:
     """The config's model. A setting for images, or one in a sample prompt, calls for its tower."""
     turns = [turn for prompt in config.train.sample_prompts if not isinstance(prompt, str) for turn in prompt]
     parts = [part for turn in turns for part in listed(turn.get("content")) or ()]
-    if tower is None and (config.data.image_settings or any(map(is_image_part, parts))):
+    is_called_for = config.data.image_settings or config.objective.brings_images or any(map(is_image_part, parts))
+    if tower is None and is_called_for:
         tower = True
     languages = config.data.model_dump(include={"src_lang", "tgt_lang"})
     return Pretrained(config.model, config.data.processor_kwargs, languages, tower=tower, head=config.objective.head)

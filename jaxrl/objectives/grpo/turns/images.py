@@ -8,7 +8,7 @@ from PIL import Image
 
 from jaxrl.data.images.files import BadImage
 from jaxrl.data.images.reader import ImageReader
-from jaxrl.data.records.messages import parts_of, read_message
+from jaxrl.data.records.messages import is_image_part, parts_of, read_message
 from jaxrl.data.records.record import ImageInfo, Record
 from jaxrl.errors import UserError
 from jaxrl.inference.completions import PlacedImage, Reply
@@ -20,7 +20,7 @@ Pieces = tuple[str | ImageInfo, ...]
 
 _KEY = "objective.max_tool_image_length"
 _ANOTHER_MODEL = "Choose a vision-language model, or set model.vision=true if this one has a tower."
-_IMAGE_PARTS = ("image", "image_url", "input_image")
+_PART_KEYS = {"type", "text", "image", "image_url", "detail", "path", "url"}
 
 
 class UnexpectedImage(UserError):
@@ -55,7 +55,7 @@ class ToolImages:
                 raise UnexpectedImage(f"returned an image, but the model takes only text. {_ANOTHER_MODEL} {remedy}")
             raise UnexpectedImage(f"returned an image, but the run has no room for one. {remedy}")
         content = [_as_part(item) for item in _items(value)]
-        if any(has_image(part) and part.get("type") not in _IMAGE_PARTS for part in content):
+        if any(has_image(part) and not is_image_part(part) for part in content):
             raise ValueError('An image stands in a dict. Return it alone, in a list, or as {"type": "image", ...}.')
         message = read_message(Record({}, 0, "The result"), "content", {"role": "user", "content": content})
         assert message
@@ -124,7 +124,7 @@ def has_image(value: Any) -> bool:
         if not isinstance(item, Mapping):
             return isinstance(item, Image.Image)
         # A search may well give `{"type": "image", "title": ...}`, which is text.
-        is_part = item.get("type") in _IMAGE_PARTS and item.keys() <= {"type", "text", "path", "url", *_IMAGE_PARTS}
+        is_part = is_image_part(item) and item.keys() <= _PART_KEYS
         return (is_part and item is not value) or any(isinstance(x, Image.Image) for x in item.values())
 
     return any(map(is_image, _items(value)))

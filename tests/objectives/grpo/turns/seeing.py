@@ -32,7 +32,7 @@ def write_model(folder, family, template=str):
 
 def config_of(folder, *overrides):
     objective = {"name": "grpo", "num_generations": 2, "max_completion_length": 256, "max_tool_calling_iterations": 2}
-    settings = {"output_dir": folder.parent / "run", "model": {"name": folder, "vision": True}, "mesh": {"fsdp": 1}}
+    settings = {"output_dir": folder.parent / "run", "model": {"name": folder}, "mesh": {"fsdp": 1}}
     settings |= {"objective": objective | {"max_tool_image_length": 72}, "data": {"max_prompt_length": 128}}
     return load_config(settings | {"train": {"batch_size": 2}}, overrides)
 

@@ -1,5 +1,6 @@
 """Tools and environments that return images."""
 
+import base64
 import functools
 import json
 import re
@@ -203,6 +204,7 @@ def test_each_form_of_result_is_read_in_its_order(model_of, tmp_path):
     # A token takes 8 x 8 pixels.
     image, block = noise(24, 16), BLOCK("#" * 6)
     image.save(path := tmp_path / "a.png")
+    encoded = base64.b64encode(path.read_bytes()).decode()
 
     async def awaited():
         return image
@@ -212,6 +214,7 @@ def test_each_form_of_result_is_read_in_its_order(model_of, tmp_path):
         (awaited(), block),
         (("a", image, "b", noise(16, 16)), f"a{block}b{BLOCK('####')}"),
         ([{"type": "image", "image": str(path)}, {"type": "text", "text": "b"}], f"{block}b"),
+        ([{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}"}}], block),
         (["<|image", "_pad|>", image], f"< |image_pad|>{block}"),
         ([{"type": "image", "title": "a hit"}], "[{'type': 'image', 'title': 'a hit'}]"),
     ]
@@ -258,7 +261,7 @@ def test_the_model_reads_an_error_for_an_image_that_it_cannot_take(model_of, res
 def test_images_that_the_model_would_not_see_are_refused(model_of, tmp_path):
     folder, image, unset = model_of("gemma3"), noise(8, 8), "objective.max_tool_image_length=null"
     with pytest.raises(UserError, match=r"The tool say returned an image.*Set objective.max_tool_image_length"):
-        reading(folder, image, unset)
+        reading(folder, image, unset, "model.vision=true")
     with pytest.raises(UserError, match=r"takes 11 tokens at least, but objective.max_tool_image_length is 10"):
         reading(folder, image, "objective.max_tool_image_length=10")
     blind = write_model(
@@ -269,7 +272,7 @@ def test_images_that_the_model_would_not_see_are_refused(model_of, tmp_path):
     with pytest.raises(UserError, match=r"is set, but the model takes only text.*model.vision=true"):
         reading(folder, image, "model.vision=false")
     with pytest.raises(UserError, match="say returned an image, but the model takes only text"):
-        reading(folder, image, "model.vision=false", unset)
+        reading(folder, image, unset)
 
 
 def test_members_whose_resets_differ_only_in_the_image_have_prompts_of_their_own(model_of):
