@@ -16,9 +16,10 @@ def shared_programs(job, steps=1):
     data = {key: value for key, value in config.data if key not in SourceKeys.model_fields}
     settings = repr([config.model, config.objective, data, config.train.batch_size, config.train.seed])
     models = job.model, *(each.model for each in programs.auxiliary.values())
-    for name, program in vars(programs).items():
-        if isinstance(program, jax.stages.Wrapped):
-            optimizer = repr([config.optimizer, steps]) if name in ("start_optimizer", "update") else None
-            key = name, type(job.objective), settings, models, job.mesh, optimizer
-            setattr(programs, name, _programs.setdefault(key, program))
+    for by_name in (vars(programs), programs.passes):
+        for name, program in by_name.items():
+            if isinstance(program, jax.stages.Wrapped):
+                optimizer = repr([config.optimizer, steps]) if name in ("start_optimizer", "update") else None
+                key = name, type(job.objective), settings, models, job.mesh, optimizer
+                by_name[name] = _programs.setdefault(key, program)
     return programs

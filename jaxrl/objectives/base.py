@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, TypeVar, final
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, final
 
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
@@ -50,14 +50,27 @@ class AuxiliaryModel:
     """The override with which the model would not be held."""
 
 
+class ForwardPass(NamedTuple):
+    """A pass without gradients over the whole batch, on rows of its own from `RowFormat.collate_passes`.
+
+    It runs before the loss, which finds its sum in `Microbatch.shared` under the pass's name.
+    """
+
+    score: Callable[[Params, Any], Float[Array, "..."]]
+    """From a model's weights and a microbatch's rows to their share of the sum."""
+    shape: tuple[int, ...]
+    model: str | None = None
+    """The auxiliary model whose weights it gets, which must be held. By default they are the policy's."""
+
+
 class Objective(ABC, Generic[C, F]):
     """Says how a record becomes an example, and what the loss is. Its `format` lays the examples into rows.
 
-    A subclass defines `make_format`, `encode`, `term_weights` and `loss`, and the next five methods as it needs them.
+    A subclass defines `make_format`, `encode`, `term_weights` and `loss`, and the later methods as it needs them.
     """
 
     model_class: ClassVar[type[Model[Spec]]]
-    record_kind: ClassVar[Literal["preference", "sft", "prompt", "seq2seq", "text"]]
+    record_kind: ClassVar[Literal["preference", "unpaired", "sft", "prompt", "seq2seq", "text"]]
 
     def __init__(self, config: C, setup: Setup[Any]) -> None:
         self.config, self.setup = config, setup
@@ -91,6 +104,13 @@ class Objective(ABC, Generic[C, F]):
         """The files of the models that the feed holds and runs, and no loss reads."""
         return []
 
+    def forward_passes(self) -> dict[str, ForwardPass]:
+        return {}
+
+    def data_warnings(self, train: Dataset) -> list[str]:
+        """Where these settings do not suit the training data as a whole."""
+        return []
+
     def make_feed(self, mesh: Mesh, shape: MicrobatchShape, datasets: Sequence[Dataset]) -> Feed:
         """Builds what turns examples into batches. With no datasets, as in planning, it is sized by the limits."""
         return Feed(lambda examples: self.collate(examples, shape))
@@ -107,7 +127,8 @@ class Objective(ABC, Generic[C, F]):
     def collate(self, examples: Sequence[Example], shape: MicrobatchShape) -> Batch[Any]:
         """Makes a batch's arrays on the host."""
         microbatches, stats = self.format.collate(examples, shape)
-        return Batch(microbatches, self.term_weights(examples), stats)
+        passes, further = self.format.collate_passes(examples, shape)
+        return Batch(microbatches, self.term_weights(examples), stats.plus(further), passes=passes)
 
     @final
     def preparation(self) -> Preparation:

@@ -1,6 +1,7 @@
 """What passes between an objective and the training step."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -38,6 +39,9 @@ class BatchStats(NamedTuple):
     frozen_flops: int = 0
     """Of the work that is done once for all passes, as a frozen vision tower's is."""
 
+    def plus(self, other: "BatchStats") -> "BatchStats":
+        return BatchStats(*map(sum, zip(self, other, strict=True)))
+
 
 class Batch(NamedTuple, Generic[R]):
     microbatches: Sequence[Microbatch[R]]
@@ -50,6 +54,8 @@ class Batch(NamedTuple, Generic[R]):
     """Those completions as lines of `completions.jsonl`: some in training, and all in an evaluation."""
     seconds: RolloutSeconds | None = None
     """What sampling and judging them took."""
+    passes: Mapping[str, Sequence[R]] = MappingProxyType({})
+    """The microbatches' rows for each of the objective's forward passes."""
 
 
 class Losses(NamedTuple):

@@ -72,6 +72,7 @@ def log_findings(job: Job, datasets: Mapping[str, Dataset], shape: MicrobatchSha
         warnings.append(f"transformers has no sequence classifier for {kind}, so only jaxrl will load this model.")
     if job.objective.balancing:
         warnings += job.objective.balancing.warnings
+    warnings += job.objective.data_warnings(datasets["train"])
     warnings += emptiness_warnings(job, datasets["train"], shape)
     if job.pretrained.adapter:
         warnings += job.pretrained.adapter.warnings(job.model.naming)

@@ -39,7 +39,8 @@ def _larger_batches(geometry: Geometry) -> Iterator[Option]:
     order = geometry.order
     for doublings in range(1, (order.examples // order.batch_size).bit_length()):
         size = order.batch_size << doublings
-        yield f"set train.batch_size={size}", replace(geometry, order=Order(order.examples, size, order.seed))
+        larger = Order(order.examples, size, order.seed, order.groups)
+        yield f"set train.batch_size={size}", replace(geometry, order=larger)
 
 
 def _fewer_devices(job: Job, geometry: Geometry) -> Iterator[Option]:

@@ -122,8 +122,9 @@ class Job:
         return {split: self.objective.format.arrange(dataset) for split, dataset in datasets.items()}
 
     def order(self, dataset: Dataset) -> Order:
-        shuffles = self.config.data.shuffle and not self.objective.format.spans_records
-        return Order(len(dataset.examples), self.config.train.batch_size, self.config.train.seed if shuffles else None)
+        train, row_format = self.config.train, self.objective.format
+        seed = train.seed if self.config.data.shuffle and not row_format.spans_records else None
+        return Order(len(dataset.examples), train.batch_size, seed, row_format.shuffled_together(dataset))
 
     def steps(self, order: Order) -> int:
         return self.config.steps(order.steps_per_epoch)
@@ -180,11 +181,12 @@ class Job:
         )
 
     def _longest(self, datasets: Sequence[Dataset]) -> int:
-        dataset = max(datasets, key=lambda dataset: dataset.sizes.max())
-        longest, limit = int(dataset.sizes.max()), self.config.data.row_length
+        needs = [(dataset, self.objective.format.most_slots(dataset)) for dataset in datasets]
+        dataset, slots = max(needs, key=lambda need: need[1].max())
+        longest, limit = int(slots.max()), self.config.data.row_length
         if limit and longest > limit:
             raise UserError(
-                f"{dataset.place(int(dataset.sizes.argmax()))} needs a row of {longest} tokens, but "
+                f"{dataset.place(int(slots.argmax()))} needs a row of {longest} tokens, but "
                 f"data.row_length is {limit}. Raise it or leave it out, or lower data.max_length."
             )
         return longest

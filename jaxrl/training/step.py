@@ -1,10 +1,10 @@
 """The compiled programs of a run. A step is `accumulate` for each of its microbatches, then `update`.
 
 Two programs, not one, let a batch take as few microbatches as its packing needs, each of one of a few static shapes.
-The loss that balances experts needs the whole batch's load, so `count_load` first runs on all microbatches but one.
+What a loss needs to know of the whole batch, such as the experts' load, is first added up by passes without gradients.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.devices import replicas, stopping
@@ -25,6 +25,9 @@ from jaxrl.models.base import Params, merge
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.base import AnyObjective
 from jaxrl.objectives.batches import Batch, Carry, Context, Losses, Microbatch, evaluation_key, training_keys
+
+COUNT_LOAD = "count_load"
+"""The name of the pass that counts the tokens of each expert."""
 
 
 class State(NamedTuple):
@@ -66,7 +69,7 @@ class Programs:
     ) -> None:
         self.objective, self.optimizer, self.schedule, self.mesh = objective, optimizer, schedule, mesh
         self.everywhere, self.by_rows = replicated(mesh), row_sharding(mesh)
-        self.auxiliary = objective.auxiliary_models()
+        self.auxiliary, self.forward_passes = objective.auxiliary_models(), objective.forward_passes()
         self._queued: Losses | None = None
 
         model = objective.setup.model
@@ -96,7 +99,12 @@ class Programs:
         self.accumulate = jit(
             self._accumulate, out_shardings=(accumulator, self.everywhere), donate_argnums=0, keep_unused=True
         )
-        self.count_load = jit(self._count_load, out_shardings=self.everywhere, keep_unused=True)
+        passes = {name: partial(self._score, name) for name in self.forward_passes}
+        self.passes = {
+            name: jit(partial(_added, share), out_shardings=self.everywhere, keep_unused=True)
+            for name, share in (passes | ({COUNT_LOAD: self._count_load} if self.counts_load else {})).items()
+        }
+        """Each adds a microbatch's share to a sum over the batch, and computes no gradient."""
         # Without this analysis, XLA's CPU backend copies the whole state twice instead of changing it in place.
         in_place = {"xla_cpu_copy_insertion_use_region_analysis": True} if platform_of(mesh) == "cpu" else None
         self.update = jit(
@@ -130,11 +138,13 @@ class Programs:
     ) -> None:
         """Compiles a microbatch's programs for every shape of the run, with the arrays of this batch's first."""
         rows, shared = batch.microbatches[0]
-        blanks = [Microbatch(each, shared) for each in self.objective.format.blanks_like(rows, shape)]
+        shared = {**shared, **self._empty_sums()}
+        blanks = [self.place(Microbatch(each, shared)) for each in self.objective.format.blanks_like(rows, shape)]
         calls = [(accumulator, state, frozen, *self._inputs(batch, blank, 0, 0)) for blank in blanks]
         stopping.compile_each(self.accumulate, calls)
-        if self.counts_load:
-            stopping.compile_each(self.count_load, calls)
+        for name, program in self.passes.items():
+            calls = [self.pass_arguments(name, accumulator, state, frozen, blank) for blank in blanks]
+            stopping.compile_each(program, calls)
         if self.sums_by_replica:
             stopping.compile_once(self.exchange, accumulator)
 
@@ -142,8 +152,11 @@ class Programs:
         self, accumulator: Accumulator, state: State, frozen: FrozenParams, batch: Batch[object], step: int = 0
     ) -> tuple[Accumulator, list[Losses]]:
         """Queues the microbatches, each while the one before it runs, and does not wait for the last."""
-        if self.counts_load:
-            accumulator = self._count_ahead(accumulator, state, frozen, batch, step)
+        batch = self.after_forward_passes(state.params, frozen, batch)
+        if accumulator.load is not None:
+            # The first microbatch adds its own load, before its backward pass.
+            load = self._run_pass(COUNT_LOAD, accumulator.load, state.params, frozen, batch.microbatches[1:], step)
+            accumulator = accumulator._replace(load=load)
         parts = []
         for index, microbatch in enumerate(batch.microbatches):
             arguments = accumulator, state, frozen, *self._inputs(batch, microbatch, step, index)
@@ -158,13 +171,33 @@ class Programs:
             parts.append(losses)
         return self.exchange(accumulator) if self.sums_by_replica else accumulator, parts
 
+    def after_forward_passes(self, params: Params, frozen: FrozenParams, batch: Batch[object]) -> Batch[object]:
+        """Queues the objective's forward passes, and gives each microbatch their sums."""
+        if not self.forward_passes:
+            return batch
+        sums = {
+            name: self._run_pass(name, empty, params, frozen, (Microbatch(rows, {}) for rows in batch.passes[name]))
+            for name, empty in self._empty_sums().items()
+        }
+        return batch._replace(
+            microbatches=[Microbatch(rows, {**shared, **sums}) for rows, shared in batch.microbatches]
+        )
+
+    def pass_arguments(
+        self, name: str, accumulator: Accumulator, state: State, frozen: FrozenParams, microbatch: Microbatch[object]
+    ) -> tuple[Any, ...]:
+        """Arguments with which to compile that pass, given a microbatch of `accumulate`."""
+        if name == COUNT_LOAD:
+            return accumulator.load, state.params, frozen, microbatch, np.uint32(0)
+        return microbatch.shared[name], state.params, frozen, Microbatch(microbatch.rows, {}), np.uint32(0)
+
     def abstract_microbatch(self, rows: object, shared: Mapping[str, Any]) -> Microbatch[object]:
-        """The shapes of all hosts' microbatch as a step gets it, with the scores of the models that are not held."""
+        """The shapes of all hosts' microbatch as a step gets it, with precomputed scores and the passes' sums."""
         unscored = Microbatch(abstract_like(rows, self.by_rows), abstract_like(shared, self.everywhere))
         scores = {
             name: program.eval_shape(self.abstract_scorer(name), unscored) for name, program in self.precompute.items()
         }
-        return unscored._replace(shared=abstract_like({**shared, **scores}, self.everywhere))
+        return unscored._replace(shared=abstract_like({**shared, **scores, **self._empty_sums()}, self.everywhere))
 
     def abstract_scorer(self, name: str) -> Params:
         """The shapes of all the weights of that auxiliary model."""
@@ -174,16 +207,25 @@ class Programs:
         """Puts this host's part of a microbatch on its devices."""
         return Microbatch(on_devices(microbatch.rows, self.by_rows), on_devices(microbatch.shared, self.everywhere))
 
-    def _count_ahead(
-        self, accumulator: Accumulator, state: State, frozen: FrozenParams, batch: Batch[object], step: int
-    ) -> Accumulator:
-        """Counts the load of all microbatches but the first, which adds its own before its backward pass."""
-        for index, microbatch in enumerate(batch.microbatches[1:], 1):
-            inputs = self._inputs(batch, microbatch, step, index)
-            load = stopping.launch(self.count_load, accumulator, state, frozen, *inputs)
-            jax.block_until_ready(accumulator.load)
-            accumulator = accumulator._replace(load=load)
-        return accumulator
+    def _run_pass(
+        self,
+        name: str,
+        start: ArrayLike,
+        params: Params,
+        frozen: FrozenParams,
+        microbatches: Iterable[Microbatch[object]],
+        step: int = 0,
+    ) -> Array:
+        """Adds each microbatch's share to `start`, and does not wait for the last."""
+        total: Array = on_devices(start, self.everywhere)
+        for microbatch in microbatches:
+            previous = total
+            total = stopping.launch(self.passes[name], total, params, frozen, self.place(microbatch), np.uint32(step))
+            jax.block_until_ready((self._queued, previous))
+        return total
+
+    def _empty_sums(self) -> dict[str, np.ndarray]:
+        return {name: np.zeros(each.shape, np.float32) for name, each in self.forward_passes.items()}
 
     def _inputs(self, batch: Batch[object], microbatch: Microbatch[object], step: int, index: int) -> tuple[Any, ...]:
         weights = {name: np.float32(weight) for name, weight in batch.weights.items()}
@@ -195,20 +237,23 @@ class Programs:
     def _start_accumulator(self) -> Accumulator:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.abstract_accumulator)
 
+    def _score(
+        self, name: str, params: Params, frozen: FrozenParams, microbatch: Microbatch[object], step: Int[Array, ""]
+    ) -> Float[Array, "..."]:
+        """A microbatch's share of the objective's forward pass of that name."""
+        score, _, model = self.forward_passes[name]
+        if model is None:
+            return score(merge(params, frozen.policy), microbatch.rows)
+        return score(self.whole_auxiliary(model, frozen.auxiliary[model], frozen.policy), microbatch.rows)
+
     def _count_load(
-        self,
-        accumulator: Accumulator,
-        state: State,
-        frozen: FrozenParams,
-        microbatch: Microbatch[object],
-        weights: Mapping[str, Float[Array, ""]],
-        number: Int[Array, "2"],
+        self, params: Params, frozen: FrozenParams, microbatch: Microbatch[object], step: Int[Array, ""]
     ) -> Float[Array, "layers experts"]:
-        """Adds a microbatch's load. Of the loss, the compiler keeps only the policy's layers, up to the last router."""
-        routing = self._loss_function(frozen, microbatch, self._context(accumulator, number))(state.params).routing
+        """A microbatch's load. Of the loss, the compiler keeps only the policy's layers, up to the last router."""
+        key, _ = training_keys(self.objective.setup.seed, step)
+        routing = self._loss_function(frozen, microbatch, Context({}, key, None, None))(params).routing
         assert routing
-        assert accumulator.load is not None
-        return accumulator.load + routing.load
+        return routing.load
 
     def _accumulate(
         self,
@@ -333,6 +378,10 @@ class Programs:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return jax.tree.map_with_path(describe, jax.eval_shape(self.optimizer.init, params))
+
+
+def _added(share: Callable[..., Array], total: Array, *arguments: Any) -> Array:
+    return total + share(*arguments)
 
 
 def _over_replicas(statistic: Statistic) -> Statistic:

@@ -99,8 +99,8 @@ def test_counting_the_load_computes_no_logits_and_no_reference(configure, mixtra
     job = Job(configure(mixtral), jax.devices())
     dataset, programs = job.read("train")["train"], job.programs()
     batch = job.objective.collate(dataset.examples[:1], job.microbatch_shape(dataset))
-    arguments = programs.abstract_accumulator, programs.abstract_state, programs.abstract_frozen
-    inputs = programs.abstract_microbatch(*batch.microbatches[0]), {}, np.zeros(2, np.uint32)
+    arguments = programs.abstract_state.params, programs.abstract_frozen
+    inputs = programs.abstract_microbatch(*batch.microbatches[0]), np.uint32(0)
     kept = job.model.jit(programs._count_load, job.mesh).lower(*arguments, *inputs).as_text()
     # Of four such tables, in the policy and the reference, only the policy's embeddings remain an argument.
     assert next(line for line in kept.splitlines() if "@main" in line).count("tensor<264x") == 1

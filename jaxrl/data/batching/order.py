@@ -21,23 +21,33 @@ _STEPS_AHEAD = 2
 class Order:
     """The examples of each step. Each epoch holds every example once, so its last batch may be short."""
 
-    def __init__(self, examples: int, batch_size: int, seed: int | None) -> None:
+    def __init__(
+        self, examples: int, batch_size: int, seed: int | None, groups: Int[np.ndarray, " examples"] | None = None
+    ) -> None:
         """Fixes the order of all epochs.
 
         Args:
             examples: How many there are.
             batch_size: How many a step takes.
             seed: What each epoch's shuffle follows from. With None, the order is the file's.
+            groups: Each example's group, numbered from 0. The groups are then shuffled, each as a whole.
         """
         self.examples, self.batch_size = examples, batch_size
         self.steps_per_epoch = math.ceil(examples / batch_size)
-        self.seed = seed
+        self.seed, self.groups = seed, groups
+        self._of_epoch = functools.lru_cache(maxsize=2)(self._shuffle)
 
     def __getitem__(self, step: int) -> list[int]:
         """The indices of the batch that follows `step` finished steps."""
         epoch, batch = divmod(step, self.steps_per_epoch)
         positions = range(self.examples)[batch * self.batch_size :][: self.batch_size]
-        return list(positions) if self.seed is None else _shuffled(self.examples, self.seed, epoch)[positions].tolist()
+        return list(positions) if self.seed is None else self._of_epoch(self.seed, epoch)[positions].tolist()
+
+    def _shuffle(self, seed: int, epoch: int) -> Int[np.ndarray, " examples"]:
+        if self.groups is None:
+            return _shuffled(self.examples, seed, epoch)
+        ranks = _shuffled(int(self.groups.max()) + 1, seed, epoch).argsort()
+        return ranks[self.groups].argsort(kind="stable")
 
 
 @functools.lru_cache(maxsize=2)

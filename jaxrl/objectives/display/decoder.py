@@ -50,13 +50,13 @@ class PackedDisplay:
 
         entries = []
         for number, group in itertools.groupby(range(used), lambda slot: int(packed.example[slot])):
-            example, place = members[number]
+            example, place, names = members[number]
             slots, parts = list(group), []
             # Nothing comes before an example's first token, so its slot is idle.
             for slot in slots[1:] if self.is_shifted else ():
                 tokens[slot] = replace(tokens[slot], input=read[slot], position=int(inputs.positions[slot]))
             for answer, own in itertools.groupby(slots, lambda slot: int(packed.answer[slot])):
-                name = "prompt" if answer == PROMPT else self.answer_names[answer]
+                name = "prompt" if answer == PROMPT else (names or self.answer_names)[answer]
                 cuts = [cut for cut in example.cuts if cut.part == answer - PROMPT]
                 parts.append(Part(name, self.speller.part([tokens[slot] for slot in own], cuts)))
             entries.append(Entry(place, parts, [self._image(image) for image in example.images]))

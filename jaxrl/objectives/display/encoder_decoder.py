@@ -24,7 +24,7 @@ def show_seq2seq_row(
     batch = {key: x[0] for key, x in jax.device_get(_seq2seq_inputs(rows, spec.pad_id, spec.start_id)).items()}
     if batch["ids"] == PADDING:
         return []
-    example, place = members[batch["ids"]]
+    example, place, _ = members[batch["ids"]]
 
     def padded(number: int, tokens: list[Token], width: int) -> list[Token]:
         padding = [Token("padding")] * (width - len(tokens))

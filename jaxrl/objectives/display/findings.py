@@ -1,10 +1,12 @@
 """What happened to a split's records, reason by reason."""
 
+from collections.abc import Sequence
+
 from jaxrl.data.store.report import SKIPPED, Report, is_kept
 from jaxrl.objectives.display.shown import Places, ShownFinding, Split
 
 
-def summarise_split(name: str, report: Report) -> Split:
+def summarise_split(name: str, report: Report, warnings: Sequence[str] = ()) -> Split:
     """Lists a report's findings, with the records that are left out first."""
     _, *remarks = report.summary()
     remarks += [f"{file.source}: {remark}." for file in report.files for remark in file.remarks]
@@ -21,4 +23,4 @@ def summarise_split(name: str, report: Report) -> Split:
         for reason, numbers in report.findings.items()
     ]
     findings.sort(key=lambda finding: (finding.kept, -finding.count))
-    return Split(name, report.source, report.read, report.kept, report.shapes, remarks, findings)
+    return Split(name, report.source, report.read, report.kept, report.shapes, [*remarks, *warnings], findings)

@@ -25,6 +25,8 @@ class Member(NamedTuple):
 
     example: Example
     place: str
+    answer_names: Sequence[str] = ()
+    """If they are not the same in all examples."""
 
 
 def single_rows(rows: T) -> Iterator[T]:

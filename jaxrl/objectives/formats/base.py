@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.example import Example, check_vocabulary
 from jaxrl.data.records.record import Record
-from jaxrl.data.store.dataset import Dataset
+from jaxrl.data.store.dataset import Dataset, PerExample
 from jaxrl.data.text.encoding import Encoder
 from jaxrl.errors import UserError
 from jaxrl.objectives.batches import BatchStats, Microbatch, R
@@ -85,6 +85,10 @@ class RowFormat(ABC, Generic[M, R]):
         """The examples that batches are drawn from, given the encoded records."""
         return dataset
 
+    def shuffled_together(self, dataset: Dataset) -> PerExample | None:
+        """Each example's group, numbered from 0, if shuffling is to keep some side by side."""
+        return None
+
     # The shape of a microbatch.
 
     @property
@@ -117,6 +121,10 @@ class RowFormat(ABC, Generic[M, R]):
         """The room that `example` needs in a row."""
         return len(example)
 
+    def most_slots(self, dataset: Dataset) -> PerExample:
+        """The room that each example may need in a row, in any batch and any pass."""
+        return dataset.sizes
+
     def tiles_per_row(self, dataset: Dataset | None, row_length: int) -> int:
         """The most image tiles that a row of `dataset` can hold. With none, as in planning, a row is full of tiles."""
         return 0
@@ -134,6 +142,12 @@ class RowFormat(ABC, Generic[M, R]):
     @abstractmethod
     def collate(self, examples: Sequence[Example], shape: MicrobatchShape) -> tuple[list[Microbatch[R]], BatchStats]:
         """Lays a batch's examples into this host's rows of as many microbatches as they need."""
+
+    def collate_passes(
+        self, examples: Sequence[Example], shape: MicrobatchShape
+    ) -> tuple[dict[str, list[R]], BatchStats]:
+        """The same for each of the objective's forward passes, in the same shapes, and what they add to the size."""
+        return {}, BatchStats()
 
     def blanks_like(self, rows: R, shape: MicrobatchShape) -> list[R]:  # type: ignore[misc]
         """Rows like these in each shape that the run's microbatches can have, for compiling ahead."""
@@ -178,7 +192,8 @@ class RowFormat(ABC, Generic[M, R]):
     def measure(self, dataset: Dataset, indices: Sequence[int], shape: MicrobatchShape) -> BatchStats:
         """The size of the batch of these examples, found without weights or pixels."""
         examples = [member.example for member in self._members(dataset, indices, shape)]
-        return self.collate(examples, _on_one_host(shape))[1]
+        shape = _on_one_host(shape)
+        return self.collate(examples, shape)[1].plus(self.collate_passes(examples, shape)[1])
 
     def _members(self, dataset: Dataset, indices: Sequence[int], shape: MicrobatchShape) -> list[Member]:
         return [

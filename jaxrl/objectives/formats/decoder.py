@@ -90,11 +90,15 @@ class DecoderFormat(RowFormat[LanguageModel, R]):
         return [Layout("packed", {"data.packing": True}), Layout("an example to a row", {"data.packing": False})]
 
     def _show(self, members: Sequence[Member], shape: MicrobatchShape, count: int) -> Iterator[list[Row]]:
+        microbatches, _ = self.collate([member.example for member in members], shape)
+        return self._read_back([microbatch.rows for microbatch in microbatches], members)
+
+    def _read_back(self, microbatches: Iterable[R], members: Sequence[Member]) -> Iterator[list[Row]]:
         display = PackedDisplay(
             self._speller, self.model.spec, self.setup.images, self.answer_names, self.scored_kind, self.is_shifted
         )
-        for microbatch in self.collate([member.example for member in members], shape)[0]:
-            for rows in single_rows(microbatch.rows):
+        for microbatch in microbatches:
+            for rows in single_rows(microbatch):
                 yield display.rows(self.packed(rows), members)
 
     def _fill(self, examples: Sequence[Example], rows: list[RowMembers], width: int, tiles: int) -> Packed:

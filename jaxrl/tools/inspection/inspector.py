@@ -51,6 +51,7 @@ def inspect(config: Config, rows: int | None = None, lines: Sequence[int] = ()) 
     lengths = {split: Lengths(row_format.setup, dataset, _MOST_MEASURED) for split, dataset in records.items()}
     largest = {split: each.largest for split, each in lengths.items()}
     batches = min(MEASURED_STEPS, math.ceil(steps / config.objective.updates_per_batch))
+    warnings = {"train": job.objective.data_warnings(train)}
     return Inspection(
         objective=config.objective.name,
         model=config.model.name,
@@ -58,7 +59,7 @@ def inspect(config: Config, rows: int | None = None, lines: Sequence[int] = ()) 
         batch_size=config.train.batch_size,
         microbatch_rows=shape.rows,
         refusal=refusal,
-        splits=[summarise_split(split, dataset.report) for split, dataset in datasets.items()],
+        splits=[summarise_split(split, dataset.report, warnings.get(split, ())) for split, dataset in datasets.items()],
         rows=shown,
         flagged_rows=[
             row for at, why in flagged.items() for row in row_format.show(train, [at], shape, 1, "; ".join(why))

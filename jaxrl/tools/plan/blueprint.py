@@ -68,10 +68,10 @@ class Blueprint:
         weights = {name: np.float32(weight) for name, weight in self.batch.weights.items()}
 
         number, held = np.zeros(2, np.uint32), self.feed.held_bytes + self.feed.model_bytes
-        arguments = accumulator, state, frozen, microbatch, weights, number
-        if programs.counts_load:
-            yield "count_load", programs.count_load.lower(*arguments), held
-        yield "accumulate", programs.accumulate.lower(*arguments), held
+        for name, program in programs.passes.items():
+            arguments = programs.pass_arguments(name, accumulator, state, frozen, microbatch)
+            yield name, program.lower(*arguments), resident["optimizer"] + resident["gradients"] + held
+        yield "accumulate", programs.accumulate.lower(accumulator, state, frozen, microbatch, weights, number), held
         if programs.sums_by_replica:
             yield "exchange", programs.exchange.lower(accumulator), sum(resident.values()) - resident["gradients"]
         yield "update", programs.update.lower(state, accumulator, np.int32(0)), bytes_on_a_device(frozen) + held

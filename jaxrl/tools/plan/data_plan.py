@@ -79,4 +79,4 @@ def plan_data(blueprint: Blueprint) -> tuple[DataPlan | None, list[str]]:
         steps=steps,
         least_seconds=None if blueprint.feed.samples else flops / (blueprint.tpu.chips * blueprint.tpu.chip.peak_flops),
     )
-    return found, emptiness_warnings(job, train, shape)
+    return found, job.objective.data_warnings(train) + emptiness_warnings(job, train, shape)
