@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from jaxrl.data.records.columns import ANSWERS, CONVERSATIONS
+from jaxrl.data.records.labels import LABELS, parse_label
 from jaxrl.data.records.record import Record
 from jaxrl.data.records.tools import parsed
 from jaxrl.data.records.turns import as_messages, from_text, role_of, turn
 
 _OPENAI_PAIR = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
 _SWIFT_REJECTED = ("rejected_response", "rejected_messages")
-_LABELS = ("label", "kto_tag")
-_KEYS = {*_OPENAI_PAIR, *_SWIFT_REJECTED, *_LABELS, "functions", "enable_thinking"}
+_KINDS_WITH_PAIRS = ("preference", "unpaired")
+_KEYS = {*_OPENAI_PAIR, *_SWIFT_REJECTED, *LABELS, "functions", "enable_thinking"}
 
 
 def convert(record: Record, given: dict[str, Any], kind: str) -> tuple[dict[str, Any], str | None]:
@@ -33,7 +34,7 @@ def convert(record: Record, given: dict[str, Any], kind: str) -> tuple[dict[str,
     if _filled(fields, *_OPENAI_PAIR):
         framework = "OpenAI"
         _openai_pair(record, fields)
-    elif kind == "preference" and _filled(fields, *_SWIFT_REJECTED) and not _filled(fields, "chosen", "rejected"):
+    elif kind in _KINDS_WITH_PAIRS and _filled(fields, *_SWIFT_REJECTED) and not _filled(fields, "chosen", "rejected"):
         framework = "ms-swift"
         _swift_pair(record, fields)
     has_messages = any(role_of(fields.get(name), 0) for name in (*CONVERSATIONS, "prompt", "chosen"))
@@ -92,9 +93,11 @@ def _note_a_bad_label(record: Record, fields: dict[str, Any]) -> None:
     # Beside plain text, a label is more likely to be a class.
     if not _filled(fields, *CONVERSATIONS, *ANSWERS):
         return
-    for name in _LABELS:
-        if str(fields.get(name)).lower() in ("false", "0", "0.0"):
-            remedy = f"remove such records, or if that is meant set data.columns to {{{name}: null}}"
+    for name in LABELS:
+        if parse_label(fields.get(name)) is False:
+            remedy = (
+                f"remove such records, use objective.name=kto, or if that is meant set data.columns to {{{name}: null}}"
+            )
             record.notes.add(f"{name} marks the answer as bad, but SFT trains on it: {remedy}")
 
 

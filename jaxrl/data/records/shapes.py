@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from jaxrl.data.records.columns import ANSWERS, CONVERSATIONS, MATERIALS, QUESTIONS, TEXT_FIELDS, Renaming
 from jaxrl.data.records.fields import Fields
 from jaxrl.data.records.frameworks import convert
+from jaxrl.data.records.labels import label_columns
 from jaxrl.data.records.messages import as_given
 from jaxrl.data.records.pairs import is_transcript, read_pair
 from jaxrl.data.records.prompts import Rewritten, add_system, as_text, find_question, take_exchange, take_prompt
@@ -44,7 +45,7 @@ def reshape(record: Record, renaming: Renaming, kind: str, has_template: bool) -
     Args:
         record: As its source gave it.
         renaming: What `data.columns` says.
-        kind: What the objective wants: `sft`, `preference`, `prompt`, `seq2seq` or `text`.
+        kind: What the objective wants: `sft`, `preference`, `unpaired`, `prompt`, `seq2seq` or `text`.
         has_template: Whether the model has a chat template. A shape with roles then becomes messages, and otherwise
             text with blank lines between.
 
@@ -205,6 +206,15 @@ def _read_two_conversations(fields: Fields, question: str | None) -> Rewritten:
     return Rewritten(pair, "UltraFeedback" if repeats_question else None)
 
 
+def _read_unpaired(fields: Fields, has_template: bool) -> Rewritten:
+    """`label`, beside what SFT reads; or else a pair."""
+    label = fields.pick(label_columns(fields.values))
+    if fields.is_filled(*_PAIR) or (label is None and "chosen" in fields):
+        return _read_preference(fields, has_template)
+    example = _read_sft(fields, has_template)
+    return example._replace(fields=example.fields | {"label": fields.take(label)}) if label else example
+
+
 def _read_prompt(fields: Fields, has_template: bool) -> Rewritten:
     """`prompt`, from a question, from a conversation less its last answer, or from what a pair has in common."""
     if fields.is_filled("prompt"):
@@ -226,6 +236,7 @@ def _read_prompt(fields: Fields, has_template: bool) -> Rewritten:
 _READERS: dict[str, Callable[[Fields, bool], Rewritten]] = {
     "sft": _read_sft,
     "preference": _read_preference,
+    "unpaired": _read_unpaired,
     "prompt": _read_prompt,
     "seq2seq": _read_seq2seq,
     "text": _read_text,

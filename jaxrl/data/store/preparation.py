@@ -195,7 +195,7 @@ class Preparation:
 
     def _prompt_key(self, record: Record, example: Example) -> int:
         """Equal for records that ask the same. A decoder's tokens would not do, as long answers cut the prompt."""
-        if self.kind not in ("preference", "sft"):
+        if self.kind not in ("preference", "unpaired", "sft"):
             asked = example.prompt.tobytes()
         elif "prompt" in record.used and record.has("prompt"):
             asked = words_of(record.fields["prompt"]).encode()
@@ -203,7 +203,7 @@ class Preparation:
             whole = next(record.fields[name] for name in ("chosen", "messages", "text") if name in record.used)
             if role_of(whole, -1) == "assistant":
                 whole = whole[:-1]
-            elif self.kind == "preference":
+            elif "chosen" in record.used:
                 whole = read_pair(record, needs_prompt=False)[0] or whole
             asked = words_of(whole).encode()
         return key_of(asked + "".join(image.digest for image in example.images).encode())
