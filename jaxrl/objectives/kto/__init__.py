@@ -1,0 +1,1 @@
+"""Kahneman-Tversky optimisation: its config, its rows and the objective."""
