@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jaxrl.losses.advantages import group_advantages
     from jaxrl.losses.dpo import dpo_loss
     from jaxrl.losses.grpo import grpo_loss
+    from jaxrl.losses.kto import kto_loss
     from jaxrl.losses.likelihood import cross_entropy, sequence_logps
     from jaxrl.losses.reference_free import cpo_loss, orpo_loss, simpo_loss
     from jaxrl.losses.reward import reward_loss
@@ -49,6 +50,7 @@ __all__ = [
     "generate",
     "group_advantages",
     "grpo_loss",
+    "kto_loss",
     "load_model",
     "local_perm",
     "orpo_loss",
@@ -82,6 +84,7 @@ _LAZY = {
     "generate": "jaxrl.inference.generation",
     "group_advantages": "jaxrl.losses.advantages",
     "grpo_loss": "jaxrl.losses.grpo",
+    "kto_loss": "jaxrl.losses.kto",
     "load_model": "jaxrl.inference.loaded",
     "local_perm": "jaxrl.collate.permutation",
     "orpo_loss": "jaxrl.losses.reference_free",

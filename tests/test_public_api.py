@@ -53,6 +53,7 @@ CALLS = {
     "cpo_loss": (with_gradient(lambda a, b, n: jaxrl.cpo_loss(a, b, chosen_lengths=n)), *LOGPS[:2], LENGTHS[0]),
     "reward_loss": (with_gradient(lambda a, b, margin: jaxrl.reward_loss(a, b, margin=margin)), *LOGPS[:3]),
     "dpo_loss": (with_gradient(jaxrl.dpo_loss), *LOGPS),
+    "kto_loss": (with_gradient(partial(jaxrl.kto_loss, kl=0.3)), *LOGPS[:2], LENGTHS[0] > 4),
     "group_advantages": (jaxrl.group_advantages, LOGITS[..., 0]),
     "group_advantages-batch": (partial(jaxrl.group_advantages, scale_rewards="batch"), LOGITS[..., 0]),
     "grpo_loss": (with_gradient(jaxrl.grpo_loss), LOGITS[..., 0], LOGITS[..., 1], LOGPS[0], LABELS >= 0),

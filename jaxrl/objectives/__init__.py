@@ -10,6 +10,8 @@ from jaxrl.objectives.dpo.config import DPOConfig
 from jaxrl.objectives.dpo.objective import DecoderDPO, EncoderDecoderDPO
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.objective import GRPO
+from jaxrl.objectives.kto.config import KTOConfig
+from jaxrl.objectives.kto.objective import KTO
 from jaxrl.objectives.plm.config import PLMConfig
 from jaxrl.objectives.plm.objective import PLM
 from jaxrl.objectives.reward.config import RewardModelingConfig
@@ -22,6 +24,7 @@ from jaxrl.objectives.sft import SFT, SFTConfig
 CONFIGS: dict[str, type[ObjectiveConfig]] = {
     "dpo": DPOConfig,
     "grpo": GRPOConfig,
+    "kto": KTOConfig,
     "sft": SFTConfig,
     "seq2seq": Seq2SeqConfig,
     "plm": PLMConfig,
@@ -32,6 +35,7 @@ CONFIGS: dict[str, type[ObjectiveConfig]] = {
 _CLASSES: list[tuple[str, type[Objective[Any, Any]]]] = [
     ("dpo", DecoderDPO),
     ("grpo", GRPO),
+    ("kto", KTO),
     ("sft", SFT),
     ("seq2seq", Seq2Seq),
     ("plm", PLM),

@@ -31,6 +31,7 @@ GRPO = "grpo-gsm8k-llama-8b.v6e-16"
 QWEN_EXPERTS, QWEN_RECURRENT = "dpo-qwen3-30b-a3b.v5p-32", "grpo-gsm8k-qwen3.5-9b.v6e-16"
 GEMMA4, GPT_OSS = "sft-gemma4-e4b.v6e-8", "sft-lora-gpt-oss-20b.v5e-8"
 QWEN_VISION, GEMMA_VISION = "dpo-qwen3-vl-8b.v6e-16", "grpo-gemma3-4b-vision.v6e-8"
+KTO = "kto-qwen3-4b.v6e-8"
 REWARD = "reward-qwen3-4b.v5e-8"
 LONG_COMPLETIONS = "objective.num_generations=16", "objective.max_completion_length=16384", "data.row_length=null"
 
@@ -70,7 +71,9 @@ def test_a_recipe_fits_its_hosts_and_its_mesh(plan_recipe, monkeypatch, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [QWEN_EXPERTS, QWEN_RECURRENT, GEMMA4, GPT_OSS, QWEN_VISION, GEMMA_VISION, REWARD])
+@pytest.mark.parametrize(
+    "name", [QWEN_EXPERTS, QWEN_RECURRENT, GEMMA4, GPT_OSS, QWEN_VISION, GEMMA_VISION, REWARD, KTO]
+)
 def test_a_recipe_that_the_compiler_has_not_seen_lowers_and_leaves_half_a_chip_free(monkeypatch, name):
     monkeypatch.setattr(blueprints, "slice_devices", lambda tpu: chips_of(tpu.name))
     monkeypatch.setattr(jax.stages.Traced, "lower", partialmethod(jax.stages.Traced.lower, lowering_platforms=("tpu",)))
