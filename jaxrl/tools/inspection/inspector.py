@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import numpy as np
 
 from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.store.dataset import Dataset
@@ -61,9 +62,7 @@ def inspect(config: Config, rows: int | None = None, lines: Sequence[int] = ()) 
         refusal=refusal,
         splits=[summarise_split(split, dataset.report, warnings.get(split, ())) for split, dataset in datasets.items()],
         rows=shown,
-        flagged_rows=[
-            row for at, why in flagged.items() for row in row_format.show(train, [at], shape, 1, "; ".join(why))
-        ],
+        flagged_rows=[row for at, why in flagged.items() for row in _alone(job, shape, train, at, "; ".join(why))],
         histograms=row_format.histograms(lengths["train"]),
         layouts=compare_layouts(job, shape, datasets, largest, batches),
         measured_steps=batches,
@@ -102,13 +101,20 @@ def _read(splits: Splits, job: Job) -> tuple[dict[str, Dataset], str | None]:
             raise (later if isinstance(later, NeedsTower) else error) from None
 
 
+def _alone(job: Job, shape: MicrobatchShape, dataset: Dataset, index: int, title: str) -> list[Row]:
+    """The rows of one example, and of those that stay beside it, as the other half of a pair does."""
+    groups = job.objective.format.shuffled_together(dataset)
+    indices = [index] if groups is None else np.flatnonzero(groups == groups[index]).tolist()
+    return job.objective.format.show(dataset, indices, shape, len(indices), title)
+
+
 def _rows_at(job: Job, shape: MicrobatchShape, dataset: Dataset, line: int) -> list[Row]:
     report = dataset.report
     found = [row for row in report.rows() if row.number == line]
     rows = []
     for index in examples_at(dataset, line):
         reasons = [each.reason for each in found if f"{each.file} {each.unit} {line}" == dataset.place(index)]
-        rows += job.objective.format.show(dataset, [index], shape, 1, "; ".join(reasons) or "In a row of its own")
+        rows += _alone(job, shape, dataset, index, "; ".join(reasons) or "In a row of its own")
     if rows:
         return rows
     if found:

@@ -231,6 +231,7 @@ def test_inspect_shows_each_label_under_one_prompt_with_its_cut_and_the_warnings
     tiny.write_lines(tmp_path / "train.jsonl", [{"prompt": "c?", "chosen": "d", "rejected": "E" * 60}])
     shown = json.loads(command("inspect", config_path, "objective.name=kto", "train.batch_size=2", "--json").out)
     (entry,) = shown["rows"][0]["entries"]
+    assert shown["flagged_rows"][0]["entries"] == [entry]
     has_cut = {part["name"]: any(token["kind"] == "cut" for token in part["tokens"]) for part in entry["parts"][:3]}
     assert has_cut == {"prompt": False, "good": False, "bad": True}
     assert "a batch of 2 that holds a pair has only one prompt" in shown["splits"][0]["remarks"][-1]
