@@ -217,7 +217,7 @@ class Programs:
         step: int = 0,
     ) -> Array:
         """Adds each microbatch's share to `start`, and does not wait for the last."""
-        total: Array = on_devices(start, self.everywhere)
+        total = on_devices(start, self.everywhere)
         for microbatch in microbatches:
             previous = total
             total = stopping.launch(self.passes[name], total, params, frozen, self.place(microbatch), np.uint32(step))
@@ -253,7 +253,7 @@ class Programs:
         key, _ = training_keys(self.objective.setup.seed, step)
         routing = self._loss_function(frozen, microbatch, Context({}, key, None, None))(params).routing
         assert routing
-        return routing.load
+        return jnp.asarray(routing.load)
 
     def _accumulate(
         self,
