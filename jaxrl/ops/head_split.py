@@ -5,7 +5,7 @@ positions, and its gradient is reduced after that loop. The compiler, left to it
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -41,6 +41,10 @@ class HeadSplit:
         width = tuple(axis for axis in table if axis in batch)
         vocabulary = tuple(axis for axis in table if axis not in batch and mesh.shape[axis] > 1)
         return cls(batch, width, vocabulary, mesh.shape["tensor"] if vocabulary else 1)
+
+    def beside(self, other: Self) -> Self:
+        """This split, for a head that is walked with `other`'s. A device must have the same tokens of both."""
+        return self if self.vocabulary == other.vocabulary else replace(self, vocabulary=(), vocabulary_parts=1)
 
     @property
     def by_rows(self) -> PartitionSpec:
