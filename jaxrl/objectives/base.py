@@ -70,7 +70,7 @@ class Objective(ABC, Generic[C, F]):
     """
 
     model_class: ClassVar[type[Model[Spec]]]
-    record_kind: ClassVar[Literal["preference", "unpaired", "sft", "prompt", "seq2seq", "text"]]
+    record_kind: Literal["preference", "unpaired", "sft", "prompt", "seq2seq", "text"]
 
     def __init__(self, config: C, setup: Setup[Any]) -> None:
         self.config, self.setup = config, setup

@@ -36,6 +36,8 @@ class Updates(NamedTuple):
     """Gives what was sampled for them, from which `Feed.prepare_steps` makes the same batches with later weights."""
 
 
+Collate = Callable[[Sequence[Example]], Batch[object]]
+
 Pending = Callable[[Params, TrainerState], Updates]
 """The part of making batches that has to wait for the current weights."""
 
@@ -84,7 +86,7 @@ class Feed:
     model_bytes = 0
     """What one device holds of the feed's own models, which are reward models."""
 
-    def __init__(self, collate: Callable[[Sequence[Example]], Batch[object]]) -> None:
+    def __init__(self, collate: Collate) -> None:
         self._collate = collate
 
     def prepare(self, examples: Sequence[Example], number: int, *, training: bool) -> Pending:

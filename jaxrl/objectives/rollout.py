@@ -1,10 +1,10 @@
-"""A judged rollout, and TRL's metrics for it."""
+"""A rollout with any rewards, and TRL's metrics for it."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -43,6 +43,11 @@ class Rollout:
     tool_counts: Sequence[ToolCounts] = ()
     """Each completion's, if there are tools."""
 
+    @classmethod
+    def unjudged(cls, lengths: Int[np.ndarray, "prompts group"], finished: Bool[np.ndarray, "prompts group"]) -> Self:
+        """Completions that get no rewards."""
+        return cls({}, np.full(lengths.shape, np.nan), np.zeros(lengths.shape), lengths, finished, [], math.nan)
+
     @property
     def warnings(self) -> list[str]:
         found = {
@@ -55,13 +60,28 @@ class Rollout:
 
 
 def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    """TRL's metrics of rewards and lengths, over all these rollouts. A single completion has no deviation."""
+    """TRL's metrics of rewards and lengths, over all these rollouts."""
     if not rollouts:
         return {}
-    total, advantages, lengths, finished = (
-        np.concatenate([getattr(rollout, name) for rollout in rollouts])
-        for name in ("total", "advantages", "lengths", "finished")
-    )
+    metrics = _reward_metrics(rollouts) if rollouts[0].rewards else {}
+    lengths, finished = _joined(rollouts, "lengths"), _joined(rollouts, "finished")
+    metrics["completions/clipped_ratio"] = _mean(~finished)
+    for kind, values in {"": lengths, "terminated_": lengths[finished] if finished.any() else np.zeros(1)}.items():
+        metrics |= {f"completions/{f.__name__}_{kind}length": float(f(values)) for f in (np.mean, np.min, np.max)}
+    if counts := [each for rollout in rollouts for each in rollout.tool_counts]:
+        calls, failures, cuts = np.sum(counts, axis=0).tolist()
+        metrics["tools/call_frequency"] = calls / len(counts)
+        metrics["tools/failure_frequency"] = failures / max(calls, 1)
+        metrics["tools/cut_frequency"] = cuts / max(calls, 1)
+    logged = defaultdict(list)
+    for name, value in (entry for rollout in rollouts for entry in rollout.logged):
+        logged[name].append(value)
+    return {name: _mean(np.array(values)) for name, values in logged.items()} | metrics
+
+
+def _reward_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """A single completion has no deviation."""
+    total, advantages = _joined(rollouts, "total"), _joined(rollouts, "advantages")
     rewards = {name: np.concatenate([rollout.rewards[name] for rollout in rollouts]) for name in rollouts[0].rewards}
     group = total.shape[1]
     metrics = {"reward": _mean(total)}
@@ -78,19 +98,11 @@ def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
     passes = (first >= rollouts[0].pass_threshold).sum(1)[~np.isnan(first).all(1)]
     for k in sorted({*(2**n for n in range(group.bit_length())), group}):
         metrics[f"pass@{k}"] = _mean(np.array([pass_at(k, count, group) for count in passes]))
+    return metrics
 
-    metrics["completions/clipped_ratio"] = _mean(~finished)
-    for kind, values in {"": lengths, "terminated_": lengths[finished] if finished.any() else np.zeros(1)}.items():
-        metrics |= {f"completions/{f.__name__}_{kind}length": float(f(values)) for f in (np.mean, np.min, np.max)}
-    if counts := [each for rollout in rollouts for each in rollout.tool_counts]:
-        calls, failures, cuts = np.sum(counts, axis=0).tolist()
-        metrics["tools/call_frequency"] = calls / len(counts)
-        metrics["tools/failure_frequency"] = failures / max(calls, 1)
-        metrics["tools/cut_frequency"] = cuts / max(calls, 1)
-    logged = defaultdict(list)
-    for name, value in (entry for rollout in rollouts for entry in rollout.logged):
-        logged[name].append(value)
-    return {name: _mean(np.array(values)) for name, values in logged.items()} | metrics
+
+def _joined(rollouts: Sequence[Rollout], field: str) -> np.ndarray:
+    return np.concatenate([getattr(rollout, field) for rollout in rollouts])
 
 
 def rollout_metric_names(rewards: Iterable[str], group: int, *, has_tools: bool = False) -> frozenset[str]:
