@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jaxrl.inference.loaded import LoadedModel, load_model, save_model
     from jaxrl.inference.samples import sample
     from jaxrl.losses.advantages import group_advantages
+    from jaxrl.losses.distillation import distillation_loss
     from jaxrl.losses.dpo import dpo_loss
     from jaxrl.losses.grpo import grpo_loss
     from jaxrl.losses.kto import kto_loss
@@ -45,6 +46,7 @@ __all__ = [
     "concatenated_inputs",
     "cpo_loss",
     "cross_entropy",
+    "distillation_loss",
     "dpo_loss",
     "evaluate",
     "generate",
@@ -79,6 +81,7 @@ _LAZY = {
     "concatenated_inputs": "jaxrl.collate.pairs",
     "cpo_loss": "jaxrl.losses.reference_free",
     "cross_entropy": "jaxrl.losses.likelihood",
+    "distillation_loss": "jaxrl.losses.distillation",
     "dpo_loss": "jaxrl.losses.dpo",
     "evaluate": "jaxrl.training.evaluation",
     "generate": "jaxrl.inference.generation",

@@ -88,7 +88,8 @@ def test_the_folders_of_the_data_package_form_no_cycle():
 
 
 def test_only_the_objectives_know_the_objectives():
-    names = tuple(f"jaxrl.objectives.{name}" for name in ("dpo", "grpo", "kto", "sft", "seq2seq", "plm", "reward"))
+    objectives = "dpo", "grpo", "kto", "sft", "seq2seq", "plm", "reward", "distill"
+    names = tuple(f"jaxrl.objectives.{name}" for name in objectives)
     outside = [module for module in FILES if not module.startswith("jaxrl.objectives")]
     assert [module for module in outside if any(name.startswith(names) for name in imports_of(module))] == []
 

@@ -44,6 +44,11 @@ CALLS = {
     "sequence_logps": (with_gradient(jaxrl.sequence_logps), LOGITS, LABELS),
     "cross_entropy": (with_gradient(partial(jaxrl.cross_entropy, label_smoothing=0.1)), LOGITS, LABELS),
     "token_logps": (with_gradient(lambda hidden, targets: jaxrl.token_logps(hidden, TABLE, targets)), LOGITS, LABELS),
+    "distillation_loss": (
+        with_gradient(lambda x, mask: jaxrl.distillation_loss(x, TABLE, x[..., :3], TABLE[:, :3], mask, beta=0.5)),
+        LOGITS,
+        LABELS >= 0,
+    ),
     "truncate_with_protected_tokens": (lambda x: jaxrl.truncate_with_protected_tokens(x, x >= 0, 3, [1, 2]), LABELS),
     "local_perm": (jax.vmap(lambda x: jaxrl.local_perm(jax.random.key(0), x, x, x > 6, 3)), abs(LABELS)),
     "permutation_batch": (lambda x: jaxrl.permutation_batch(jax.random.key(0), x, num_predict=2), abs(LABELS)),

@@ -6,6 +6,8 @@ from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.objectives.base import AnyObjective, Objective
 from jaxrl.objectives.config import ObjectiveConfig
+from jaxrl.objectives.distill.config import DistillConfig
+from jaxrl.objectives.distill.objective import Distill
 from jaxrl.objectives.dpo.config import DPOConfig
 from jaxrl.objectives.dpo.objective import DecoderDPO, EncoderDecoderDPO
 from jaxrl.objectives.grpo.config import GRPOConfig
@@ -29,6 +31,7 @@ CONFIGS: dict[str, type[ObjectiveConfig]] = {
     "seq2seq": Seq2SeqConfig,
     "plm": PLMConfig,
     "reward": RewardModelingConfig,
+    "distill": DistillConfig,
 }
 
 # An objective has one class for each kind of model that it trains.
@@ -40,6 +43,7 @@ _CLASSES: list[tuple[str, type[Objective[Any, Any]]]] = [
     ("seq2seq", Seq2Seq),
     ("plm", PLM),
     ("reward", RewardModeling),
+    ("distill", Distill),
     ("dpo", EncoderDecoderDPO),
 ]
 
