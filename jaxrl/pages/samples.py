@@ -156,6 +156,8 @@ def _written(label: str, text: str, note: str = "") -> Text:
 
 
 def _verdict(line: Line) -> str:
+    if "reward" not in line:
+        return "" if line["finished"] else "unfinished"
     reward = "no reward" if line["reward"] is None else f"reward {line['reward']:.3g}"
     return reward if line["finished"] else f"{reward}, unfinished"
 

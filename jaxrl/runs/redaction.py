@@ -10,7 +10,7 @@ from jaxrl.user_code import names_user_code
 HIDDEN = "(not shown)"
 
 # Keys that may name a model on the hub, and keys that always name a file or a folder.
-_MODELS = ("model.name", "model.adapter", "objective.ref_model")
+_MODELS = ("model.name", "model.adapter", "objective.ref_model", "objective.teacher")
 _PLACES = (
     *("output_dir", "model.chat_template_path", "data.image_root"),
     *("train.cache_dir", "train.resume_from_checkpoint"),

@@ -13,6 +13,7 @@ from jaxrl.devices.slices import Slice
 from jaxrl.errors import UserError
 from jaxrl.models.undivided import require_expert_axis_fits
 from jaxrl.objectives.config import ObjectiveConfig
+from jaxrl.objectives.distill.config import DistillConfig
 from jaxrl.objectives.dpo.config import DPOConfig
 from jaxrl.objectives.grpo.config import GRPOConfig, RewardConfig, names_a_model
 from jaxrl.objectives.reference import ReferenceKeys
@@ -61,6 +62,10 @@ def build(config: Config, tpu: Slice | None) -> None:
     if reference and (left_out or not (is_hub_id(reference) or is_here(reference))):
         logger.warning(f"objective.ref_model: {reference} is not checked against the model.")
         objective = objective.model_copy(update={"ref_model": None})
+    teacher = objective.teacher if isinstance(objective, DistillConfig) else None
+    if teacher and (left_out or not (is_hub_id(teacher) or is_here(teacher))):
+        logger.warning(f"objective.teacher: {teacher} is not checked against the model, and so neither is the config.")
+        return
     objective = with_readable_reward_models(objective)
     changes = {"model": config.model.model_copy(update=left_out), "objective": objective, "mesh": MeshConfig()}
     job = Job(config.model_copy(update=changes), jax.devices("cpu")[:1])

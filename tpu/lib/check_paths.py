@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxrl.errors import UserError
+from jaxrl.objectives.distill.config import DistillConfig
 from jaxrl.objectives.grpo.config import GRPOConfig, names_a_model
 from jaxrl.objectives.reference import ReferenceKeys
 from jaxrl.training.config import Config
@@ -19,6 +20,8 @@ def named_paths(config: Config) -> Iterator[tuple[str, str]]:
     models = {"model.name": config.model.name, "model.adapter": config.model.adapter}
     if isinstance(config.objective, ReferenceKeys):
         models["objective.ref_model"] = config.objective.ref_model
+    if isinstance(config.objective, DistillConfig):
+        models["objective.teacher"] = config.objective.teacher
     rewards = [reward.name for reward in config.objective.rewards] if isinstance(config.objective, GRPOConfig) else []
     for key, name in [*models.items(), *(("objective.rewards", name) for name in filter(names_a_model, rewards))]:
         if name and not is_hub_id(name):

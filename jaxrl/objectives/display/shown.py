@@ -206,7 +206,8 @@ class Inspection:
     @property
     def scope_of_padding(self) -> str:
         steps, rows = counted(self.measured_steps, "step"), counted(self.microbatch_rows, "row")
-        sampled = ", with every completion at full length" if self.objective == "grpo" else ""
+        is_sampled = self.objective == "grpo" or "sampled" in self.kinds
+        sampled = ", with every completion at full length" if is_sampled else ""
         return f"over the first {steps}, in microbatches of {rows}{sampled}"
 
     def as_json(self) -> str:

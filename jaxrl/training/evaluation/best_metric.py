@@ -36,7 +36,7 @@ def choose_best_metric(
         hint = suggest(given if given.startswith("eval") else f"eval/{given}", names)
         raise UserError(f"{KEY}: an evaluation gives no {given!r}. {hint}{own}")
     split, name = found[0]
-    if name == "loss" and feed.samples and config.greater_is_better is None:
+    if name == "loss" and feed.samples and "reward" in known and config.greater_is_better is None:
         raise UserError(f"{KEY}: a loss on fresh samples says nothing of their quality. Follow {split}/reward instead.")
     direction = greater_is_better(name) if config.greater_is_better is None else config.greater_is_better
     if direction is None:
