@@ -23,6 +23,7 @@ from jaxrl.tools.plan.planner import plan
 from jaxrl.training.config_file import load_config
 from tests import tiny
 from tests.devices.chips import chips_of
+from tests.tools.shapes import with_shapes
 
 RECIPES = Path(__file__).parents[2] / "configs" / "tpu"
 GIB = 2**30
@@ -33,13 +34,13 @@ GEMMA4, GPT_OSS = "sft-gemma4-e4b.v6e-8", "sft-lora-gpt-oss-20b.v5e-8"
 QWEN_VISION, GEMMA_VISION = "dpo-qwen3-vl-8b.v6e-16", "grpo-gemma3-4b-vision.v6e-8"
 KTO = "kto-qwen3-4b.v6e-8"
 REWARD = "reward-qwen3-4b.v5e-8"
+DISTILL = "distill-llama-70b-to-8b.v6e-32"
 LONG_COMPLETIONS = "objective.num_generations=16", "objective.max_completion_length=16384", "data.row_length=null"
 
 
 def recipe(name, *overrides):
     path = RECIPES / f"{name}.yaml"
-    shape = RECIPES / "shapes" / load_config(path).model.name.split("/")[1]
-    return load_config(path, [f"model.name={shape}", *overrides])
+    return load_config(path, [*with_shapes(path), *overrides])
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ def test_a_recipe_fits_its_hosts_and_its_mesh(plan_recipe, monkeypatch, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [QWEN_EXPERTS, QWEN_RECURRENT, GEMMA4, GPT_OSS, QWEN_VISION, GEMMA_VISION, REWARD, KTO]
+    "name", [QWEN_EXPERTS, QWEN_RECURRENT, GEMMA4, GPT_OSS, QWEN_VISION, GEMMA_VISION, REWARD, KTO, DISTILL]
 )
 def test_a_recipe_that_the_compiler_has_not_seen_lowers_and_leaves_half_a_chip_free(monkeypatch, name):
     monkeypatch.setattr(blueprints, "slice_devices", lambda tpu: chips_of(tpu.name))
@@ -81,7 +82,7 @@ def test_a_recipe_that_the_compiler_has_not_seen_lowers_and_leaves_half_a_chip_f
     texts = {program: lowered.as_text() for program, lowered, _ in blueprint.lowered()}
     assert "blockwise_attention_dkv" in texts["accumulate"]
     assert ("@gmm" in texts["accumulate"]) == (name in (QWEN_EXPERTS, GPT_OSS))
-    assert ("sample" in texts) == name.startswith("grpo")
+    assert ("sample" in texts) == name.startswith(("grpo", "distill"))
     # Decoding holds two more copies of the recurrent states.
     assert sum(blueprint.resident().values()) + 3 * blueprint.cache_bytes < blueprint.tpu.chip.usable_hbm_bytes / 2
 

@@ -8,6 +8,7 @@ import pytest
 from jaxrl.cli.reports import print_plan
 from jaxrl.tools.plan.planner import plan
 from jaxrl.training.config_file import load_config
+from tests.tools.shapes import with_shapes
 
 pytestmark = pytest.mark.large
 
@@ -16,9 +17,7 @@ RECIPES = Path(__file__).parents[2] / "configs" / "tpu"
 
 @functools.cache
 def plan_recipe(name, *overrides):
-    """Llama's own files are gated, so the sizes come from `shapes/`."""
-    shape = RECIPES / "shapes" / load_config(RECIPES / name).model.name.split("/")[1]
-    result = plan(load_config(RECIPES / name, [f"model.name={shape}", *overrides]), name.split(".")[-2])
+    result = plan(load_config(RECIPES / name, [*with_shapes(RECIPES / name), *overrides]), name.split(".")[-2])
     print_plan(result)
     return result
 
