@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import data, dpo, families, grpo, kto, plm, reward, seq2seq, start, tpu, vision
+from benchmarks import data, distill, dpo, families, grpo, kto, plm, reward, seq2seq, start, tpu, vision
 from benchmarks.harness import Case, Options
 from benchmarks.report import Report
 
@@ -40,7 +40,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def all_cases(options: Options) -> dict[str, Case]:
-    modules = dpo, kto, reward, families, grpo, seq2seq, start, vision, plm, data
+    modules = dpo, kto, reward, families, grpo, distill, seq2seq, start, vision, plm, data
     return {case.name: case for module in modules for case in module.cases(options)}
 
 

@@ -83,7 +83,8 @@ def time_trl(
     import trl
 
     datasets.disable_progress_bars()
-    in_order = {"shuffle_dataset": False} if kind == "GRPO" else {"train_sampling_strategy": "sequential"}
+    samples = kind in ("GRPO", "Distillation")
+    in_order = {"shuffle_dataset": False} if samples else {"train_sampling_strategy": "sequential"}
     with tempfile.TemporaryDirectory() as folder:
         config = getattr(trl, f"{kind}Config")(
             output_dir=folder,
