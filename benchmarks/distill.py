@@ -13,8 +13,8 @@ PROMPTS, COMPLETION = 4, 64
 
 def cases(options: Options) -> Iterator[Case]:
     lines = (options.data / "gsm8k" / "train.jsonl").read_bytes().splitlines() if options.data else []
-    questions = [json.loads(line)["question"] for line in lines[: PROMPTS * options.steps]]
-    rows = [{"prompt": [{"role": "user", "content": question}]} for question in questions]
+    # The whole file, from which a real run would choose the widths of its rows.
+    rows = [{"prompt": [{"role": "user", "content": json.loads(line)["question"]}]} for line in lines]
     # Greedy, so that both sides write the same completions and do the same work.
     shared = {"max_completion_length": COMPLETION, "top_k": 1}
     config = {

@@ -29,10 +29,12 @@ T = TypeVar("T")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Head:
-    """All that one model's logits follow from."""
+    """All that one model's logits follow from. The same tree also holds its shardings and its gradient."""
 
-    hidden: Float[Array, "rows length embed"]
-    unembedding: Float[Array, "vocab embed"]
+    hidden: Array
+    """`[rows, length, embed]`."""
+    unembedding: Array
+    """`[vocab, embed]`."""
     cap: float | None = field(metadata={"static": True})
     split: HeadSplit = field(metadata={"static": True})
 

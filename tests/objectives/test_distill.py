@@ -117,6 +117,18 @@ def test_a_student_with_more_padding_samples_only_what_the_teacher_can_read(dist
 
 
 @pytest.mark.slow
+def test_an_adapter_teaches_as_its_merged_model_does(configure, distill, tmp_path):
+    tuning = "objective.name=sft", "model.lora={rank: 2}", "train.steps=1", "optimizer.learning_rate=0.05"
+    jaxrl.train(configure(*tuning), train_data=ROWS)
+    adapted, merged = (
+        jaxrl.evaluate(distill(OFF_POLICY, f"objective.teacher={tmp_path / 'run' / name}"), eval_data=ROWS)["loss"]
+        for name in ("adapter", "model")
+    )
+    assert adapted == pytest.approx(merged, rel=1e-3)
+    assert merged > 0.01
+
+
+@pytest.mark.slow
 def test_with_images_each_model_runs_its_own_tower(distill, tmp_path):
     student = tiny_vision.write_model(tmp_path / "student", "idefics3")
     rows = [{"prompt": row["prompt"], "images": row["images"]} for row in tiny_vision.mixed_pairs()]
