@@ -21,7 +21,7 @@ def load_image_processor(files: Files, changes: Mapping[str, Any]) -> Any:
         processor = load()
     except Exception as error:
         raise UserError(
-            f"model.name: cannot load the image processor of {files.name}. Check its files.\n{error}"
+            f"{files.key}: cannot load the image processor of {files.name}. Check its files.\n{error}"
         ) from error
     keys = processor.valid_kwargs.__annotations__
     known = [key for key in keys if key in _PIXEL_BOUNDS or getattr(processor, key, None) is not None]

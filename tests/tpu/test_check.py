@@ -83,6 +83,7 @@ def test_a_sound_config_passes_in_silence(run_check, overrides, caplog):
         (["data.eval={a: data/a.jsonl, b: other.jsonl}"], COPIES, "data.eval.b: the workers will not have other.jsonl"),
         (["data.eval.a={path: data, split: test}"], COPIES, "split 'test'"),
         (["objective.ref_model=pickled"], COPIES, "objective.ref_model: the workers will not have pickled/"),
+        (["objective={name: distill, teacher: pickled, on_policy: false}"], COPIES, "objective.teacher: the workers"),
         (["train.resume_from_checkpoint=gs://bucket/old"], COPIES, "there is no gs://bucket/old"),
         (["train.report_to=wandb"], COPIES, "Add --secret WANDB_API_KEY."),
         ([GRPO, "objective.eval_temperature=0"], COPIES, "nothing to evaluate"),
