@@ -231,6 +231,7 @@ def test_a_teachers_optional_tower_is_loaded_with_the_students(distill, tmp_path
     [
         ([OFF_POLICY, "objective.top_p=0.9"], "top_p has no effect with on_policy=false"),
         ([ON_POLICY, "objective.beta=1.5"], "objective.beta"),
+        ([ON_POLICY, "objective.teacher_model_revision=v2"], "teacher_model_revision applies to the hub"),
         (["objective={name: distill}"], "objective.teacher"),
         ([], "cannot hold a prompt of 1 and a completion of 512"),
         ([OFF_POLICY], r"line 1: objective\.on_policy=false needs the fields 'prompt' and 'completion'"),

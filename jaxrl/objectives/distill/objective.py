@@ -71,9 +71,7 @@ class Distill(Objective[DistillConfig, PackedFormat]):
         return Losses(terms, metrics, routing=router_sums(routing))
 
     def auxiliary_models(self) -> dict[str, AuxiliaryModel]:
-        length = self.setup.max_length
-        teacher, student = (x.forward_flops(length, length, length**2 // 2) for x in (self._teacher, self.setup.model))
-        return {TEACHER: AuxiliaryModel(self._teacher_files, self._teacher, relative_flops=teacher / student)}
+        return {TEACHER: AuxiliaryModel(self._teacher_files, self._teacher)}
 
     def make_feed(self, mesh: Mesh, shape: MicrobatchShape, datasets: Sequence[Dataset]) -> Feed:
         if isinstance(self.format, CompletionFormat):

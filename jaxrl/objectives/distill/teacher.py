@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import replace
-from functools import partial
 
 from jaxrl.errors import UserError
 from jaxrl.hub.config import ModelConfig
@@ -10,9 +9,9 @@ from jaxrl.hub.folder import is_tokenizer_file
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.processor import load_image_processor
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.models.registry import OPTIONAL_TOWERS
 from jaxrl.objectives.distill.config import DistillConfig
 from jaxrl.objectives.setup import Setup
+from jaxrl.storage import is_remote
 
 KEY = "objective.teacher"
 _IMAGE_LAYOUT = ("image_token", "tile_size", "tokens_per_tile")
@@ -21,7 +20,10 @@ _IMAGE_LAYOUT = ("image_token", "tile_size", "tokens_per_tile")
 def open_teacher(config: DistillConfig, setup: Setup[LanguageModel]) -> tuple[Pretrained, LanguageModel]:
     """The teacher's files and its model, which computes as the student does. No weights are read."""
     student = setup.pretrained
-    teacher = _open(config, student)
+    if config.teacher_model_revision and (is_remote(config.teacher) or os.path.isdir(config.teacher)):
+        raise UserError(f"{KEY}_model_revision applies to the hub, but {config.teacher} is a folder. Leave it out.")
+    named = ModelConfig(name=config.teacher, revision=config.teacher_model_revision)
+    teacher = Pretrained(named, student.processor_changes, key=KEY, tower=student.has_vision)
     # A plan may have no more of a model than its `config.json`. Nothing else gets far without a tokenizer.
     is_described = any(map(is_tokenizer_file, student.files.names)) or student.adapter is not None
     problem = _other_architecture(teacher, student) or (_other_inputs(teacher, student) if is_described else None)
@@ -33,16 +35,6 @@ def open_teacher(config: DistillConfig, setup: Setup[LanguageModel]) -> tuple[Pr
     model = teacher.model("cpu", remat="none")
     assert isinstance(model, LanguageModel)
     return teacher, replace(model, dtype=setup.model.dtype, kernel=setup.model.kernel).for_length(setup.data.max_length)
-
-
-def _open(config: DistillConfig, student: Pretrained) -> Pretrained:
-    """With its tower, if that is optional and the student has one."""
-    named = ModelConfig(name=config.teacher, revision=config.teacher_model_revision)
-    open_with = partial(Pretrained, processor_changes=student.processor_changes, key=KEY)
-    teacher = open_with(named)
-    if teacher.settings.get("model_type") in OPTIONAL_TOWERS:
-        return open_with(named.model_copy(update={"vision": student.has_vision}))
-    return teacher
 
 
 def _other_architecture(teacher: Pretrained, student: Pretrained) -> str | None:
