@@ -245,6 +245,9 @@ class Loop:
         accumulator, losses = programs.add_batch(self.accumulator, self.state, self.frozen, batch, self.step)
         self.state, self.accumulator, update = programs.update(self.state, accumulator, number)
         self.step += 1
+        if self.step == self.last_step:
+            # On a CPU, the last save takes the gradient's room.
+            self.accumulator = self.accumulator._replace(grads={})
         self._rollout = rollout if self.step % self._updates else None
         self._samples = batch.samples
         self.meter.add(self.step, update, losses, batch)
