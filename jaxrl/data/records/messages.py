@@ -34,6 +34,7 @@ _IMAGE_PARTS = ("image", "image_url", "input_image")
 # Each tool's flag, and the value with which it means "train on this turn".
 _FLAGS = dict.fromkeys(["weight", "loss", "train", "training", "trained", "step_loss_mask"], True) | {"masked": False}
 _PART_KEYS = {"type", "text", "value", "content", "image", "path", "url"}
+_IMAGE_KEYS = {"image_url", "detail", "file_id", "index"}
 _READ = {"role", "content", "parts", *REASONING_KEYS, *_CALL_KEYS, *_FLAGS}
 
 
@@ -157,18 +158,22 @@ def _part(record: Reporter, name: str, part: Any) -> dict[str, Any]:
     def first_of(*keys: str) -> Any:
         return next((part[key] for key in keys if part.get(key) is not None), None)
 
+    def note_keys_beyond(known: set[str]) -> None:
+        for key in filled.keys() - known - _FLAGS.keys():
+            record.notes.add(f"a part of a message has the key {key!r:.60}, which nothing reads")
+
     filled = {key: value for key, value in part.items() if value is not None} if isinstance(part, Mapping) else {}
     if _mark(record, name, filled) == {"trained": False}:
         raise record.error(name, "one of its parts is marked as not trained on. Only a whole turn can be: mark that.")
     kind = filled.get("type")
     if kind in _TEXT_PARTS or (kind is None and "text" in filled):
-        for key in filled.keys() - _PART_KEYS - _FLAGS.keys():
-            record.notes.add(f"a part of a message has the key {key!r:.60}, which nothing reads")
+        note_keys_beyond(_PART_KEYS)
         return {"type": "text", "text": record.text(name, first_of("text", "value", "content"))}
     if kind not in _IMAGE_PARTS:
         if found := next((key for key in [str(kind), *filled] if key in VIDEO_AND_AUDIO), None):
             raise record.error(name, f"jaxrl reads no {VIDEO_AND_AUDIO[found]}. Remove the {found!r} part.")
         raise record.error(name, f'each part needs "type": "text", "image" or "image_url", but found {part!r:.60}.')
+    note_keys_beyond(_PART_KEYS | _IMAGE_KEYS)
     image, detail = first_of("image", "image_url", "path", "url", "value"), filled.get("detail")
     if isinstance(image, Mapping) and "url" in image:
         image, detail = image["url"], image.get("detail")
