@@ -9,6 +9,8 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+import transformers
+from etils import epath
 
 import jaxrl
 from jaxrl import UserError
@@ -167,10 +169,36 @@ def test_a_picture_that_cannot_fit_is_refused_with_the_numbers(configure, tmp_pa
 def test_every_way_to_say_where_an_image_goes_gives_the_same_tokens(configure, family, block):
     block = block.format(open="<|vision_start|>", image="<|image_pad|>" * 9, close="<|vision_end|>")
     parts = [{"type": "text", "text": "a"}, {"type": "image"}, {"type": "text", "text": "b"}]
-    rows = [pair([noise(24, 24)], question) for question in (parts, "a<image>b", f"a{block}b")]
+    spellings = "<image>", block, "<|image_pad|>", "<|vision_start|><|image_pad|><|vision_end|>"
+    rows = [pair([noise(24, 24)], question) for question in (parts, *(f"a{x}b" for x in spellings))]
     examples = examples_of(configure(family), rows)
     tokenizer = Job(configure(family), jax.devices()).pretrained.tokenizer
     assert {tokenizer.decode(example.prompt) for example in examples} == {f"<turn>user\na{block}b</s><turn>assistant\n"}
+
+
+def test_gemma_3s_image_token_in_an_answer_is_refused_before_any_batch(configure):
+    with pytest.raises(UserError, match=r"row 0: it holds <\|image_pad\|> outside an image's block"):
+        examples_of(configure("gemma3"), [pair([noise(24, 24)], rejected="a <|image_pad|>")])
+
+
+def test_what_is_said_of_an_image_and_not_read_is_reported(configure, caplog):
+    image, question = {"type": "image"}, {"type": "text", "text": "<image>what?"}
+    rows = [pair([noise(24, 24)], x) for x in ([image, question], [image | {"max_pixels": 256}], "<image>what?")]
+    rows += [pair([], "<image>what?"), pair([noise(24, 24)], "<|vision_start|><image><|vision_end|>what?")]
+    examples_of(configure("qwen3_vl"), rows)
+    words, key = sorted(line for line in caplog.messages if " of 5 records" in line)[::-1]
+    assert words.endswith("<image> in the text, which the model reads as words (row 0, 3).")
+    assert key.endswith("has the key 'max_pixels', which nothing reads (row 1).")
+
+
+def test_a_processor_under_qwens_first_name_for_it_is_read_and_exported_under_todays(configure, tmp_path):
+    config, rows = configure("qwen2_5_vl", "data.processor_kwargs.max_pixels=256"), [pair([noise(99, 99)])]
+    path = tmp_path / "qwen2_5_vl" / "preprocessor_config.json"
+    path.write_text(path.read_text().replace("Qwen2VLImageProcessor", "Qwen2_5_VLImageProcessor"))
+    assert examples_of(config, rows)[0].tiles == 256 // 8**2
+    (export := tmp_path / "export").mkdir()
+    Job(config, jax.devices()).pretrained.save_description(epath.Path(export), "float32")
+    assert transformers.AutoImageProcessor.from_pretrained(export, backend="pil").size["longest_edge"] == 256
 
 
 @pytest.mark.parametrize(
@@ -178,6 +206,8 @@ def test_every_way_to_say_where_an_image_goes_gives_the_same_tokens(configure, f
     [
         ("gemma3", "data.processor_kwargs.do_pan_and_scan=true", "do_pan_and_scan"),
         ("qwen3_vl", "data.processor_kwargs.merge_size=1", "merge_size=1"),
+        ("qwen3_vl", "data.processor_kwargs.max_pixels=0", "max_pixels=0 .* needs a positive number"),
+        ("qwen3_vl", "data.processor_kwargs.min_pixels=4*28*28", r"min_pixels='4\*28\*28' .* needs a positive number"),
         ("qwen3_vl", "data.processor_kwargs.size={shortest_edge: 64, longest_edge: 640}", "max_pixels"),
         ("qwen3_vl", "model.vision=false", "always has its tower"),
     ],

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from datetime import datetime
 
 from jaxrl.data.images.fitting import ImageFitter
-from jaxrl.data.images.placeholders import attach_images
+from jaxrl.data.images.placeholders import all_parts, attach_images
 from jaxrl.data.images.reader import ImageReader
-from jaxrl.data.records.messages import parts_of
 from jaxrl.data.records.record import Content, Messages, Record
 from jaxrl.data.text.drafts import Draft, Tokens
 from jaxrl.data.text.encoding import Encoder
@@ -56,8 +55,7 @@ class VisionEncoder(Encoder):
 
     def _refuse_images_in(self, record: Record, answers: Mapping[str, Content]) -> None:
         for name, answer in answers.items():
-            parts = [{"text": answer}] if isinstance(answer, str) else [x for turn in answer for x in parts_of(turn)]
-            if any("text" not in part or self.reader.tiler.placeholder in part["text"] for part in parts):
+            if any("text" not in x or self.reader.tiler.placeholder in x["text"] for x in all_parts(answer)):
                 raise record.error(name, "it holds an image or its placeholder. Move that to the prompt.")
 
     def _with_images(self, record: Record, prompt: Content) -> Content:

@@ -49,6 +49,11 @@ class ImageFitter(Fitter):
         return self._expanded(with_answers(kept, answers, end) if answers else kept, images)
 
     def _check_placeholders(self, record: Record, prompt: Prompt, answers: Sequence[Answer]) -> None:
+        # Gemma 3's placeholder is another token than the one that takes an embedding.
+        token = self.reader.spec.image_token
+        if token != self._image_token and any(token in part.ids for part in (prompt, *answers)):
+            text = self.reader.tiler.text_of(token)
+            raise UserError(f"{record.place}: it holds {text} outside an image's block. Remove that token.")
         if any((np.equal(ids, self._image_token) & trained).any() for ids, trained in answers):
             raise UserError(f"{record.place}: an assistant's turn holds an image. Move it to a user's turn.")
         count = prompt.ids.count(self._image_token) + sum(answer.ids.count(self._image_token) for answer in answers)

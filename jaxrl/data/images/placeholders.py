@@ -50,6 +50,9 @@ def attach_images(record: Record, content: Content, reader: ImageReader) -> Cont
             f"it has {len(pending)} image(s), but the text has {wanted} placeholder(s). Give each image one "
             f'{reader.tiler.placeholder} or one {{"type": "image"}} part.',
         )
+    texts = (part.get("text", "") for part in all_parts(content))
+    if reader.tiler.placeholder != _USUAL_PLACEHOLDER and any(_USUAL_PLACEHOLDER in text for text in texts):
+        record.notes.add(f"no image is left for an {_USUAL_PLACEHOLDER} in the text, which the model reads as words")
     record.images = [pending.pop(0) if slot is None else check("content", slot) for slot in slots]
     # A record may be kept for its other fields, and must not keep its images alive.
     record.fields = _mapped(record.fields, lambda value: stand_ins.get(id(value), value))
@@ -78,6 +81,11 @@ def with_images_restored(record: Record, images: tuple[ImageInfo, ...], reader: 
     return _mapped(record.fields, restore)
 
 
+def all_parts(content: Content) -> list[dict[str, Any]]:
+    """The text and image parts of every turn. Plain text is one part."""
+    return [{"text": content}] if isinstance(content, str) else [x for turn in content for x in parts_of(turn)]
+
+
 def _listed_images(record: Record) -> tuple[str, list[Any]]:
     given = {name: images for name in IMAGE_FIELDS if (images := images_in(record.take(name)))}
     if len(given) > 1:
@@ -87,10 +95,10 @@ def _listed_images(record: Record) -> tuple[str, list[Any]]:
 
 def _with_one_placeholder_each(content: Content, images: list[ImageInfo], reader: ImageReader) -> Content:
     """Undoes an earlier expansion. Where the text says nothing of its images, they open the first user's turn."""
-    placeholder = reader.tiler.placeholder
-    content = _rewritten(content, reader.tiler.collapse_blocks)
+    placeholder, collapse = reader.tiler.placeholder, reader.tiler.collapse_blocks
+    content = _rewritten(content, collapse)
     if images and not _image_slots(content, placeholder):
-        content = _rewritten(content, lambda text: text.replace(_USUAL_PLACEHOLDER, placeholder))
+        content = _rewritten(content, lambda text: collapse(text.replace(_USUAL_PLACEHOLDER, placeholder)))
     slots = _image_slots(content, placeholder)
     if not slots and images:
         return placeholder * len(images) + content if isinstance(content, str) else _opened(content, len(images))
@@ -127,10 +135,9 @@ def _with_leading_parts(message: dict[str, Any], placeholder: str) -> dict[str, 
 
 def _image_slots(content: Content, placeholder: str) -> list[Any]:
     """For each placeholder or image part, in order, the image that stands there itself, or None."""
-    parts = [{"text": content}] if isinstance(content, str) else [x for turn in content for x in parts_of(turn)]
     return [
         x
-        for part in parts
+        for part in all_parts(content)
         for x in ([None] * part["text"].count(placeholder) if "text" in part else [part.get("image")])
     ]
 

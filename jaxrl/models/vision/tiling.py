@@ -134,12 +134,13 @@ class MarkedTiler(Tiler):
         self.markers = markers
 
     def collapse_blocks(self, text: str) -> str:
-        return self._block.sub(lambda _: self.placeholder, text)
+        opening, closing, token = self._patterns
+        return re.sub(f"{opening}(?:{token})+{closing}", lambda _: self.placeholder, text)
 
     @functools.cached_property
-    def _block(self) -> re.Pattern[str]:
-        opening, closing, token = (re.escape(self.text_of(id)) for id in (*self.markers, self.image_token))
-        return re.compile(f"{opening}(?:{token})+{closing}")
+    def _patterns(self) -> list[str]:
+        """Of the opening marker, the closing one and the image token."""
+        return [re.escape(self.text_of(id)) for id in (*self.markers, self.image_token)]
 
     def _marked(self, tiles: int, sources: Int[np.ndarray, " image_tokens"]) -> ImageTokens:
         ids = np.array([self.markers[0], *[self.image_token] * len(sources), self.markers[1]], np.int32)

@@ -96,7 +96,10 @@ class Gemma3Tiler(MarkedTiler):
         return self.markers[0]
 
     def collapse_blocks(self, text: str) -> str:
-        return re.sub(f"(?:{_GAP})?{self._block.pattern}(?:{_GAP})?", lambda _: self.placeholder, text)
+        # The image token is not the placeholder here, but a user who writes it means an image, with or without markers.
+        opening, closing, token = self._patterns
+        block = f"(?:{_GAP})?(?:{opening})?(?:{token})+(?:{closing})?(?:{_GAP})?"
+        return re.sub(block, lambda _: self.placeholder, text)
 
     def for_tokenizer(self, text: str) -> str:
         return text.replace(self.placeholder, _GAP + self.placeholder + _GAP)

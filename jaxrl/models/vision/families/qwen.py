@@ -239,6 +239,12 @@ class QwenTiler(MarkedTiler):
         super().__init__(processor, tokenizer, spec.image_token, spec.tile_size, spec.markers)
         sizes = {"patch_size": spec.patch_size, "merge_size": spec.merged, "temporal_patch_size": spec.frames}
         self._require_settings(do_resize=True, **sizes)
+        for name, key in [("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")]:
+            if not isinstance(bound := processor.size.get(key), int | float) or not 1 <= bound < math.inf:
+                raise UserError(
+                    f"The image processor has {name}={bound!r} (its size.{key}), but needs a positive number. "
+                    f"Set data.processor_kwargs.{name} to one, such as 262144 for 512 x 512."
+                )
         self.spec = spec
 
     @functools.cached_property
@@ -251,7 +257,7 @@ class QwenTiler(MarkedTiler):
 
     @property
     def most_tokens(self) -> int:
-        return self.processor.size["longest_edge"] // self.tile_size**2 + len(self.markers)
+        return int(self.processor.size["longest_edge"]) // self.tile_size**2 + len(self.markers)
 
     def for_tokenizer(self, text: str) -> str:
         # The markers become part of the block, so that a placeholder in a user's own text gets them too.
