@@ -51,7 +51,7 @@ class ImageFitter(Fitter):
     def _check_placeholders(self, record: Record, prompt: Prompt, answers: Sequence[Answer]) -> None:
         # Gemma 3's placeholder is another token than the one that takes an embedding.
         token = self.reader.spec.image_token
-        if token != self._image_token and any(token in part.ids for part in (prompt, *answers)):
+        if token != self._image_token and (token in prompt.ids or any(token in answer.ids for answer in answers)):
             text = self.reader.tiler.text_of(token)
             raise UserError(f"{record.place}: it holds {text} outside an image's block. Remove that token.")
         if any((np.equal(ids, self._image_token) & trained).any() for ids, trained in answers):
