@@ -167,11 +167,12 @@ class Job:
         if row_format.fixed_row_length or self.config.objective.needs_whole_batch:
             return None
         overhead = microbatch_overhead(self.mesh, *expert_shares(self.model))
+        widest = row_format.widest_row_for(max(int(dataset.lengths.max()) for dataset in datasets))
         return Geometry(
             sizes=datasets[0].sizes,
             order=self.order(datasets[0]),
             longest=self._longest(datasets),
-            widest=self.widest_row,
+            widest=round_up(widest, self.model.length_multiple),
             multiple=self.model.length_multiple,
             rows=rows,
             packs=row_format.packs,

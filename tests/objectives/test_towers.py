@@ -145,6 +145,19 @@ def test_pictures_of_odd_sizes_train_under_512_tokens(configure, tmp_path, famil
     assert losses[2] < losses[1] < losses[0]
 
 
+@pytest.mark.parametrize(
+    "objective", ["{name: dpo}", "{name: grpo, max_completion_length: 256, rewards: [final_number]}"]
+)
+def test_rows_follow_the_datas_images_if_the_limit_leaves_them_out(configure, tmp_path, objective):
+    limits = "data={max_length: 300, image_length_mode: text_only}", "train.batch_size=64", f"objective={objective}"
+    job = Job(with_published_sizes(configure, tmp_path, "qwen3_vl", *limits), jax.devices())
+    row = pair([noise(459, 320)])
+    row = {"prompt": row["prompt"], "images": row["images"], "answer": "1"} if "grpo" in objective else row
+    dataset = job.read("train", train_data=[row])["train"]
+    assert dataset.tiles.tolist() == [14 * 10]
+    assert job.microbatch_shape(dataset).length <= 1024
+
+
 def test_experts_that_were_published_transposed_load_alike(configure, tmp_path):
     configure("qwen3_vl_moe")
     folder = tmp_path / "qwen3_vl_moe"

@@ -111,6 +111,13 @@ class RowFormat(ABC, Generic[M, R]):
         """The width of a row when nothing is known of the data. No choice made from the data is wider."""
         return self.fixed_row_length or self.setup.max_length
 
+    def widest_row_for(self, longest: int) -> int:
+        """The same for examples of up to `longest` tokens."""
+        if self.setup.max_length == self.data.max_length or self.data.row_length:
+            return self.widest_row
+        # The limit leaves images out, and the processor's largest may be far beyond the data's: 16,384 tokens in Qwen.
+        return min(self.widest_row, 2 * (self.data.max_length + longest))
+
     @property
     def length_keys(self) -> list[str]:
         """The settings that make rows narrower."""

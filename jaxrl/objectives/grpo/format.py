@@ -90,7 +90,7 @@ class GroupFormat(PackedFormat):
         """Room for the whole group if a row can be that wide, and for one completion at least."""
         prompt = self._room_for_prompt(example)
         whole_group = prompt + self._config.num_generations * self._completion
-        return max(prompt + self._completion, min(whole_group, self.widest_row))
+        return max(prompt + self._completion, min(whole_group, self.widest_row_for(prompt)))
 
     def checked(self, example: Example, record: Record) -> Example:
         if (length := self._room_for_prompt(example) + self._completion) > self.model.spec.max_positions:
