@@ -87,11 +87,10 @@ def test_the_folders_of_the_data_package_form_no_cycle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_only_the_objectives_know_the_objectives():
-    objectives = "dpo", "grpo", "kto", "sft", "seq2seq", "plm", "reward", "distill"
-    names = tuple(f"jaxrl.objectives.{name}" for name in objectives)
-    outside = [module for module in FILES if not module.startswith("jaxrl.objectives")]
-    assert [module for module in outside if any(name.startswith(names) for name in imports_of(module))] == []
+@pytest.mark.parametrize("objective", ["dpo", "grpo", "kto", "sft", "seq2seq", "plm", "reward", "distill"])
+def test_only_the_list_of_objectives_imports_one(objective):
+    own = {module for module in FILES if module.split(".")[1:3] == ["objectives", objective]}
+    assert {module for module in FILES.keys() - own if imports_of(module) & own} == {"jaxrl.objectives"}
 
 
 def test_no_folder_has_more_than_fifteen_modules():

@@ -30,7 +30,7 @@ from jaxrl.cli.main import main
 from jaxrl.devices import stopping
 from jaxrl.inference.engine.programs import EnginePrograms, Stretch
 from jaxrl.objectives.grpo.judge import Judge
-from jaxrl.objectives.grpo.sampling import GroupSampler
+from jaxrl.objectives.sampling.sampler import GroupSampler
 from jaxrl.training import job, step
 
 trouble, marker = sys.argv.pop(1), pathlib.Path(sys.argv.pop(1))

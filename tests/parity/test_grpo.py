@@ -6,7 +6,7 @@ import pytest
 import jaxrl
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.rewards.scoring import Rewards
-from jaxrl.objectives.grpo.sampling import GroupSampler
+from jaxrl.objectives.sampling.sampler import GroupSampler
 from jaxrl.tools.demo import MODEL
 from tests import tiny
 from tests.parity.peer import trl_trainer

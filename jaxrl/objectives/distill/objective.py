@@ -20,13 +20,14 @@ from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.base import AuxiliaryModel, Objective
 from jaxrl.objectives.batches import Context, Losses, Microbatch
 from jaxrl.objectives.distill.config import DistillConfig
-from jaxrl.objectives.distill.sampling import CompletionFeed, CompletionFormat
+from jaxrl.objectives.distill.feed import CompletionFeed, CompletionFormat
 from jaxrl.objectives.distill.teacher import open_teacher
 from jaxrl.objectives.feed import Feed
-from jaxrl.objectives.formats.decoder import PackedFormat, SequenceFormat
+from jaxrl.objectives.formats.decoder import PackedFormat
+from jaxrl.objectives.formats.sequences import SequenceFormat, draft_sequence
 from jaxrl.objectives.router import router_sums
+from jaxrl.objectives.sampling.format import read_prompt
 from jaxrl.objectives.setup import Setup
-from jaxrl.objectives.sft import draft_sequence
 from jaxrl.ops.divergence import Logits, token_divergences
 from jaxrl.ops.masking import IGNORE
 
@@ -49,9 +50,7 @@ class Distill(Objective[DistillConfig, PackedFormat]):
     def encode(self, record: Record) -> Draft:
         if not self.config.on_policy:
             return draft_sequence(self.format.encoder, record, "objective.on_policy=false")
-        prompt = record.content("prompt")
-        if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
-            raise record.error("prompt", "it ends with the assistant's turn, which is to be sampled. Remove that turn.")
+        prompt = read_prompt(record)
         # The fields that the prompt was made from are still there. Only answers are worth reporting as unused.
         record.used.update(record.fields.keys() - {*ANSWERS, "chosen", "rejected"})
         draft = self.format.encoder.prompt(record, prompt)

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from jaxrl.collate.rows import Packed
 from jaxrl.data.batching.packing import MicrobatchShape, RowMembers, fill_rows, round_up, stack_extras
-from jaxrl.data.config import CuttingKeys, ImageKeys, RowKeys, SplittingKeys, TemplateKeys
+from jaxrl.data.config import CuttingKeys, ImageKeys, RowKeys, TemplateKeys
 from jaxrl.data.example import Example
 from jaxrl.data.images.encoding import VisionEncoder
 from jaxrl.data.images.reader import most_tiles
@@ -24,7 +24,7 @@ from jaxrl.objectives.display.decoder import PackedDisplay
 from jaxrl.objectives.display.lengths import Lengths, histogram
 from jaxrl.objectives.display.shown import Histogram, Kind, Row
 from jaxrl.objectives.display.spelling import Member, single_rows
-from jaxrl.objectives.formats.base import Layout, RowFormat, blank_example
+from jaxrl.objectives.formats.base import Layout, RowFormat
 
 
 class DecoderFormat(RowFormat[LanguageModel, R]):
@@ -149,14 +149,3 @@ class PackedFormat(DecoderFormat[Packed]):
             return jax.tree.map(blank, rows._replace(image_inputs=None))._replace(image_inputs=images)
 
         return [at(width) for width in shape.widths]
-
-
-class SequenceFormat(PackedFormat):
-    """An example has one answer."""
-
-    @property
-    def data_keys(self) -> Sequence[str]:
-        return [*super().data_keys, *SplittingKeys.model_fields]
-
-    def largest_example(self, row_length: int) -> Example:
-        return blank_example(1, min(self.setup.max_length, row_length) - 1)

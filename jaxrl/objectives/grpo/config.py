@@ -2,17 +2,17 @@
 
 import os
 import re
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, field_validator, model_validator
 
-from jaxrl.data.config import DataConfig
 from jaxrl.errors import UserError, suggest
 from jaxrl.losses.grpo import VARIANTS, Variant, check_grpo_options
 from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.grpo.turns.config import ToolKeys
 from jaxrl.objectives.reference import ReferenceKeys
 from jaxrl.objectives.router import RouterKeys
+from jaxrl.objectives.sampling.config import SPEED_AND_LOGGING, Draw, SamplingKeys
 from jaxrl.settings import Section, listed
 from jaxrl.user_code import UserCode, names_user_code
 
@@ -27,7 +27,6 @@ BUILT_IN = {
 }
 TRAINER_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 """What a reward function gets beside the data's columns."""
-_DEFAULT_PROMPT_LENGTH = 512
 
 
 def names_a_model(name: str) -> bool:
@@ -84,15 +83,7 @@ class RewardConfig(Section):
         return self
 
 
-class Draw(NamedTuple):
-    """How a prompt's completions are sampled."""
-
-    generations: int
-    temperature: float
-
-
-class GRPOConfig(RouterKeys, ToolKeys, ReferenceKeys, ObjectiveConfig):
-    name: Literal["grpo"]
+class RewardKeys(Section):
     rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(listed)] = ()
     """The reward functions and models. `reward_funcs`, from Python, takes their place."""
     reward_weights: Annotated[tuple[float, ...] | None, BeforeValidator(listed)] = None
@@ -103,20 +94,12 @@ class GRPOConfig(RouterKeys, ToolKeys, ReferenceKeys, ObjectiveConfig):
     """The seconds after which a call of a reward counts as failed; by default there is no limit."""
     concurrent_rewards: bool = False
     """Whether your rewards get [each group as soon as it has ended](grpo.md#rewards-while-sampling), on threads."""
+
+
+class GRPOConfig(SamplingKeys, RewardKeys, RouterKeys, ToolKeys, ReferenceKeys, ObjectiveConfig):
+    name: Literal["grpo"]
     num_generations: int = 8
     """Completions for each prompt."""
-    max_completion_length: PositiveInt = 256
-    """The most tokens in a completion."""
-    temperature: float = Field(1.0, gt=0)
-    """Used by the sampler, the policy and the reference alike."""
-    top_k: int = Field(0, ge=0)
-    """Sample from this many of the likeliest tokens; 0 for all."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    """Sample from the likeliest tokens that hold this mass."""
-    min_p: float = Field(0.0, ge=0, le=1)
-    """Skip tokens below this share of the likeliest one's probability."""
-    stop_strings: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(listed)] = ()
-    """A completion [ends](sampling.md#where-a-completion-ends) with the token that completes one of these."""
     loss_type: str = "dapo"
     """`dapo`, `grpo`, `bnpo`, `dr_grpo`, `luspo`, `cispo`, `sapo`, `vespo`, or your own `file.py:function`."""
     beta: float = Field(0.0, ge=0)
@@ -147,12 +130,6 @@ class GRPOConfig(RouterKeys, ToolKeys, ReferenceKeys, ObjectiveConfig):
     """The most rounds of sampling in a rollout under `dynamic_sampling`, the first included."""
     pass_threshold: float = 1.0
     """For pass@k, a completion passes when its first reward is at least this."""
-    sampling_microbatch_size: PositiveInt | None = None
-    """A device decodes as many completions at once as this many prompts have; by default its whole share."""
-    kv_cache_tokens: PositiveInt | None = None
-    """The most tokens in the [KV cache](sampling.md#the-kv-cache), over all sequences; by default set by the memory."""
-    num_completions_to_log: int = Field(32, ge=0)
-    """How many completions of a logged step go to `completions.jsonl`, and of a set to `eval_completions.jsonl`."""
     num_generations_eval: PositiveInt | None = None
     """Completions for each held-out prompt; by default `num_generations`, or 1 if they are greedy."""
     eval_temperature: float | None = Field(None, ge=0)
@@ -168,9 +145,7 @@ class GRPOConfig(RouterKeys, ToolKeys, ReferenceKeys, ObjectiveConfig):
         "concurrent_rewards",
         "tool_timeout",
         "pass_threshold",
-        "sampling_microbatch_size",
-        "kv_cache_tokens",
-        "num_completions_to_log",
+        *SPEED_AND_LOGGING,
     )
 
     @property
@@ -180,10 +155,6 @@ class GRPOConfig(RouterKeys, ToolKeys, ReferenceKeys, ObjectiveConfig):
     @property
     def batches_per_rollout(self) -> int:
         return self.steps_per_generation
-
-    @property
-    def logged_completions(self) -> int:
-        return self.num_completions_to_log
 
     @property
     def training_draw(self) -> Draw:
@@ -253,14 +224,3 @@ class GRPOConfig(RouterKeys, ToolKeys, ReferenceKeys, ObjectiveConfig):
         if self.top_k == 1:
             raise ValueError("top_k=1 makes all completions of a prompt equal. Raise it, or leave it out.")
         return self
-
-    def resolve_defaults(self, data: DataConfig) -> DataConfig:
-        completion, prompt = self.max_completion_length, data.max_prompt_length
-        if "max_length" not in data.model_fields_set:
-            length = (prompt or _DEFAULT_PROMPT_LENGTH) + completion
-        elif (length := data.max_length) < (prompt or 1) + completion:
-            raise ValueError(
-                f"max_length is {length}, which cannot hold a prompt of {prompt or 1} and a completion of "
-                f"{completion} tokens. Leave it out, or lower the other limits."
-            )
-        return data.model_copy(update={"max_length": length, "max_prompt_length": prompt or length - completion})

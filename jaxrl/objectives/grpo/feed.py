@@ -30,9 +30,9 @@ from jaxrl.objectives.grpo.judge import Judge
 from jaxrl.objectives.grpo.judged import from_bytes, select_groups, to_bytes
 from jaxrl.objectives.grpo.rewards.scoring import Rewards
 from jaxrl.objectives.grpo.rounds import Rounds
-from jaxrl.objectives.grpo.sampling import GroupSampler
 from jaxrl.objectives.rollout import Rollout, rollout_metric_names
 from jaxrl.objectives.router import ROUTER_METRICS, load_balancing
+from jaxrl.objectives.sampling.sampler import GroupSampler
 
 logger = leader_logger(__name__)
 

@@ -1,6 +1,6 @@
 """GRPO's rows: a prompt with as many of its completions as fit, each token with its advantage."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,19 +10,17 @@ from jaxrl.collate.rows import Packed
 from jaxrl.data.batching.order import in_batches
 from jaxrl.data.batching.packing import MicrobatchShape, pack
 from jaxrl.data.example import Example, Ids
-from jaxrl.data.records.record import ImageInfo, Record
+from jaxrl.data.records.record import ImageInfo
 from jaxrl.data.store.dataset import Dataset
-from jaxrl.errors import UserError
 from jaxrl.inference.completions import Completions
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.vision.model import VisionLanguageModel
 from jaxrl.objectives.batches import BatchStats, Microbatch
-from jaxrl.objectives.display.lengths import Lengths
-from jaxrl.objectives.display.shown import Histogram, ToolTurn
-from jaxrl.objectives.formats.decoder import PackedFormat
+from jaxrl.objectives.display.shown import ToolTurn
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.turns.images import tiles_in
 from jaxrl.objectives.grpo.turns.toolbox import Toolbox, has_environment, has_turns, open_toolbox
+from jaxrl.objectives.sampling.format import SampledFormat, by_prompt
 from jaxrl.objectives.setup import Setup
 
 ADVANTAGES, SAMPLER_LOGPS, SAMPLER_ROUTES = "advantages", "sampler_logps", "sampler_routes"
@@ -31,20 +29,15 @@ IS_FRESH = "is_fresh"
 """A shared array: whether the weights that are trained drew these samples."""
 
 
-class GroupFormat(PackedFormat):
-    """The dataset's examples are prompts. What is collated are groups: prompts with sampled answers."""
-
-    scored_kind = "sampled"
-    # Completions end early, and groups whose rewards are equal are skipped.
-    used_shares = (1.0, 0.75, 0.5, 0.25)
+class GroupFormat(SampledFormat):
+    """The rows of a `SampledFormat`, with tools and with what the update must know of each token."""
 
     def __init__(self, setup: Setup[LanguageModel], config: GRPOConfig) -> None:
-        super().__init__(setup)
-        self._config, self._completion = config, config.max_completion_length
+        super().__init__(setup, config.max_completion_length, config.num_generations)
+        self._config = config
         self.answer_names = [f"completion {number + 1}" for number in range(config.num_generations)]
         self.has_turns, self.has_environment = has_turns(config, setup), has_environment(config, setup)
         self.tool_image_length = (config.max_tool_image_length or 0) if setup.images else 0
-        """The most tokens of an image from a tool or an environment; 0 if there can be none."""
 
     @cached_property
     def toolbox(self) -> Toolbox | None:
@@ -66,15 +59,6 @@ class GroupFormat(PackedFormat):
         is_frozen = isinstance(self.model, VisionLanguageModel) and self.model.tower_is_frozen
         return not is_frozen or self._config.ref_model is not None or bool(self.tool_image_length)
 
-    @property
-    def widest_row(self) -> int:
-        # Under tight limits, twice the longest sequence would make most groups spill.
-        return self.data.row_length or max(2 * self.setup.max_length, 1280)
-
-    @property
-    def length_keys(self) -> list[str]:
-        return ["objective.max_completion_length", "data.max_prompt_length", "data.row_length"]
-
     def tiles_per_row(self, dataset: Dataset | None, row_length: int) -> int:
         if not self.tool_image_length:
             return super().tiles_per_row(dataset, row_length)
@@ -83,22 +67,7 @@ class GroupFormat(PackedFormat):
         return max(densest, self.tool_tiles(row_length))
 
     def tool_tiles(self, tokens: int) -> int:
-        """The most tiles that images from tools or an environment may have in so many tokens."""
         return tiles_in(tokens, self.setup.images.spec) if self.setup.images and self.tool_image_length else 0
-
-    def slots(self, example: Example) -> int:
-        """Room for the whole group if a row can be that wide, and for one completion at least."""
-        prompt = self._room_for_prompt(example)
-        whole_group = prompt + self._config.num_generations * self._completion
-        return max(prompt + self._completion, min(whole_group, self.widest_row_for(prompt)))
-
-    def checked(self, example: Example, record: Record) -> Example:
-        if (length := self._room_for_prompt(example) + self._completion) > self.model.spec.max_positions:
-            raise UserError(
-                f"{record.place} and a completion take {length} tokens, but the model has "
-                f"{self.model.spec.max_positions} positions. Lower objective.max_completion_length or data.max_length."
-            )
-        return super().checked(example, record)
 
     def groups(
         self,
@@ -130,31 +99,17 @@ class GroupFormat(PackedFormat):
         microbatches, stats = super().collate(examples, shape)
         return [Microbatch(rows, {IS_FRESH: np.array(True)}) for rows, _ in microbatches], stats
 
-    def largest_example(self, row_length: int) -> Example:
-        prompt = min(self.setup.max_prompt_length or 1, max(row_length - self._completion, 1))
-        if prompt + self._completion > row_length:
-            raise UserError("data.row_length cannot hold a completion. Raise it, or leave it out.")
-        return self.stand_ins(Example(np.zeros(prompt, np.int32)), row_length)[0]
-
     def stand_ins(self, example: Example, row_length: int) -> list[Example]:
         """Sampling needs weights, so blanks of the greatest length stand for the completions."""
-        blanks = [np.zeros(self._completion, np.int32)] * self._config.num_generations
+        blanks = [np.zeros(self._completion, np.int32)] * self._group_size
         groups = []
         for answers in in_batches(blanks, (row_length - len(example.prompt)) // self._completion):
             zeros = np.zeros(len(answers) * self._completion)
             groups.append(self._group(example, answers, np.ones(len(zeros), bool), zeros, zeros))
         return groups
 
-    def histograms(self, lengths: Lengths) -> list[Histogram]:
-        room = self.model.spec.max_positions - self._completion
-        return [lengths.against_limit("prompt", lengths.prompts, "max_prompt_length", room)]
-
     def tool_turns(self) -> list[ToolTurn]:
         return self.toolbox.examples if self.toolbox else []
-
-    def _room_for_prompt(self, example: Example) -> int:
-        """An environment may add to a prompt, up to the limit."""
-        return max(len(example.prompt), (self.setup.max_prompt_length or 0) if self.has_environment else 0)
 
     def _group(
         self,
@@ -180,12 +135,3 @@ class GroupFormat(PackedFormat):
             images=(*prompt.images, *images),
             cuts=prompt.cuts,
         )
-
-
-def by_prompt(prompts: Sequence[Example], members: Iterable[int]) -> list[tuple[Example, list[int]]]:
-    """Each distinct prompt of those `members` of a group, with the members that have it."""
-    found: dict[Hashable, tuple[Example, list[int]]] = {}
-    for member in members:
-        prompt = prompts[member]
-        found.setdefault((prompt.prompt.tobytes(), prompt.images), (prompt, []))[1].append(member)
-    return list(found.values())

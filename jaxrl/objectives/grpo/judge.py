@@ -18,7 +18,7 @@ from jaxrl.inference.replies import ReplyReader, reply_reader
 from jaxrl.inference.reward_model import Scorer
 from jaxrl.losses.advantages import group_advantages
 from jaxrl.objectives.grpo.config import GRPOConfig
-from jaxrl.objectives.grpo.format import GroupFormat, by_prompt
+from jaxrl.objectives.grpo.format import GroupFormat
 from jaxrl.objectives.grpo.judged import Verdict, rewards_in
 from jaxrl.objectives.grpo.rewards.built_in import as_text
 from jaxrl.objectives.grpo.rewards.models import for_other_hosts, score_groups
@@ -27,6 +27,7 @@ from jaxrl.objectives.grpo.rewards.share import Share
 from jaxrl.objectives.grpo.turns.config import ENVIRONMENTS
 from jaxrl.objectives.grpo.turns.episode import Episode
 from jaxrl.objectives.rollout import Rollout, ToolCounts
+from jaxrl.objectives.sampling.format import by_prompt
 
 _group_advantages = jax.jit(group_advantages, static_argnames=("scale_rewards", "leave_one_out"))
 

@@ -24,6 +24,7 @@ from jaxrl.objectives.grpo.rewards.models import make_scorer, open_reward_models
 from jaxrl.objectives.grpo.rewards.scoring import Rewards
 from jaxrl.objectives.grpo.update import load_custom_loss, policy_loss, term_weights
 from jaxrl.objectives.reference import open_reference
+from jaxrl.objectives.sampling.format import read_prompt
 from jaxrl.objectives.setup import Setup
 from jaxrl.user_code import with_source_hash
 
@@ -51,9 +52,7 @@ class GRPO(Objective[GRPOConfig, GroupFormat]):
             raise record.error(clash, "reward functions get an argument of that name from the trainer. Rename it.")
         if toolbox := self.format.toolbox:
             toolbox.complete(record)
-        prompt = record.content("prompt")
-        if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
-            raise record.error("prompt", "it ends with the assistant's turn, which is to be sampled. Remove that turn.")
+        prompt = read_prompt(record)
         self.rewards.check(record)
         record.used.update(record.fields)
         if toolbox:

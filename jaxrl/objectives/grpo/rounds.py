@@ -23,9 +23,9 @@ from jaxrl.objectives.grpo.format import GroupFormat
 from jaxrl.objectives.grpo.judge import Judge
 from jaxrl.objectives.grpo.judged import Judged, Verdict
 from jaxrl.objectives.grpo.rewards.share import Share
-from jaxrl.objectives.grpo.sampling import GroupSampler
 from jaxrl.objectives.grpo.turns.episodes import Episodes, observed
 from jaxrl.objectives.rollout import Rollout, RolloutSeconds
+from jaxrl.objectives.sampling.sampler import GroupSampler
 
 
 @dataclass

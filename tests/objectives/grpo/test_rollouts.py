@@ -14,8 +14,8 @@ from jaxrl.objectives.feed import TrainerState
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.dynamic_sampling import choose_groups
 from jaxrl.objectives.grpo.format import ADVANTAGES, IS_FRESH
-from jaxrl.objectives.grpo.sampling import GroupSampler
 from jaxrl.objectives.rollout import rollout_metrics
+from jaxrl.objectives.sampling.sampler import GroupSampler
 from jaxrl.training.job import Job
 from tests import tiny
 from tests.objectives.grpo.test_grpo import grpo  # noqa: F401

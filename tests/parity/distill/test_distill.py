@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import jaxrl
-from jaxrl.objectives.grpo.sampling import GroupSampler
+from jaxrl.objectives.sampling.sampler import GroupSampler
 from tests import tiny
 from tests.models.families import write_random
 from tests.parity.peer import trl_trainer

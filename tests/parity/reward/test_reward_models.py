@@ -10,7 +10,7 @@ import pytest
 import jaxrl
 from jaxrl.data.records.record import Record
 from jaxrl.objectives.grpo.rewards.models import score_groups
-from jaxrl.objectives.grpo.sampling import GroupSampler
+from jaxrl.objectives.sampling.sampler import GroupSampler
 from jaxrl.tools.demo import MODEL
 from jaxrl.training.job import Job
 from tests import tiny, tiny_reward, tiny_vision

@@ -16,8 +16,8 @@ import jaxrl
 from jaxrl.data.records.record import Record
 from jaxrl.data.text.templates import Templates
 from jaxrl.hub.tokenizer import turn_end_ids
-from jaxrl.objectives.grpo.sampling import GroupSampler
 from jaxrl.objectives.grpo.turns.chat import ToolChat
+from jaxrl.objectives.sampling.sampler import GroupSampler
 from tests import tiny
 from tests.objectives.grpo.turns.scripted import call, multiply, play
 from tests.parity.peer import trl_trainer

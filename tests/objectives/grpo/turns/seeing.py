@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from transformers import AutoTokenizer
 
-from jaxrl.objectives.grpo.sampling import GroupSampler
 from jaxrl.objectives.grpo.turns.episodes import Episodes
+from jaxrl.objectives.sampling.sampler import GroupSampler
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
 from tests import tiny, tiny_vision

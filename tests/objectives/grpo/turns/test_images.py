@@ -15,7 +15,7 @@ import jaxrl
 from jaxrl import UserError
 from jaxrl.collate.rows import decoder_rows
 from jaxrl.devices.slices import parse_slice
-from jaxrl.objectives.grpo.format import by_prompt
+from jaxrl.objectives.sampling.format import by_prompt
 from jaxrl.tools.plan import blueprint
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job

@@ -18,27 +18,24 @@ from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.distill.config import DistillConfig
 from jaxrl.objectives.feed import Collate, Feed, MetricNames, Pending, TrainerState, Updates
-from jaxrl.objectives.grpo.format import GroupFormat
-from jaxrl.objectives.grpo.sampling import GroupSampler
 from jaxrl.objectives.rollout import Rollout, RolloutSeconds, rollout_metric_names
+from jaxrl.objectives.sampling.config import Draw
+from jaxrl.objectives.sampling.format import SampledFormat
+from jaxrl.objectives.sampling.sampler import GroupSampler
 from jaxrl.objectives.setup import Setup
 
 
-class CompletionFormat(GroupFormat):
-    """The dataset's examples are prompts. What is collated is each with one completion."""
+class CompletionFormat(SampledFormat):
+    """A prompt has one completion."""
+
+    answer_names = ("completion",)
 
     def __init__(self, setup: Setup[LanguageModel], config: DistillConfig, teacher_rows: int) -> None:
-        super().__init__(setup, config.sampling)
-        self.answer_names = ["completion"]
+        super().__init__(setup, config.max_completion_length, group_size=1)
         # The teacher could not read a token of the student's padding for which it has no row.
         if unreadable := range(teacher_rows, self.model.spec.vocabulary):
             spec: Any = replace(self.model.spec, never_sampled=(*self.model.never_sampled, *unreadable))
             self.model = replace(self.model, spec=spec)
-
-    @property
-    def rows_hold_pixels(self) -> bool:
-        """The teacher has a tower of its own."""
-        return True
 
     def stand_ins(self, example: Example, row_length: int) -> list[Example]:
         return [completed(example, np.zeros(self._completion, np.int32))]
@@ -61,7 +58,7 @@ class CompletionFeed(Feed):
     ) -> None:
         super().__init__(collate)
         self._shown, self._pretrained, self._mesh = config.num_completions_to_log, row_format.setup.pretrained, mesh
-        self._sampler = GroupSampler(config.sampling, config.sampling.training_draw, row_format, mesh, datasets)
+        self._sampler = GroupSampler(config, Draw(1, config.temperature), row_format, mesh, datasets)
         self.kv_cache = self._sampler.kv_cache
 
     def prepare(self, examples: Sequence[Example], number: int, *, training: bool) -> Pending:

@@ -24,8 +24,8 @@ from jaxrl.inference.prompts import prompt_rows, request_for
 from jaxrl.inference.stop_strings import StopStrings
 from jaxrl.models.base import Params
 from jaxrl.objectives.feed import KVCache
-from jaxrl.objectives.grpo.config import Draw, GRPOConfig
-from jaxrl.objectives.grpo.format import GroupFormat, by_prompt
+from jaxrl.objectives.sampling.config import Draw, SamplingKeys
+from jaxrl.objectives.sampling.format import SampledFormat, by_prompt
 
 logger = leader_logger(__name__)
 
@@ -37,7 +37,7 @@ class GroupSampler:
     """It prefills a batch in parts of `rows` prompts, up to `width` tokens wide and with room for `tiles` tiles."""
 
     def __init__(
-        self, config: GRPOConfig, draw: Draw, row_format: GroupFormat, mesh: Mesh, datasets: Sequence[Dataset]
+        self, config: SamplingKeys, draw: Draw, row_format: SampledFormat, mesh: Mesh, datasets: Sequence[Dataset]
     ) -> None:
         """With no datasets, as in planning, it is sized by the config's limits."""
         self._setup, self._mesh = row_format.setup, mesh
@@ -59,7 +59,7 @@ class GroupSampler:
         shape = engine_shape(
             model,
             mesh,
-            prompts=self._setup.batch_size * config.steps_per_generation,
+            prompts=self._setup.batch_size * config.batches_per_rollout,
             prompt_width=self.width,
             group=draw.generations,
             new_tokens=config.max_completion_length,

@@ -1,0 +1,1 @@
+"""What the objectives share that train on the policy's own completions."""
