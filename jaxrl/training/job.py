@@ -86,10 +86,15 @@ class Job:
         """The programs of a run of that many steps, which only the update reads."""
         return Programs(self.objective, make_optimizer(self.config.optimizer), self.config.schedule(steps), self.mesh)
 
+    @property
+    def model_files(self) -> list[Pretrained]:
+        """Those of every model that the run loads, in that order."""
+        auxiliary = [each.pretrained for each in self.objective.auxiliary_models().values()]
+        return list(dict.fromkeys([self.pretrained, *auxiliary, *self.objective.feed_models()]))
+
     def identify_weights(self, cache_dir: str | None) -> None:
         """Every host calls this before it asks for the digest of the model or of an auxiliary one."""
-        auxiliary = [each.pretrained for each in self.objective.auxiliary_models().values()]
-        for pretrained in dict.fromkeys([self.pretrained, *auxiliary, *self.objective.feed_models()]):
+        for pretrained in self.model_files:
             identify_weights(pretrained, cache_dir)
 
     @property

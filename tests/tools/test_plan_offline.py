@@ -43,6 +43,10 @@ def recipe(name, *overrides):
     return load_config(path, [*with_shapes(path), *overrides])
 
 
+def in_bfloat16(pretrained):
+    return 2 * pretrained.plain_model().parameter_count
+
+
 @pytest.fixture
 def plan_recipe(monkeypatch):
     """With a compiler by which a step takes `row_gib` for each row of a chip, and generating takes its cache."""
@@ -65,10 +69,20 @@ def plan_recipe(monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in RECIPES.glob("*.yaml")))
 def test_a_recipe_fits_its_hosts_and_its_mesh(plan_recipe, monkeypatch, name):
-    monkeypatch.setattr(host_plan, "_bytes_on_the_hub", lambda job: 2 * job.model.parameter_count)
+    monkeypatch.setattr(host_plan, "_bytes_on_the_hub", in_bfloat16)
     result = plan_recipe(name)
     assert result.host.fits
     assert not result.warnings
+
+
+def test_a_download_counts_every_model_that_is_small_enough_to_be_cached(plan_recipe, monkeypatch):
+    def download(*gibs):
+        sizes = iter(gibs)
+        monkeypatch.setattr(host_plan, "_bytes_on_the_hub", lambda pretrained: next(sizes) * GIB)
+        return plan_recipe(DISTILL).host.disk_bytes["download"] / GIB
+
+    assert download(2, 6) == 8
+    assert download(2, 130) == 2
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """What reading and exporting a model's weights takes on a host, beside what its devices hold."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -25,10 +26,11 @@ class Footprint(NamedTuple):
 
 
 def host_footprint(
-    model: Model[Spec], mesh: Mesh, hosts: int, *, hub_bytes: int, free_disk: int, to_bucket: bool
+    model: Model[Spec], mesh: Mesh, hosts: int, *, hub_bytes: Iterable[int], free_disk: int, to_bucket: bool
 ) -> Footprint:
-    """Estimates what a host needs to load and export float32 weights. `hub_bytes` is their size on the hub, or 0.
+    """Estimates what a host needs to load and export float32 weights.
 
+    `hub_bytes` has the size on the hub of each model that the run loads, or 0 for one that lies elsewhere.
     Tensors that an export only copies, such as an unused tower's, are not counted: only the files tell their sizes.
     """
     itemsize = np.dtype(np.float32).itemsize
@@ -48,8 +50,11 @@ def host_footprint(
     # A merge holds a tensor as stored, in float32, and with its update.
     merging = 3 * largest_tensor * files_at_once
     working = merging if needs_starting_weights(model) else largest_tensor + min(largest_tensor, GATHER_BYTES)
+    cached = 0
+    for size in hub_bytes:
+        cached += size if fits_the_cache(size, free_disk - cached) else 0
     return Footprint(
-        load_disk=hub_bytes if fits_the_cache(hub_bytes, free_disk) else 0,
+        load_disk=cached,
         load_memory=max(map(held_by_a_host, jax.tree.leaves(model.abstract_params(mesh)))) + in_flight,
         export_disk=0 if to_bucket else sum(files),
         export_memory=files_at_once * max(files) + working,

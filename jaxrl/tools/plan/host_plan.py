@@ -9,6 +9,7 @@ import jax
 
 from jaxrl.devices.sharding import bytes_on_a_device
 from jaxrl.devices.slices import BOOT_DISK_BYTES, gib
+from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.footprint import host_footprint
 from jaxrl.storage import is_remote
 from jaxrl.tools.plan.blueprint import Blueprint
@@ -41,8 +42,10 @@ def plan_host(blueprint: Blueprint) -> HostPlan:
     saved = programs.abstract_state, programs.abstract_accumulator.carry
     checkpoint = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(saved))
     disk_limit, to_bucket = BOOT_DISK_BYTES - _DISK_FOR_THE_REST, _writes_to_a_bucket(job)
+    # A reference or a teacher may be an adapter on the same base.
+    hub_bytes = map(_bytes_on_the_hub, {each.name: each for each in job.model_files}.values())
     weights = host_footprint(
-        job.model, job.mesh, tpu.hosts, hub_bytes=_bytes_on_the_hub(job), free_disk=disk_limit, to_bucket=to_bucket
+        job.model, job.mesh, tpu.hosts, hub_bytes=hub_bytes, free_disk=disk_limit, to_bucket=to_bucket
     )
     # An old checkpoint goes only when the new one is whole.
     being_written = 0 if to_bucket else checkpoint
@@ -91,10 +94,10 @@ def _writes_to_a_bucket(job: Job) -> bool:
     return is_remote(job.config.output_dir or "")
 
 
-def _bytes_on_the_hub(job: Job) -> int:
-    """The size of the starting weights, by the type that `config.json` names; 0 if they lie elsewhere."""
-    name, settings = job.pretrained.name, job.pretrained.settings
-    if job.config.model.from_scratch or is_remote(name) or Path(name).expanduser().is_dir():
+def _bytes_on_the_hub(pretrained: Pretrained) -> int:
+    """The size of a model's weights, by the type that `config.json` names; 0 if they lie elsewhere."""
+    name, settings = pretrained.name, pretrained.settings
+    if pretrained.config.from_scratch or is_remote(name) or Path(name).expanduser().is_dir():
         return 0
     is_half = settings.get("dtype", settings.get("torch_dtype")) in ("bfloat16", "float16")
-    return job.model.parameter_count * (2 if is_half else 4)
+    return pretrained.plain_model().parameter_count * (2 if is_half else 4)
