@@ -114,12 +114,13 @@ def rollout_metric_names(rewards: Iterable[str], group: int, *, has_tools: bool 
     return frozenset(rollout_metrics([blank]))
 
 
-def time_metrics(step_time: float, steps: Sequence[RolloutSeconds]) -> dict[str, float]:
+def time_metrics(step_time: float, steps: Sequence[RolloutSeconds], *, has_rewards: bool) -> dict[str, float]:
     """Splits the mean time of these steps. What was neither sampling nor rewards is the update's."""
     if not steps:
         return {}
     sampling, rewards = np.mean(steps, axis=0).tolist()
-    return dict(zip(TIME_METRICS, (sampling, rewards, step_time - sampling - rewards), strict=True))
+    parts = zip(TIME_METRICS, (sampling, rewards, step_time - sampling - rewards), strict=True)
+    return {name: seconds for name, seconds in parts if has_rewards or name != "reward_time"}
 
 
 def pass_at(k: int, passed: int, sampled: int) -> float:

@@ -65,4 +65,5 @@ def _parts_of_a_step(history: History) -> list[Series]:
     return [
         Series(label, number, points, f"{points[:, 1].sum() / total:.0%}")
         for number, (label, points) in enumerate(parts.items(), 2)
+        if len(points)
     ]

@@ -92,16 +92,18 @@ class Meter:
         seconds = time.perf_counter() - self._started
         applied = [step for step in steps if self._was_applied(step)]
         stats = BatchStats(*map(sum, zip(*(step.stats for step in steps), strict=True)))
+        rollouts = [step.rollout for step in steps if step.rollout]
+        times = [step.seconds for step in steps if step.seconds is not None]
         metrics = {
             "loss": _mean([step.update.loss for step in applied]),
             "grad_norm": _mean([step.update.grad_norm for step in applied]),
             "learning_rate": float(steps[-1].update.learning_rate),
-            **rollout_metrics([step.rollout for step in steps if step.rollout]),
+            **rollout_metrics(rollouts),
             **pool(part.metrics for step in applied for part in step.losses),
             **self._router_metrics(applied),
             "num_tokens": self.tokens,
             "step_time": seconds / len(steps),
-            **time_metrics(seconds / len(steps), [step.seconds for step in steps if step.seconds is not None]),
+            **time_metrics(seconds / len(steps), times, has_rewards=any(each.rewards for each in rollouts)),
             "tokens_per_second": stats.tokens / seconds,
             "model_flops_per_second": self._objective.training_flops(stats) / seconds,
             "padding_fraction": 1 - stats.used_slots / stats.slots if stats.slots else 0.0,

@@ -23,7 +23,7 @@ from jaxrl.devices.tuning import step_options
 from jaxrl.losses.weighted import Largest, Smallest, Statistic
 from jaxrl.models.base import Params, merge
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.objectives.base import AnyObjective
+from jaxrl.objectives.base import REFERENCE, AnyObjective
 from jaxrl.objectives.batches import Batch, Carry, Context, Losses, Microbatch, evaluation_key, training_keys
 
 COUNT_LOAD = "count_load"
@@ -91,7 +91,8 @@ class Programs:
         state, accumulator = shardings_of(self.abstract_state), shardings_of(self.abstract_accumulator)
 
         # XLA may skip a rounding to bfloat16 in the policy and not in its reference, and the two then differ by noise.
-        exact = {"xla_allow_excess_precision": False} if self.auxiliary and model.dtype != jnp.float32 else {}
+        rounds_alike = REFERENCE in self.auxiliary and model.dtype != jnp.float32
+        exact = {"xla_allow_excess_precision": False} if rounds_alike else {}
         jit = partial(model.jit, mesh=mesh, compiler_options=step_options(mesh) | exact)
         self.start_optimizer = jit(optimizer.init, out_shardings=state.optimizer)
         self.start_accumulator = jit(self._start_accumulator, out_shardings=accumulator)

@@ -83,7 +83,7 @@ def test_on_policy_it_learns_logs_and_resumes_exactly(distill, tmp_path, caplog)
     before, *_, after = (line["eval/loss"] for line in lines if "eval/loss" in line)
     assert after < 0.8 * before
     assert {"entropy", "completions/clipped_ratio", "eval/completions/mean_length", "sampling_time"} <= set(lines[-1])
-    assert "reward" not in lines[-1]
+    assert not {"reward", "reward_time"} & set(lines[-1])
     assert "not used: 'completion'" in caplog.text
     logged = read_lines(tmp_path / "unbroken" / "completions.jsonl")
     assert sorted(line["prompt"] for line in logged if line["step"] == 4) == sorted(row["prompt"] for row in ROWS[:4])
@@ -163,6 +163,13 @@ def test_the_step_holds_no_array_as_wide_as_the_vocabulary_and_a_plan_counts_the
     step = next(lowered for name, lowered, _ in blueprint.lowered() if name == "accumulate")
     assert set(re.findall(r"tensor<([\dx]*20011[\dx]*)x\w+>", step.as_text())) == {"20011x32", "20011x48"}
     assert blueprint.resident()["teacher"] == pytest.approx(2 * 20_011 * 48 * 4, rel=0.02)
+
+
+def test_a_teacher_leaves_the_compiler_free_to_skip_roundings(distill, monkeypatch):
+    job, given = Job(distill(ON_POLICY, "model.dtype=bfloat16"), jax.devices()), {}
+    monkeypatch.setattr(jax, "jit", lambda function, **options: given.update({function.__name__: options}))
+    job.programs()
+    assert not given["_accumulate"].get("compiler_options")
 
 
 def test_inspect_shows_room_for_one_completion(distill):

@@ -84,3 +84,9 @@ def test_a_step_s_time_is_split_into_shares_without_the_compilation():
     assert whole.name == "step_time"
     shares = [(curve.series.label, curve.series.summary) for curve in parts.curves]
     assert shares == [("sampling", "60%"), ("rewards", "10%"), ("update", "30%")]
+
+    unjudged = History([{"step": 1, "step_time": 4, "sampling_time": 3, "update_time": 1}])
+    assert [curve.series.label for curve in run_charts(unjudged, 0, 1).about_the_run[1].curves] == [
+        "sampling",
+        "update",
+    ]
