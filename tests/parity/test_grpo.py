@@ -6,10 +6,9 @@ import pytest
 import jaxrl
 from jaxrl.objectives.grpo.config import GRPOConfig
 from jaxrl.objectives.grpo.rewards.scoring import Rewards
-from jaxrl.objectives.sampling.sampler import GroupSampler
 from jaxrl.tools.demo import MODEL
 from tests import tiny
-from tests.parity.peer import trl_trainer
+from tests.parity.peer import record_completions, trl_trainer
 
 pytestmark = pytest.mark.parity
 pytest.importorskip("trl")
@@ -50,15 +49,7 @@ def test_trl_takes_the_same_steps_when_it_is_given_our_samples(configure, tmp_pa
     )
     config = configure(*overrides, "train.steps=4", "train.batch_size=2")
     rows = [{"prompt": pair["prompt"], "n": n} for n, pair in enumerate(tiny.text_pairs(4))]
-    drawn, draw = [], GroupSampler.draw
-
-    def remember(*arguments, **keywords):
-        completions = draw(*arguments, **keywords)
-        tokens, lengths = completions.tokens.reshape(-1, 6), completions.lengths.ravel()
-        drawn.append([row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)])
-        return completions
-
-    monkeypatch.setattr(GroupSampler, "draw", remember)
+    drawn = record_completions(monkeypatch)
     jaxrl.train(config, train_data=rows, reward_funcs=[uneven, sometimes])
     ours = tiny.read_metrics(tmp_path / "run")
 

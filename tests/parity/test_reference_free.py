@@ -2,13 +2,12 @@
 
 import importlib
 
-import numpy as np
 import pytest
 
 import jaxrl
 from tests import tiny
 from tests.models.families import write_family
-from tests.parity.peer import trl_trainer
+from tests.parity.peer import assert_same_training, trl_trainer
 
 pytestmark = pytest.mark.parity
 trl = pytest.importorskip("trl")
@@ -46,12 +45,6 @@ def test_five_steps_give_the_same_metrics_and_weights(
     trainer = trl_trainer(kind, config, rows := tiny.text_pairs(10), **settings)
     trainer.train()
     jaxrl.train(config, train_data=rows)
-    ours, theirs = tiny.read_metrics(tmp_path / "run"), trainer.state.log_history[:-1]
     # TRL's mean logits include the prompt and the padding, and it logs a cross-entropy of 0 for SimPO.
     skipped = {"logits/chosen", "logits/rejected"} | ({"nll_loss"} if options["loss_type"] == "simpo" else set())
-    for key in sorted(theirs[0].keys() - skipped):
-        actual, expected = (np.array([line[key] for line in log]) for log in (ours, theirs))
-        print(f"{key} differs by {np.abs(actual - expected).max():.1e}.")
-        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, err_msg=key)
-    for name, weight in tiny.read_weights(tmp_path / "run" / "model").items():
-        np.testing.assert_allclose(weight, trainer.model.state_dict()[name], atol=1e-4, err_msg=name)
+    assert_same_training(tmp_path / "run", trainer, skipped)

@@ -8,10 +8,9 @@ import pytest
 from transformers import AutoTokenizer
 
 import jaxrl
-from jaxrl.objectives.sampling.sampler import GroupSampler
 from tests import tiny
 from tests.models.families import write_random
-from tests.parity.peer import trl_trainer
+from tests.parity.peer import record_completions, trl_trainer
 
 pytestmark = pytest.mark.parity
 pytest.importorskip("trl")
@@ -55,15 +54,7 @@ def test_on_policy_steps_are_those_of_the_distillation_trainer(
 ):
     import trl
 
-    drawn, draw = [], GroupSampler.draw
-
-    def remember(*arguments, **keywords):
-        completions = draw(*arguments, **keywords)
-        pairs = zip(completions.tokens[:, 0], completions.lengths[:, 0], strict=True)
-        drawn.append([tokens[:length].tolist() for tokens, length in pairs])
-        return completions
-
-    monkeypatch.setattr(GroupSampler, "draw", remember)
+    drawn = record_completions(monkeypatch)
     rows = [{"prompt": pair["prompt"]} for pair in PAIRS]
     options = {"beta": beta, "temperature": 0.7, "max_completion_length": 6, "top_k": int(is_greedy)}
     config, ours = our_steps(configure, models, rows, options, *overrides)

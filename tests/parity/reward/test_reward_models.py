@@ -10,12 +10,11 @@ import pytest
 import jaxrl
 from jaxrl.data.records.record import Record
 from jaxrl.objectives.grpo.rewards.models import score_groups
-from jaxrl.objectives.sampling.sampler import GroupSampler
 from jaxrl.tools.demo import MODEL
 from jaxrl.training.job import Job
 from tests import tiny, tiny_reward, tiny_vision
 from tests.models.families import write_random
-from tests.parity.peer import trl_trainer
+from tests.parity.peer import assert_same_training, record_completions, trl_trainer
 from tests.tiny import assistant, user
 from tests.tiny_reward import scorer_of
 
@@ -64,13 +63,7 @@ def test_five_steps_give_trls_metrics_and_weights(configure, tmp_path, pad, rows
     assert (len(trainer.train_dataset) < len(rows)) == (rows is CHATS)
     trainer.train()
     jaxrl.train(config, train_data=rows)
-    ours, theirs = tiny.read_metrics(tmp_path / "run"), trainer.state.log_history[:-1]
-    for key in theirs[0]:
-        actual, expected = (np.array([line[key] for line in log]) for log in (ours, theirs))
-        print(f"{key} differs by {np.abs(actual - expected).max():.1e}.")
-        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, err_msg=key)
-    for name, weight in tiny.read_weights(tmp_path / "run" / "model").items():
-        np.testing.assert_allclose(weight, trainer.model.state_dict()[name], atol=1e-4, err_msg=name)
+    assert_same_training(tmp_path / "run", trainer)
 
 
 @pytest.mark.parametrize(("family", "pad"), [("gemma2", "</s>"), ("qwen3_5_text", None)])
@@ -141,15 +134,8 @@ def test_grpo_takes_trls_steps_with_a_model_of_another_tokenizer_beside_a_functi
     options = {"num_generations": 4, "max_completion_length": 6, "reward_weights": [2.0, 0.5]}
     objective = f"objective={json.dumps({'name': 'grpo'} | options)}"
     config = configure(objective, "data.shuffle=false", "data.max_length=64", "train.steps=2", "train.batch_size=2")
-    rows, drawn, draw = [{"prompt": [user(x["prompt"])]} for x in PAIRS[:4]], [], GroupSampler.draw
-
-    def remember(*arguments, **keywords):
-        completions = draw(*arguments, **keywords)
-        tokens, lengths = completions.tokens.reshape(-1, 6), completions.lengths.ravel()
-        drawn.append([row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)])
-        return completions
-
-    monkeypatch.setattr(GroupSampler, "draw", remember)
+    rows = [{"prompt": [user(x["prompt"])]} for x in PAIRS[:4]]
+    drawn = record_completions(monkeypatch)
     jaxrl.train(config, train_data=rows, reward_funcs=[str(judge), even])
     monkeypatch.setattr(trl.GRPOTrainer, "_generate_single_turn", lambda *_, **__: (drawn.pop(0), None, None))
     settings = options | {"per_device_train_batch_size": 8, "shuffle_dataset": False}
