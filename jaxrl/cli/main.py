@@ -167,7 +167,7 @@ def generate(
         reward_files = reward_model.open_reward_model(reward, "--reward", has_images=bool(image))
         new_tokens = max_new_tokens or generation.DEFAULT_NEW_TOKENS
         best = ranking.best_answer(
-            loaded.load_for_answers(model, adapter),
+            loaded.load_for_answers(model, adapter, has_images=bool(image)),
             reward_files,
             prompt,
             best_of,

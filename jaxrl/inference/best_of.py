@@ -64,6 +64,7 @@ def best_answer(
     is_chat = bool(tokenizer.chat_template) and not raw
     record = Record({"prompt": [turn("user", prompt)] if is_chat else prompt, "images": images}, 0, "the prompt")
     reward = RewardModel(reward_files, handle.model, has_images=bool(images), chat_template_kwargs=chat_template_kwargs)
+    reward.check_weights()
     reward.check(record)
     if images and not reward.images:
         logger.warning(f"The reward model {reward_files.name} reads text only, and so scores without the images.")

@@ -208,6 +208,16 @@ def test_best_of_prints_the_answer_with_the_highest_score(model_dir, judge, comm
     assert output.out == plain(texts[expected.argmax()]) + "\n"
 
 
+@pytest.mark.slow
+def test_best_of_loads_an_optional_tower_for_an_image(judge, tmp_path, command):
+    gemma = tiny_vision.write_newer_model(tmp_path / "gemma", "gemma3")
+    tiny_vision.noise(24, 24).save(image := tmp_path / "a.png")
+    asked = "generate", gemma, "what?", "--image", image, "--max-new-tokens", 4
+    output = command(*asked, "--best-of", 1, "--temperature", 0, "--reward", judge)
+    assert output.out == command(*asked).out
+    assert "scores without the images" in output.err
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
