@@ -25,7 +25,10 @@ TEXT_FIELDS = frozenset(
     {*QUESTIONS, *MATERIALS, *SYSTEMS, *ANSWERS, *CONVERSATIONS, "chosen", "rejected", "text", "source", "target"}
 )
 _OF_OTHER_TOOLS = ("preferred_output", "non_preferred_output", "rejected_response", "rejected_messages", "functions")
+LABELS = ("label", "kto_tag")
+MARGIN = "margin"
 FIELDS = TEXT_FIELDS | {*IMAGE_FIELDS, *_OF_OTHER_TOOLS, "history", "translation", "tools", "chat_template_kwargs"}
+FIELDS |= {*LABELS, MARGIN}
 
 
 @functools.lru_cache(maxsize=4096)

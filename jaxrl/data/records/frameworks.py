@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.data.records.columns import ANSWERS, CONVERSATIONS
-from jaxrl.data.records.labels import LABELS, parse_label
+from jaxrl.data.records.columns import ANSWERS, CONVERSATIONS, LABELS
+from jaxrl.data.records.labels import parse_label
 from jaxrl.data.records.record import Record
 from jaxrl.data.records.tools import parsed
 from jaxrl.data.records.turns import as_messages, from_text, role_of, turn

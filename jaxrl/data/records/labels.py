@@ -1,21 +1,30 @@
-"""Records whose answers are only marked as good or bad."""
+"""How answers were judged: an answer's label as good or bad, and the margin between those of a pair."""
 
-from collections.abc import Iterable
+import re
+import unicodedata
 from typing import Any
 
-from jaxrl.data.records.columns import plain_name
+import numpy as np
+
+from jaxrl.data.records.columns import MARGIN
 from jaxrl.data.records.pairs import read_pair, refuse_a_misnamed_prompt
 from jaxrl.data.records.record import Content, Record
 from jaxrl.errors import UserError
 
-LABELS = ("label", "kto_tag")
-# pandas writes a column of integers as floats once one of its cells is empty.
-_SPELLINGS = dict.fromkeys(["true", "1", "1.0"], True) | dict.fromkeys(["false", "0", "0.0"], False)
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?")
+_THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_LARGEST_MARGIN = float(np.finfo(np.float32).max)
 
 
-def label_columns(columns: Iterable[str]) -> list[str]:
-    """Those that hold a label, in whatever letter case."""
-    return [column for column in columns if plain_name(column) in LABELS]
+def parse_number(value: Any) -> float | None:
+    """A number, or one as a spreadsheet writes it. None for anything else, and where a comma may mark thousands.
+
+    >>> [parse_number(value) for value in (2, "1.50", "1,5", "0,125", "1E+00", "1,500", "nan", True)]
+    [2.0, 1.5, 1.5, 0.125, 1.0, None, None, None]
+    """
+    text = unicodedata.normalize("NFKC", str(value)).strip().lower().replace("\N{MINUS SIGN}", "-")
+    is_clear = _NUMBER.fullmatch(text) and not _THOUSANDS_OR_DECIMALS.fullmatch(text)
+    return float(text.replace(",", ".")) if is_clear else None
 
 
 def parse_label(value: Any) -> bool | None:
@@ -24,7 +33,24 @@ def parse_label(value: Any) -> bool | None:
     >>> [parse_label(value) for value in (True, "FALSE", 1, 0.0, 0.5, "good")]
     [True, False, True, False, None, None]
     """
-    return _SPELLINGS.get(str(value).strip().lower())
+    if (number := parse_number(value)) in (0, 1):
+        return bool(number)
+    return {"true": True, "false": False}.get(str(value).strip().lower())
+
+
+def read_margin(record: Record) -> float:
+    """The lead that a pair's chosen answer should have, which is 0 unless the record gives one."""
+    value = record.take(MARGIN)
+    if value is None or (isinstance(value, str) and not value.strip()):
+        if MARGIN in record.fields:
+            record.notes.add(f"{MARGIN} is empty, and counts as 0")
+        return 0.0
+    if (margin := parse_number(value)) is None or abs(margin) > _LARGEST_MARGIN:
+        remedy = "Write it like -1234.5, or leave it empty."
+        raise record.error(MARGIN, f"expected a finite number, but found {value!r:.60}. {remedy}")
+    if margin < 0:
+        record.notes.add(f"{MARGIN} is negative, so the rejected answer may win by that much")
+    return margin
 
 
 def read_labelled(record: Record) -> tuple[Content, dict[str, Content], list[bool]]:

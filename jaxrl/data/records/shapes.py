@@ -12,10 +12,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jaxrl.data.records.columns import ANSWERS, CONVERSATIONS, MATERIALS, QUESTIONS, TEXT_FIELDS, Renaming
+from jaxrl.data.records.columns import ANSWERS, CONVERSATIONS, LABELS, MATERIALS, QUESTIONS, TEXT_FIELDS, Renaming
 from jaxrl.data.records.fields import Fields
 from jaxrl.data.records.frameworks import convert
-from jaxrl.data.records.labels import label_columns
 from jaxrl.data.records.messages import as_given
 from jaxrl.data.records.pairs import is_transcript, read_pair
 from jaxrl.data.records.prompts import Rewritten, add_system, as_text, find_question, take_exchange, take_prompt
@@ -168,6 +167,13 @@ def _prefers_parts(fields: Fields, question: str, answer: str, whole: str | None
 def _read_preference(fields: Fields, has_template: bool) -> Rewritten:
     """`chosen` and `rejected`, with `prompt` unless they both begin with it."""
     if "chosen" not in fields or "rejected" not in fields:
+        if (
+            fields.is_filled(*LABELS)
+            and fields.is_filled("completion", *CONVERSATIONS)
+            and not fields.is_filled(*_PAIR)
+        ):
+            remedy = "Give pairs, or name their columns in data.columns. For labelled answers, set objective.name=kto."
+            raise fields.record.error("chosen", f"it is missing. {remedy}")
         return Rewritten({})
     if _is_plain_pair(fields.values):
         return Rewritten(fields.take_present("prompt", *_PAIR))
@@ -208,7 +214,7 @@ def _read_two_conversations(fields: Fields, question: str | None) -> Rewritten:
 
 def _read_unpaired(fields: Fields, has_template: bool) -> Rewritten:
     """`label`, beside what SFT reads; or else a pair."""
-    label = fields.pick(label_columns(fields.values))
+    label = fields.pick(LABELS)
     if fields.is_filled(*_PAIR) or (label is None and "chosen" in fields):
         return _read_preference(fields, has_template)
     example = _read_sft(fields, has_template)

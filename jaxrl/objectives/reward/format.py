@@ -6,12 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from jaxrl.data.example import Example
+from jaxrl.data.records.columns import MARGIN
 from jaxrl.objectives.formats.base import Layout
 from jaxrl.objectives.formats.decoder import DecoderFormat
 from jaxrl.objectives.formats.pairs import SharedPromptFormat
-
-MARGIN = "margin"
-"""A record's field, and an example's extra."""
 
 
 class RewardFormat(SharedPromptFormat):

@@ -1,13 +1,13 @@
 """A Bradley-Terry reward model, trained on pairs."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrl.collate.rows import Packed, decoder_rows, sum_by_answer
 from jaxrl.data.example import Example
+from jaxrl.data.records.columns import MARGIN
+from jaxrl.data.records.labels import read_margin
 from jaxrl.data.records.pairs import read_pair
 from jaxrl.data.records.record import Record
 from jaxrl.data.text.drafts import Draft
@@ -18,10 +18,8 @@ from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.base import Objective
 from jaxrl.objectives.batches import Context, Losses, Microbatch
 from jaxrl.objectives.reward.config import RewardModelingConfig
-from jaxrl.objectives.reward.format import MARGIN, RewardFormat, with_margin
+from jaxrl.objectives.reward.format import RewardFormat, with_margin
 from jaxrl.objectives.router import router_sums
-
-_LARGEST_MARGIN = float(np.finfo(np.float32).max)
 
 
 class RewardModeling(Objective[RewardModelingConfig, RewardFormat]):
@@ -32,7 +30,7 @@ class RewardModeling(Objective[RewardModelingConfig, RewardFormat]):
         return RewardFormat(self.setup, scores_prompt=False)
 
     def encode(self, record: Record) -> Draft:
-        margin, (prompt, answers) = _read_margin(record), read_pair(record, needs_prompt=False)
+        margin, (prompt, answers) = read_margin(record), read_pair(record, needs_prompt=False)
         draft = self.format.encoder.sequences(record, prompt, answers, self.setup.pretrained.pad_id)
         return draft.then(lambda example: with_margin(example, margin))
 
@@ -58,18 +56,3 @@ class RewardModeling(Objective[RewardModelingConfig, RewardFormat]):
         }
         metrics = {name: masked_sum(values, present) for name, values in means.items()} | extremes
         return Losses({"pairs": masked_sum(losses, present)}, metrics, routing=router_sums(routing))
-
-
-def _read_margin(record: Record) -> float:
-    """A table has it as text. A record with none has a margin of 0."""
-    value = record.take(MARGIN)
-    if value is None or (isinstance(value, str) and not value.strip()):
-        if MARGIN in record.fields:
-            record.notes.add(f"{MARGIN} is empty, and counts as 0")
-        return 0.0
-    with suppress(TypeError, ValueError, OverflowError):
-        if not isinstance(value, bool | np.bool_) and abs(margin := float(value)) <= _LARGEST_MARGIN:
-            if margin < 0:
-                record.notes.add(f"{MARGIN} is negative, so the rejected answer may win by that much")
-            return margin
-    raise record.error(MARGIN, f"expected a finite number, but found {value!r:.60}. Correct it, or leave it empty.")

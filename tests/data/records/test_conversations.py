@@ -167,6 +167,7 @@ def test_a_turn_that_is_marked_so_is_read_but_not_scored(flag):
         ({"messages": TOOL_USE, "label": 0}, "label marks the answer as bad"),
         ({"messages": [user("Q"), calling({"name": "f", "arguments": "{a"})]}, "a call's arguments are not a JSON"),
         ({"messages": TOOL_USE, "label": False}, "label marks the answer as bad, but SFT trains on it: remove"),
+        ({"messages": TOOL_USE, "Label": "FALSE"}, "label marks the answer as bad"),
         ({"messages": TOOL_USE, "kto_tag": 0}, "kto_tag marks the answer as bad"),
         ({"messages": TOOL_USE, "chat_template_kwargs": {"mood": 1}}, "the chat template does not read 'mood'"),
     ],

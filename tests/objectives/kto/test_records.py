@@ -56,6 +56,7 @@ def write(path, rows):
         (".parquet", [True, False]),
         (".parquet", [1, 0]),
         (".parquet", [1.0, 0.0]),
+        (".csv", ["1.00", "0,00", "1E+00", "0.0"]),
         (None, [np.True_, np.False_, np.int8(1), np.float32(0)]),
     ],
 )
