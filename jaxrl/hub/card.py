@@ -26,6 +26,8 @@ class Training:
     """What a card says about the run that made the weights."""
 
     method: str
+    title: str
+    """The method, as a sentence names it."""
     step: int
     settings: Mapping[str, Any]
     metrics: Mapping[str, float | None]
@@ -47,11 +49,13 @@ class Card:
     training: Training | None = None
     repo: str | None = None
     """Where on the hub the export goes."""
+    needs_jaxrl: bool = False
+    """Whether it is a reward model of a family for which transformers has no classifier."""
 
     @property
     def summary(self) -> str:
         """A line for a commit's message."""
-        step = f" of {self.training.method.upper()} step {self.training.step}" if self.training else ""
+        step = f" of {self.training.title} step {self.training.step}" if self.training else ""
         return f"Upload the weights{step} with jaxrl"
 
     def render(self, model: Model[Spec], *, is_adapter: bool) -> bytes:
@@ -75,10 +79,14 @@ class Card:
 
     def _sections(self, model: Model[Spec], is_adapter: bool) -> Iterator[str]:
         kind = "LoRA adapter" if is_adapter else "Model"
-        yield f"# {kind} trained with {self.training.method.upper()}" if self.training else f"# {kind}"
+        yield f"# {kind} trained with {self.training.title}" if self.training else f"# {kind}"
         yield "\n".join(f"- {fact}" for fact in self._facts(model, is_adapter))
         yield "## How to load it"
-        yield _fenced("python", "\n".join(self._loading(model, is_adapter)))
+        if self.needs_jaxrl:
+            yield "transformers has no sequence classifier for this architecture. jaxrl takes it as a reward model:"
+            yield _fenced("sh", f"jaxrl generate MODEL PROMPT --best-of 8 --reward {self.repo or '.'}")
+        else:
+            yield _fenced("python", "\n".join(self._loading(model, is_adapter)))
         if not self.training:
             return
         if metrics := self.training.metrics:
@@ -98,7 +106,7 @@ class Card:
         else:
             yield f"Base model: {base}."
         if training := self.training:
-            yield f"Method: {training.method.upper()}, up to step {training.step}."
+            yield f"Method: {training.title}, up to step {training.step}."
             if training.forked_at is not None:
                 yield f"The run went on from step {training.forked_at} of another, whose settings may have differed."
             if training.best_by:

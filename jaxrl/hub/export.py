@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -21,6 +22,7 @@ from jaxrl.hub.upload import Upload
 from jaxrl.hub.weights.loading import tensors_of
 from jaxrl.hub.weights.saving import CONCURRENT_UPLOADS, OutputFile, adapter_file, starting_tensors, weight_files
 from jaxrl.models.base import Model, Params, Spec
+from jaxrl.models.decoder.score_head import has_class_in_transformers
 from jaxrl.storage import is_remote
 
 Target: TypeAlias = epath.Path | Upload
@@ -47,7 +49,7 @@ def write_model(
     if card is None:
         card = Card(description.name if description.files.repository else None, description.files.revision)
     describe = partial(description.save_description, dtype=dtype)
-    _export(target, files, describe, card.render(model, is_adapter=False), card.summary)
+    _export(target, files, describe, _readme(card, description, model, is_adapter=False), card.summary)
 
 
 def write_adapter(
@@ -70,7 +72,12 @@ def write_adapter(
         replace_description(folder, description.text_files() | {name: as_json(x) for name, x in files.items()})
 
     weights = adapter_file(model, params, jnp.dtype(dtype), writes=is_leader())
-    _export(target, [weights], describe, card.render(model, is_adapter=True), card.summary)
+    _export(target, [weights], describe, _readme(card, description, model, is_adapter=True), card.summary)
+
+
+def _readme(card: Card, description: Pretrained, model: Model[Spec], *, is_adapter: bool) -> bytes:
+    needs_jaxrl = model.is_reward_model and not has_class_in_transformers(description.settings["model_type"])
+    return replace(card, needs_jaxrl=needs_jaxrl).render(model, is_adapter=is_adapter)
 
 
 def require_empty(folder: epath.Path, remedy: str) -> None:

@@ -14,6 +14,8 @@ class ObjectiveConfig(Section):
     name: str
 
     default_learning_rate: ClassVar[float]
+    long_name: ClassVar[str] = ""
+    """What a sentence calls it, unless that is `name` in capitals."""
     head: ClassVar[Head] = "text"
     """What the trained model gives."""
     free_on_resume: ClassVar[tuple[str, ...]] = ()

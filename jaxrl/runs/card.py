@@ -27,8 +27,10 @@ def card_of(manifest: Mapping[str, Any], metrics: Mapping[str, Any], moved: str 
     redactor = Redactor(config)
     base, revision = base_on_the_hub(manifest, moved)
     best = manifest.get("best") or {}
+    method = config["objective"]["name"]
     training = Training(
-        method=config["objective"]["name"],
+        method=method,
+        title=CONFIGS[method].long_name or method.upper(),
         step=step,
         settings=_settings(redactor.settings, base),
         metrics=redactor.by_name(_scores(metrics)),

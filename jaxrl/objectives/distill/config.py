@@ -30,6 +30,7 @@ class DistillConfig(SamplingKeys, TeachingKeys, RouterKeys, ObjectiveConfig):
     """The most tokens in a completion."""
 
     default_learning_rate = 1e-6
+    long_name = "distillation"
     free_on_resume = SPEED_AND_LOGGING
 
     @model_validator(mode="after")

@@ -17,6 +17,7 @@ class RewardModelingConfig(RouterKeys, ObjectiveConfig):
     """The weight of the loss that balances the experts' load; null for the model's own."""
 
     default_learning_rate = 1e-4
+    long_name = "reward modelling"
     head = "score"
 
     def resolve_defaults(self, data: DataConfig) -> DataConfig:

@@ -11,6 +11,7 @@ import jaxrl
 from jaxrl.errors import UserError
 from jaxrl.training.job import Job
 from tests import tiny, tiny_reward, tiny_seq2seq, tiny_vision
+from tests.models.families import write_random
 from tests.objectives.gradients import assert_same, first_batch
 from tests.tiny import BOS, EOS, assistant, user
 from tests.training.runs import assert_same_run, interrupted
@@ -86,7 +87,19 @@ def test_margins_are_read_from_a_tables_column(configure, tmp_path):
     assert "margin is empty" in "".join(dataset.report.warnings())
 
 
-@pytest.mark.parametrize("margin", ["high", True, [1.0], "inf", 1e39])
+def test_margins_are_read_as_a_spreadsheet_saves_them(configure, tmp_path):
+    rows = [f"a;b;c;{cell}" for cell in ("1,5", "0,125", "\N{MINUS SIGN}2.5", "2E+00")]
+    (path := tmp_path / "pairs.csv").write_text("\r\n".join(["Prompt;Chosen;Rejected;Margin", *rows]), "utf-8-sig")
+    dataset = read(configure(REWARD, f"data.train={path}"))
+    assert [float(example.extras["margin"]) for example in dataset.examples] == [1.5, 0.125, -2.5, 2.0]
+
+
+def test_labelled_answers_are_pointed_to_kto(configure):
+    with pytest.raises(UserError, match=r"'chosen': it is missing.*objective\.name=kto"):
+        read(configure(REWARD), [{"messages": [user("Hi"), assistant("No")], "label": False}])
+
+
+@pytest.mark.parametrize("margin", ["high", True, [1.0], "inf", 1e39, "1,500", "1_0"])
 def test_a_margin_that_is_no_number_is_refused_with_its_line(configure, tmp_path, margin):
     path = tiny.write_lines(tmp_path / "bad.jsonl", [PAIRS[0], PAIRS[1] | {"margin": margin}])
     with pytest.raises(UserError, match="line 2, field 'margin': expected a finite number"):
@@ -132,6 +145,15 @@ def test_a_lora_run_resumes_and_exports_an_adapter_with_its_head(configure, tmp_
     command("export", run)
     np.testing.assert_equal(tiny.read_weights(run / "model-3"), weights)
     assert "is a reward model" in command("generate", run / "adapter", "Hi", status=2).err
+
+
+@pytest.mark.slow
+def test_the_card_offers_no_class_that_transformers_lacks(configure, tmp_path):
+    jaxrl.train(configure(REWARD, f"model.name={write_random(tmp_path / 'm', 'granite')}", "train.steps=1"))
+    card = (tmp_path / "run" / "model" / "README.md").read_text()
+    assert "# Model trained with reward modelling" in card
+    assert "--reward ." in card
+    assert "AutoModel" not in card
 
 
 def test_inspect_marks_the_scored_tokens(config_path, tmp_path, command):
