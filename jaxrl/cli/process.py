@@ -36,7 +36,9 @@ def as_a_command(*, owns_process: bool = False) -> Iterator[None]:
             yield
         status = 0
     except (UserError, RunError) as error:
-        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        # JAX notes on whatever is raised while it traces that it has shortened the traceback, which is not printed.
+        notes = [note for note in getattr(error, "__notes__", ()) if "JAX_TRACEBACK_FILTERING" not in note]
+        message = "\n".join([str(error), *notes])
         print(f"error: {plain(message)}", file=sys.stderr, flush=True)
         status = os.EX_TEMPFAIL if isinstance(error, TransientError) else 2 if isinstance(error, UserError) else 1
         sys.exit(status)

@@ -65,6 +65,11 @@ def test_a_mistake_exits_with_2_and_a_message(command, config_path, model_dir, a
     assert message in command(*(x.format(config=config_path, model=model_dir) for x in arguments), status=2).err
 
 
+def test_a_mistake_that_is_found_while_tracing_is_one_line(command, config_path):
+    (line,) = command("train", config_path, "model.lora.target_modules=[score]", status=2).err.splitlines()
+    assert "'score' is not a linear layer" in line
+
+
 def test_generate_refuses_a_token_that_the_model_lacks(command, tmp_path):
     assert "has only 100" in command("generate", tiny.write_model(tmp_path, vocab_size=100), "hello", status=2).err
 
