@@ -4,6 +4,7 @@ The devices of all hosts must run the same programs in the same order. So a run 
 hosts pass together before they start a program, or inside `anywhere`, which starts none that a save would wait for.
 """
 
+import ctypes
 import itertools
 import os
 import select
@@ -248,6 +249,9 @@ def compile_each(program: Any, calls: Sequence[Sequence[Any]]) -> None:
         program.lower(*last).compile()
         for each in compiling:
             each.result()
+        # glibc would keep what the compiler's threads have freed, which can be a GiB. Other C libraries lack the call.
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
 
     if new:
         anywhere(compile_all)
