@@ -102,7 +102,7 @@ class Repository:
                 raise
             raise UserError(
                 f"{self.key}: {self.name} is not a folder, and the hub did not supply its {what}. Check the "
-                f"spelling and model.revision; for a gated or private model, set HF_TOKEN.\n{error}"
+                f"spelling and any revision; for a gated or private model, set HF_TOKEN.\n{error}"
             ) from error
 
 
