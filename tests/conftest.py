@@ -38,8 +38,8 @@ from tests import tiny, tiny_seq2seq
 from tests.runs.cloud_storage import CloudStorage
 from tests.shared_programs import shared_programs
 
-# Scripts, which need torch.
-collect_ignore = ["recorded"]
+# These have no tests, and need torch. Collected without it, a module would stay half imported.
+collect_ignore = ["recorded", "parity/checkpoints/random_models.py"]
 
 # As the command does. Tracing otherwise spends much of its time looking for garbage.
 gc.set_threshold(100_000)

@@ -66,6 +66,7 @@ def losses():
     for loss in (jaxrl.simpo_loss, jaxrl.orpo_loss):
         loss(pairs, pairs, lengths, lengths)
     jaxrl.cpo_loss(pairs, pairs, chosen_lengths=lengths)
+    jaxrl.kto_loss(pairs, pairs, pairs == 0, 0.0, example_mask=pairs == 0)
     jaxrl.cross_entropy(tokens, lengths)
     for name in grpo.VARIANTS:
         for advantages, level in [(pairs, "token"), (tokens, "sequence")]:

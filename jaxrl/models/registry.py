@@ -14,8 +14,8 @@ AnyModel = LanguageModel | EncoderDecoder | PermutationModel
 AnySpec = DecoderSpec | seq2seq.EncoderDecoderSpec | XLNetSpec
 
 MODELS: dict[str, type[AnyModel]] = {
-    **dict.fromkeys(vision.FAMILIES, VisionLanguageModel),
     **dict.fromkeys(FAMILIES, LanguageModel),
+    **{name: VisionLanguageModel for name in vision.FAMILIES if name not in FAMILIES},
     **dict.fromkeys(seq2seq.FAMILIES, EncoderDecoder),
     "xlnet": PermutationModel,
 }

@@ -37,4 +37,4 @@ def test_keeping_attention_spares_the_second_forward_kernel_and_keeps_nothing_el
     (full, least), (kept, more) = map(kernels_and_kept_bytes, ["full", "keep_attention"])
     assert (full, kept) == (["dkv", "dq", "forward", "forward"], ["dkv", "dq", "forward"])
     # Each head's output and its logsumexp, in float32.
-    assert more - least == 4 * spec.layers * ids.size * spec.heads * (spec.head_dim + 1)
+    assert more - least == 4 * spec.layers * ids.size * spec.heads * (spec.layer_kinds[0].block.mixer.head_dim + 1)

@@ -10,7 +10,8 @@ from jaxrl.training.optimizer import OptimizerConfig, make_schedule
 
 
 def load(objective, *overrides):
-    return load_config({"model": {"name": "m"}, "objective": {"name": objective}}, overrides)
+    required = {"teacher": "t"} if objective == "distill" else {}
+    return load_config({"model": {"name": "m"}, "objective": {"name": objective, **required}}, overrides)
 
 
 def is_a_number(annotation):
