@@ -44,8 +44,9 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
+# For example: make parity ARGS=tests/parity/vision
 parity: $(FULL)/.installed
-	OMP_NUM_THREADS=1 $(FULL)/bin/python $(PYTEST) -m parity -rP -n 2 --dist worksteal tests/parity
+	OMP_NUM_THREADS=1 $(FULL)/bin/python $(PYTEST) -m parity -rP -n 2 --dist worksteal $(or $(ARGS),tests/parity)
 
 tpu-compile: $(FULL)/.libtpu
 	$(FULL)/bin/python $(PYTEST) -m "tpu_compiler and not large" -n 2 --dist worksteal

@@ -16,6 +16,7 @@ from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.loading import tensors_of
 from jaxrl.inference.completions import Sampling
 from jaxrl.models.decoder.families import read_spec
+from jaxrl.models.decoder.spec import DeltaNetSpec
 from jaxrl.training.job import Job
 from tests import tiny
 from tests.inference.engines import PROMPTS, draw
@@ -53,8 +54,9 @@ def test_logits_and_gradients(family):
     expected.backward(torch.tensor(direction))
     error = np.abs(logits - expected.detach().numpy()).max()
     print(f"The logits differ by {error:.1e}.")
-    # Six layers of these large random weights make float32's rounding grow.
-    assert error < (3e-4 if model.spec.layers > 5 else 1e-4)
+    # With these large random weights, float32's rounding grows over six layers, or along a recurrent state.
+    is_recurrent = any(isinstance(kind.block.mixer, DeltaNetSpec) for kind in model.spec.layer_kinds)
+    assert error < (3e-4 if model.spec.layers > 5 or is_recurrent else 1e-4)
 
     wanted = {name: weight.grad.numpy() for name, weight in theirs.named_parameters()}
     ours = {name: x.leaf if x.layer is None else x.leaf[x.layer] for name, x in tensors_of(model, grads).items()}

@@ -111,7 +111,7 @@ def test_the_objective_over_three_steps_with_memory_and_the_batch_as_transformer
     for step in range(3):
         examples, key = dataset.examples[4 * step : 4 * step + 4], jax.random.key(step)
         (microbatch,) = job.objective.collate(examples, job.microbatch_shape(dataset)).microbatches
-        terms, _, carry = loss_of(params, microbatch, Context({}, key, None, carry))
+        terms, _, carry, _ = loss_of(params, microbatch, Context({}, key, None, carry))
 
         rows, keys = microbatch.rows, jax.vmap(partial(jax.random.fold_in, key))(np.arange(4))
         batch = tensors(draw(keys, rows.input_ids, word_starts=rows.word_starts))
