@@ -45,6 +45,11 @@ class Example:
         return len(self.prompt) + len(self.trained)
 
     @property
+    def trained_by_answer(self) -> list[Bool[np.ndarray, " tokens"]]:
+        """`trained`, split into each answer's part."""
+        return np.split(self.trained, np.cumsum([len(answer) for answer in self.answers], dtype=int))[:-1]
+
+    @property
     def tiles(self) -> int:
         """How many tiles its images have in all."""
         return sum(image.tiles for image in self.images)

@@ -206,6 +206,6 @@ def score_rows(
 
 def _with_answers(example: Example, members: Sequence[int]) -> Example:
     """`example` with only those answers."""
-    trained = np.split(example.trained, np.cumsum([len(answer) for answer in example.answers]))
+    trained = example.trained_by_answer
     answers = tuple(example.answers[member] for member in members)
     return replace(example, answers=answers, trained=np.concatenate([trained[member] for member in members]))

@@ -1,5 +1,6 @@
 """Turning the steps since the last logged one into a line of metrics."""
 
+import functools
 import math
 import time
 from collections import defaultdict
@@ -91,7 +92,7 @@ class Meter:
         self._steps = []
         seconds = time.perf_counter() - self._started
         applied = [step for step in steps if self._was_applied(step)]
-        stats = BatchStats(*map(sum, zip(*(step.stats for step in steps), strict=True)))
+        stats = functools.reduce(BatchStats.plus, (step.stats for step in steps))
         rollouts = [step.rollout for step in steps if step.rollout]
         times = [step.seconds for step in steps if step.seconds is not None]
         metrics = {

@@ -122,5 +122,5 @@ def _split_pairs(pairs: Sequence[Example]) -> list[Example]:
     return [
         Example(pair.prompt, (answer,), trained, images=pair.images)
         for pair in pairs
-        for answer, trained in zip(pair.answers, np.split(pair.trained, [len(pair.answers[0])]), strict=True)
+        for answer, trained in zip(pair.answers, pair.trained_by_answer, strict=True)
     ]

@@ -15,7 +15,7 @@ LABEL = "label"
 
 def labelled(example: Example, labels: Sequence[bool]) -> Iterator[Example]:
     """An example for each answer, with its label."""
-    masks = np.split(example.trained, np.cumsum([len(answer) for answer in example.answers[:-1]], dtype=int))
+    masks = example.trained_by_answer
     for part, (answer, trained, label) in enumerate(zip(example.answers, masks, labels, strict=True), 1):
         cuts = tuple(cut._replace(part=min(cut.part, 1)) for cut in example.cuts if cut.part in (0, part))
         yield replace(example, answers=(answer,), trained=trained, extras={LABEL: np.array(label)}, cuts=cuts)
