@@ -21,7 +21,8 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "adafactor"] = "adamw"
     """`adafactor` keeps almost no state, where `adamw` keeps two copies of the model."""
     learning_rate: float | None = Field(None, ge=0)
-    """The peak rate. By default 1e-6 for DPO, KTO, GRPO and distill, 2e-5 for SFT, 5e-5 for seq2seq, 1e-4 for plm."""
+    """The peak rate. By default 1e-6 for DPO, KTO, GRPO and distill, 2e-5 for SFT, 5e-5 for seq2seq, and 1e-4 for
+    reward and plm."""
     schedule: Literal["constant", "linear", "cosine", "warmup_stable_decay"] = "constant"
     """What follows the warm-up. `warmup_stable_decay` holds the peak, and falls as a cosine at the end of the run."""
     warmup_steps: int = Field(0, ge=0)
