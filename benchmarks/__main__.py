@@ -36,6 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama model with SmolLM2's tokenizer")
     add("--pairs", type=positive, default=20_000, metavar="N", help="the pairs that the data cases prepare")
+    add("--output", type=Path, metavar="FILE", help="keep the results as JSON, for `python -m benchmarks.publish`")
     return parser
 
 
@@ -49,6 +50,8 @@ def main() -> None:
     given = parser.parse_args()
     if given.data and not given.data.is_dir():
         parser.error(f"--data {given.data} is not a folder.")
+    if given.output and not given.output.parent.is_dir():
+        parser.error(f"--output {given.output} is not in a folder that exists.")
     if given.baseline and not (given.baseline / "jaxrl" / "__init__.py").is_file():
         parser.error(f"--baseline {given.baseline} is not a checkout of jaxrl.")
     options = Options(
@@ -72,8 +75,10 @@ def main() -> None:
     try:
         for case in chosen:
             report.run(case)
+            if given.output:
+                report.results.save(given.output)
     finally:
-        print(report.summary())
+        print(report.results.markdown())
     sys.exit(report.failed)
 
 

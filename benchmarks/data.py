@@ -29,7 +29,10 @@ def make_case(options: Options, name: str, kind: str, like: Rows, skip: str = ""
         name,
         f"Preparing {few:,} {kind}",
         partial(ours, few),
-        [Side("TRL", partial(theirs, few, n), f"processes={n}") for n in sorted({1, os.cpu_count() or 1})],
+        [
+            Side("TRL's `DPOTrainer`", partial(theirs, few, n), f"processes={n}")
+            for n in sorted({1, os.cpu_count() or 1})
+        ],
         also=[Side(f"Preparing {many:,} {kind}", partial(ours, many), cache) for cache in ("", "from the cache")],
         warm_up=0,
         skip=skip,

@@ -29,6 +29,6 @@ def cases(options: Options) -> Iterator[Case]:
         "distill",
         f"Distillation from SmolLM2-360M, {PROMPTS} prompts of GSM8K with completions of up to {COMPLETION}",
         partial(time_jaxrl, config, rows),
-        on_torch("TRL", theirs, options),
+        on_torch("TRL's `DistillationTrainer`", theirs, options),
         skip="" if rows else "give --data DIR.",
     )

@@ -20,7 +20,7 @@ def cases(options: Options) -> Iterator[Case]:
     config = jaxrl_config(options, PAIRS, PROMPT + ANSWER)
     ours, work = partial(time_jaxrl, config, rows), f"{PAIRS} pairs of {PROMPT} prompt and {ANSWER} answer tokens"
     tunix = Side(
-        "Tunix",
+        "Tunix's `DPOTrainer`",
         partial(time_tunix, options.model, rows, PAIRS),
         python=options.tunix_python or "",
         skip="" if options.tunix_python else "give --tunix-python PATH, a Python 3.12 that has google-tunix.",
@@ -88,5 +88,6 @@ def trl_sides(options: Options, rows: Rows, batch: int, at_once: Sequence[int]) 
     sides = []
     for size in at_once:
         settings = {"max_length": None, "max_steps": options.steps, **split_batch(batch, size)}
-        sides += on_torch("TRL", partial(time_trl, "DPO", options.model, settings, rows), options, f"{size} at once")
+        theirs = partial(time_trl, "DPO", options.model, settings, rows)
+        sides += on_torch("TRL's `DPOTrainer`", theirs, options, f"{size} at once")
     return sides

@@ -43,7 +43,7 @@ def lora_case(
     for size in at_once:
         settings = {"max_length": None, "max_steps": options.steps, **split_batch(batch, size)}
         theirs = partial(_time_trl, find, targets, settings, rows[: batch * options.steps])
-        peers += on_torch("TRL", theirs, options, f"{size} at once")
+        peers += on_torch("TRL's `DPOTrainer`", theirs, options, f"{size} at once")
     ours = partial(_time_jaxrl, find, targets, jaxrl_config(options, batch, 1024), rows)
     return Case(
         name, f"DPO with LoRA, {title}", ours, peers, skip="" if rows else how_to_supply(REAL_DATA["dpo-short"])

@@ -50,7 +50,7 @@ def _step(name: str, title: str, options: Options, rows: Rows, batch: int, limit
     # A group at a time, for TRL's memory.
     sizes = {"max_steps": options.steps, "per_device_train_batch_size": GROUP, "gradient_accumulation_steps": batch}
     theirs = partial(time_trl, "GRPO", options.model, sizes | shared, rows, reward_funcs=by_place)
-    return Case(name, title, ours, [*baseline_sides(options, ours), *on_torch("TRL", theirs, options)])
+    return Case(name, title, ours, [*baseline_sides(options, ours), *on_torch("TRL's `GRPOTrainer`", theirs, options)])
 
 
 def _time_short_answers(options: Options, limit: int) -> Timing:

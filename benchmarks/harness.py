@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -52,6 +53,14 @@ class Timing:
     """What each sample cannot do without, if that is known."""
     note: str = ""
     peak_bytes: int = 0
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.seconds)
+
+    @property
+    def flops_a_second(self) -> float:
+        return sum(self.flops) / sum(self.seconds)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,8 @@ def make_case(
     settings = {"max_length": max_length, "pad_to_multiple_of": None, "max_steps": options.steps}
     answers = [answer for row in rows for answer in labelled(row)][: batch * options.steps]
     theirs = partial(time_trl_in_order, options.model, settings | split_batch(batch, at_once), answers)
-    peers, skip = on_torch("TRL", theirs, options, f"{at_once} at once"), "" if rows else how_to_supply(file)
+    peers = on_torch("TRL's `KTOTrainer`", theirs, options, f"{at_once} at once")
+    skip = "" if rows else how_to_supply(file)
     return Case(name, f"KTO, {work}", partial(time_jaxrl, config, rows), peers, skip=skip)
 
 

@@ -21,6 +21,6 @@ def cases(options: Options) -> Iterator[Case]:
         "reward",
         f"Reward model, {PAIRS} real pairs with passages in the prompt",
         partial(time_jaxrl, config, rows),
-        on_torch("TRL", theirs, options, "1 at once"),
+        on_torch("TRL's `RewardTrainer`", theirs, options, "1 at once"),
         skip="" if rows else how_to_supply(REAL_DATA["dpo-long"]),
     )

@@ -1,4 +1,4 @@
-"""t5-small on a translation corpus: training against `Seq2SeqTrainer`, and beam search against `run_search`."""
+"""t5-small on a translation corpus: training against `Seq2SeqTrainer`, and beam search against `generate`."""
 
 import random
 import tempfile
@@ -35,7 +35,7 @@ def cases(options: Options) -> Iterator[Case]:
     peers = baseline_sides(options, ours)
     for at_once in (BATCH, 4):
         peer = partial(train_transformers, rows, steps, at_once, padding=False)
-        peers += on_torch("`Seq2SeqTrainer`", peer, options, f"{at_once} at once")
+        peers += on_torch("transformers' `Seq2SeqTrainer`", peer, options, f"{at_once} at once")
     yield Case(
         "seq2seq-buckets",
         f"t5-small on {name}, {BATCH} pairs in length buckets against dynamic padding",
@@ -48,14 +48,14 @@ def cases(options: Options) -> Iterator[Case]:
         "seq2seq-padded",
         f"t5-small on {name}, {BATCH} pairs padded to {SOURCE} and {TARGET} tokens",
         partial(time_jaxrl, jaxrl_config(options.steps, []), rows),
-        on_torch("`Seq2SeqTrainer`", peer, options),
+        on_torch("transformers' `Seq2SeqTrainer`", peer, options),
     )
     sources = [PREFIX + row["source"] for row in rows[:SENTENCES]]
     yield Case(
         "seq2seq-beams",
         f"t5-small on {name}, {SENTENCES} sentences with {BEAMS} beams",
         partial(search_jaxrl, sources, options.steps),
-        on_torch("`run_search`", partial(search_transformers, sources, options.steps), options),
+        on_torch("transformers' `generate`", partial(search_transformers, sources, options.steps), options),
     )
 
 
@@ -122,4 +122,4 @@ def search_transformers(sources: list[str], repeats: int) -> Timing:
 
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL, dtype="float32")
     batch = transformers.AutoTokenizer.from_pretrained(MODEL)(sources, padding=True, return_tensors="pt")
-    return time_calls(lambda _: model.run_search(**batch, num_beams=BEAMS, max_new_tokens=TARGET), repeats)
+    return time_calls(lambda _: model.generate(**batch, num_beams=BEAMS, max_new_tokens=TARGET), repeats)

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Case, Options, Timing, exact_pair
-from benchmarks.report import spread
+from benchmarks.results import spread
 
 PAIRS, PROMPT, ANSWER, STEPS = 2, 32, 16, 100
 STEADY_STEPS = 3

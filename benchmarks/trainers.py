@@ -107,7 +107,11 @@ def split_batch(batch: int, at_once: int) -> dict[str, int]:
 
 def on_torch(name: str, run: Callable[[], Timing], options: Options, *settings: str) -> list[Side]:
     """A side for each thread count."""
-    return [Side(name, partial(_with_threads, n, run), ", ".join([*settings, f"threads={n}"])) for n in options.threads]
+    sides = []
+    for threads in options.threads:
+        named = [*settings, f"threads={threads}"] if len(options.threads) > 1 else settings
+        sides.append(Side(name, partial(_with_threads, threads, run), ", ".join(named)))
+    return sides
 
 
 def _with_threads(threads: int, run: Callable[[], Timing]) -> Timing:

@@ -78,7 +78,7 @@ def qwen_cases(options: Options) -> Iterator[Case]:
                 f"qwen-vl-{kind.lower()}-{tower}",
                 f"A random Qwen3-VL of 255M with the tower {tower}: {kind}, a photograph and answers of {ANSWER}",
                 partial(time_qwen, options.model, tower == "frozen", ours, rows, **more),
-                on_torch("TRL", peer, options),
+                on_torch(f"TRL's `{kind}Trainer`", peer, options),
                 skip="" if paths else "give --data DIR, where DIR/photos/ has photographs.",
             )
 
@@ -114,5 +114,5 @@ def smolvlm_cases(options: Options) -> Iterator[Case]:
                 f"vision-{kind.lower()}-{tower}",
                 f"SmolVLM-256M with the tower {tower}: {kind}, {WORK[kind]}",
                 partial(time_jaxrl, ours, rows, **more),
-                on_torch("TRL", peer, options),
+                on_torch(f"TRL's `{kind}Trainer`", peer, options),
             )
