@@ -9,6 +9,8 @@ from jaxrl import UserError
 from jaxrl.errors import TransientError
 from jaxrl.objectives.grpo.rewards import share as share_module
 from jaxrl.objectives.grpo.rewards.share import Share
+from jaxrl.objectives.grpo.threads import DaemonPool
+from jaxrl.objectives.grpo.turns.environments import Environment
 from tests.objectives.grpo.test_rewards import COLUMNS, PLACES, rewards
 
 PATIENCE = 60
@@ -26,6 +28,24 @@ def score(chosen):
     with closing(Share(chosen, None)) as share:
         add(share, 1, 0)
         return share.finish()
+
+
+def test_threads_end_when_their_pool_is_closed_or_their_environment_is_dropped():
+    pool, together = DaemonPool(2), threading.Barrier(2, timeout=PATIENCE)
+
+    def meet():
+        together.wait()
+        return threading.current_thread()
+
+    class Seeing:
+        thread = staticmethod(threading.current_thread)
+
+    threads = [each.result() for each in [pool.submit(meet), pool.submit(meet)]]
+    pool.close()
+    threads.append(Environment(Seeing).call("thread"))
+    for thread in threads:
+        thread.join(PATIENCE)
+    assert [thread.is_alive() for thread in set(threads)] == [False] * 3
 
 
 def test_the_results_are_those_of_one_call_on_the_main_thread_which_is_the_default():

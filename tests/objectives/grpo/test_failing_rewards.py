@@ -11,7 +11,7 @@ import pytest
 
 from jaxrl import UserError
 from jaxrl.errors import TransientError
-from jaxrl.objectives.grpo.rewards import calling
+from jaxrl.objectives.grpo import calling
 from jaxrl.objectives.grpo.rewards import scoring as rewards_module
 from jaxrl.user_code import UserCode
 from tests.objectives.grpo.test_rewards import COLUMNS, PLACES, rewards

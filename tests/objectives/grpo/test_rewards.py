@@ -51,6 +51,18 @@ def test_the_final_number(text, number):
     assert final_number(text) == number
 
 
+def test_a_numbered_name_does_not_replace_a_reward_that_has_it():
+    def score_3(completions):
+        return [3] * len(completions)
+
+    def score(completions):
+        return [1] * len(completions)
+
+    chosen = rewards(score_3, score, score)
+    assert chosen.names == ["score_3", "score", "score_3_3"]
+    assert chosen(COLUMNS, PLACES, None)[0] == [[3] * 4, [1] * 4, [1] * 4]
+
+
 def test_built_in_rewards():
     chosen = [
         "final_number",

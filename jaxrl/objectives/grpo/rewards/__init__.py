@@ -1,1 +1,1 @@
-"""Reward functions: the built-in ones, the user's, and calling them."""
+"""Rewards: the built-in ones, the user's functions and reward models."""

@@ -16,9 +16,9 @@ from jaxrl.data.records.record import Record
 from jaxrl.errors import UserError, suggest
 from jaxrl.inference.reward_model import RewardModel
 from jaxrl.objectives.feed import TrainerState
+from jaxrl.objectives.grpo.calling import FAILURES, Call
 from jaxrl.objectives.grpo.config import TRAINER_ARGUMENTS, GRPOConfig, RewardConfig
 from jaxrl.objectives.grpo.rewards import built_in
-from jaxrl.objectives.grpo.rewards.calling import FAILURES, Call
 from jaxrl.objectives.grpo.rewards.loading import keywords_of, load_reward
 from jaxrl.objectives.grpo.rewards.models import model_named_by
 from jaxrl.objectives.grpo.turns.config import ENVIRONMENTS
@@ -71,7 +71,9 @@ class Rewards:
         weighted = len(named)
         rewards: dict[str, RewardFunction | RewardModel] = {}
         for number, (name, reward) in enumerate([*named, *of_environments], 1):
-            rewards[f"{name}_{number}" if name in rewards else name] = reward
+            while name in rewards:
+                name += f"_{number}"
+            rewards[name] = reward
         self.names = list(rewards)
         """Of the functions and the models, in the order of their weights."""
         self.functions = {name: each for name, each in rewards.items() if not isinstance(each, RewardModel)}

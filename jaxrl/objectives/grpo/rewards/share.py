@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from jaxrl.objectives.feed import TrainerState
 from jaxrl.objectives.grpo.rewards.scoring import Notes, RewardColumns, Rewards
-from jaxrl.objectives.grpo.rewards.threads import DaemonPool
+from jaxrl.objectives.grpo.threads import DaemonPool
 
 CALLS_AT_ONCE = 32
 """Of each reward, on each host."""

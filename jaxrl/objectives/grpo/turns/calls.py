@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jaxrl.interrupts import in_background
-from jaxrl.objectives.grpo.rewards.calling import Call
+from jaxrl.objectives.grpo.calling import Call
 from jaxrl.objectives.grpo.turns.images import Pieces, ToolImages, has_image
 
 

@@ -2,18 +2,13 @@
 
 import asyncio
 import inspect
-import threading
 import weakref
-from collections.abc import Callable
-from concurrent.futures import Future
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from jaxrl.errors import UserError
+from jaxrl.objectives.grpo.threads import DaemonPool
 from jaxrl.objectives.setup import EnvironmentFactory, RewardFunction
 from jaxrl.user_code import Unavailable, describe, is_mistake
-
-T = TypeVar("T")
 
 _NOT_TOOLS = ("reset", "get_reward")
 # Rewards get the user's own objects. This leads from the id of one back to its thread.
@@ -24,22 +19,22 @@ class Environment:
     """One of the user's objects. It is made and called on one thread, since connections often bind to theirs."""
 
     def __init__(self, factory: EnvironmentFactory) -> None:
-        self._factory, self._worker = factory, _Worker()
+        self._factory, self._thread = factory, DaemonPool(1)
         self.instance: Any = None
         """The object, which the first call makes."""
         self.is_reusable = True
 
     def call(self, method: str, /, **arguments: Any) -> Any:
         """Calls a method of the object, and waits for it."""
-        return self._worker.run(lambda: getattr(self._made(), method)(**arguments))
+        return self._thread.submit(lambda: getattr(self._made(), method)(**arguments)).result()
 
     def make(self) -> None:
         """Makes the object ahead of its first call."""
-        self._worker.run(self._made)
+        self._thread.submit(self._made).result()
 
     def abandon_call(self) -> None:
         """Leaves behind a call that hangs. It may yet change the object, which so serves no further completion."""
-        self._worker, self.is_reusable = _Worker(), False
+        self._thread, self.is_reusable = DaemonPool(1), False
 
     def _made(self) -> Any:
         if self.instance is None:
@@ -99,27 +94,3 @@ def environment_error(what: str, error: BaseException, place: str = "") -> UserE
     if is_mistake(error):
         return UserError(f"{problem} Mend it.")
     return Unavailable(f"{problem} Check what it depends on, or raise objective.tool_timeout.")
-
-
-class _Worker:
-    """A thread that runs functions in turn. It ends with this object, and never holds up an exit."""
-
-    def __init__(self) -> None:
-        self._queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        threading.Thread(target=self._serve, args=[self._queue], daemon=True).start()
-        weakref.finalize(self, self._queue.put, None)
-
-    def run(self, function: Callable[[], T]) -> T:
-        outcome: Future[T] = Future()
-        self._queue.put((function, outcome))
-        return outcome.result()
-
-    @staticmethod
-    def _serve(queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]) -> None:
-        while task := queue.get():
-            try:
-                task[1].set_result(task[0]())
-            except BaseException as error:
-                task[1].set_exception(error)
-            # The function holds its environment, and so this worker.
-            del task

@@ -16,8 +16,8 @@ from jaxrl.devices.hosts import from_every_host
 from jaxrl.errors import UserError
 from jaxrl.inference.completions import PlacedImage, Reply
 from jaxrl.interrupts import in_background
+from jaxrl.objectives.grpo.calling import Call
 from jaxrl.objectives.grpo.config import GRPOConfig
-from jaxrl.objectives.grpo.rewards.calling import Call
 from jaxrl.objectives.grpo.turns.calls import Result, text_of_parts
 from jaxrl.objectives.grpo.turns.environments import Environment, environment_error
 from jaxrl.objectives.grpo.turns.episode import Episode
