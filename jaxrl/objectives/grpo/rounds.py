@@ -119,7 +119,7 @@ class Rounds:
                 self.number,
                 training=self.training,
                 first=len(self.prompts),
-                parts=None if has_environment else encoded,
+                parts=encoded,
                 turns=episodes,
                 on_group=on_group,
             )

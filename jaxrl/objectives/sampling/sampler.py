@@ -20,7 +20,7 @@ from jaxrl.inference.engine.engine import SamplingEngine, traced_programs
 from jaxrl.inference.engine.programs import EnginePrograms, PromptRows
 from jaxrl.inference.engine.scheduler import Hooks, Scheduler
 from jaxrl.inference.engine.shape import engine_shape
-from jaxrl.inference.prompts import prompt_rows, request_for
+from jaxrl.inference.rows import prompt_rows, request_for
 from jaxrl.inference.stop_strings import StopStrings
 from jaxrl.models.base import Params
 from jaxrl.objectives.feed import KVCache
@@ -40,7 +40,7 @@ class GroupSampler:
         self, config: SamplingKeys, draw: Draw, row_format: SampledFormat, mesh: Mesh, datasets: Sequence[Dataset]
     ) -> None:
         """With no datasets, as in planning, it is sized by the config's limits."""
-        self._setup, self._mesh = row_format.setup, mesh
+        self._setup, self._mesh, self._has_environment = row_format.setup, mesh, row_format.has_environment
         model, limit = row_format.model, self._setup.max_prompt_length or 1
         self._hooks, self._has_warned = Hooks(), False
         if datasets:
@@ -86,12 +86,11 @@ class GroupSampler:
         )
 
     def parts(self, prompts: Sequence[Example]) -> list[PromptRows]:
-        """This host's rows of each part of `prompts`. Safe on a prefetching thread."""
-        own = local_rows(self._mesh, self.rows)
-        return [
-            prompt_rows(part, own, self._width_for(part), self._setup.images, self.tiles)
-            for part in in_batches(prompts, self.rows)
-        ]
+        """This host's rows of each part of `prompts`, ahead of `draw`. Safe on a prefetching thread.
+
+        There are none with an environment, which has yet to add to the prompts.
+        """
+        return [] if self._has_environment else [self._part(part) for part in in_batches(prompts, self.rows)]
 
     def blank_part(self) -> PromptRows:
         """All hosts' rows of a part with no prompts."""
@@ -105,14 +104,14 @@ class GroupSampler:
         *,
         training: bool,
         first: int = 0,
-        parts: Sequence[PromptRows] | None = None,
+        parts: Sequence[PromptRows] = (),
         turns: Turns | None = None,
         on_group: Callable[[int, Completions], None] | None = None,
     ) -> Completions:
         """A group of completions for each of `prompts`, which are the `number`-th batch's from its `first` on.
 
-        A group has one prompt, or with an environment one for each member. `parts` are those of single `prompts`, if
-        they are at hand. `on_group` gets each group as it ends, and must not block.
+        A group has one prompt, or with an environment one for each member. Without `parts`, the rows are made as they
+        are needed. `on_group` gets each group as it ends, and must not block.
         """
         group = self._programs.shape.group
         assert turns is None or self._programs.shape.has_turns
@@ -126,7 +125,7 @@ class GroupSampler:
                 distinct.append(example)
 
         def rows_of(index: int) -> PromptRows:
-            part = parts[index] if parts else self.parts(distinct[index * self.rows :][: self.rows])[0]
+            part = parts[index] if parts else self._part(distinct[index * self.rows :][: self.rows])
             return on_devices(part, row_sharding(self._mesh))
 
         hooks = self._hooks._replace(turns=turns, on_group=on_group)
@@ -146,6 +145,10 @@ class GroupSampler:
         images = abstract_like(blank, row_sharding(self._mesh))
         for program, traced, beside in traced_programs(self._programs, params, part, images):
             yield name if program == "decode" else f"{name}_{program}", traced.lower(), beside
+
+    def _part(self, prompts: Sequence[Example]) -> PromptRows:
+        own = local_rows(self._mesh, self.rows)
+        return prompt_rows(prompts, own, self._width_for(prompts), self._setup.images, self.tiles)
 
     def _image_rows(self, blocks: Sequence[Example]) -> ImageInputs:
         return on_devices(self._image_inputs(blocks, local_rows(self._mesh, len(blocks))), row_sharding(self._mesh))
