@@ -27,7 +27,7 @@ def write_model(folder, seed=1, pad="</s>", template=tiny.TEMPLATE, **changes):
 
 def scorer_of(folder, mesh, width, has_images=False):
     files = open_reward_model(str(folder), "key", has_images=has_images)
-    model = RewardModel(files, files.model("cpu"), has_images=has_images, max_length=width)
+    model = RewardModel(files, files.model("cpu"), width, has_images=has_images, max_length=width)
     return Scorer(model, make_mesh(MeshConfig(**mesh), jax.devices()), width)
 
 

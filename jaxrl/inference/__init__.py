@@ -1,1 +1,1 @@
-"""Sampling, beam search and `generate`."""
+"""Running a model without training it: loading, sampling, beam search, reward models and `generate`."""

@@ -12,8 +12,9 @@ from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.inference.completions import Sampling
 from jaxrl.inference.engine.scheduler import Hooks
-from jaxrl.inference.generation import complete, read_options
+from jaxrl.inference.generation import complete
 from jaxrl.inference.loaded import LoadedModel, unpack
+from jaxrl.inference.options import read_options
 from jaxrl.inference.prompts import encode_prompts
 from jaxrl.inference.replies import ReplyReader, reply_reader
 from jaxrl.inference.reward_model import RewardModel, Scorer
@@ -63,17 +64,23 @@ def best_answer(
     )
     is_chat = bool(tokenizer.chat_template) and not raw
     record = Record({"prompt": [turn("user", prompt)] if is_chat else prompt, "images": images}, 0, "the prompt")
-    reward = RewardModel(reward_files, handle.model, has_images=bool(images), chat_template_kwargs=chat_template_kwargs)
+    context = encoded.examples[0].prompt.tolist()
+    reward = RewardModel(
+        reward_files,
+        handle.model,
+        len(context) + sampling.max_new_tokens,
+        has_images=bool(images),
+        chat_template_kwargs=chat_template_kwargs,
+    )
     reward.check_weights()
     reward.check(record)
-    if images and not reward.images:
-        logger.warning(f"The reward model {reward_files.name} reads text only, and so scores without the images.")
+    if images:
+        reward.warn_if_text_only()
 
     hooks = Hooks(find_stop=StopStrings(tokenizer, stops) if stops else None)
     drawn = complete(handle, handle.model, params, encoded, sampling, jax.random.key(seed), count, hooks)
     completions = [tokens[:length].tolist() for tokens, length in zip(drawn.tokens[0], drawn.lengths[0], strict=True)]
     reader = reply_reader(tokenizer, stop_ids) if is_chat else ReplyReader(tokenizer, stop_ids)
-    context = encoded.examples[0].prompt.tolist()
     texts = [reader.text(ids, context) for ids in completions]
     answers = [[reader.message(ids, context)] for ids in completions] if is_chat else texts
 

@@ -1,15 +1,12 @@
 """Answering prompts with a loaded model, as text."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jaxtyping import Array, Key
 
-from jaxrl.data.config import DataConfig
 from jaxrl.data.records.record import Content
-from jaxrl.data.seq2seq.encoding import Seq2SeqEncoder
 from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.inference.completions import Completions, Sampling
@@ -19,6 +16,7 @@ from jaxrl.inference.engine.scheduler import Hooks, Scheduler
 from jaxrl.inference.engine.shape import engine_shape
 from jaxrl.inference.loaded import LoadedModel, ModelHandle, unpack
 from jaxrl.inference.meshes import outside_explicit_mesh
+from jaxrl.inference.options import read_options
 from jaxrl.inference.prompts import (
     Images,
     Prompts,
@@ -26,19 +24,10 @@ from jaxrl.inference.prompts import (
     check_sources,
     encode_prompts,
     encode_sources,
-    prompt_rows,
-    request_for,
 )
 from jaxrl.inference.replies import ReplyReader, reply_reader
-from jaxrl.inference.search.config import GenerationConfig, Search, read_search
-from jaxrl.inference.search.inputs import (
-    compiled_search,
-    decode,
-    found_tokens,
-    in_language,
-    search_inputs,
-    source_width,
-)
+from jaxrl.inference.rows import prompt_rows, request_for
+from jaxrl.inference.search.answers import encoder_and_search, search_answers
 from jaxrl.inference.stop_strings import StopStrings, read_stop_strings
 from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
@@ -104,9 +93,7 @@ def generate(
             check_sources(prompts, images, chat_template_kwargs)
             if stops:
                 raise UserError("Stop strings apply to decoders only. Leave them out.")
-            answers = (
-                _search(handle, handle.model, params, prompts, options, seed, src_lang, tgt_lang) if prompts else []
-            )
+            answers = search_answers(handle, handle.model, params, prompts, options, seed, src_lang, tgt_lang)
         else:
             decoder = require_decoder(handle)
             if num_beams or src_lang or tgt_lang:
@@ -148,7 +135,7 @@ def check_answerable(
     if isinstance(handle.model, EncoderDecoder):
         check_sources(prompts, None, chat_template_kwargs)
         options = read_options(max_new_tokens, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
-        encoder, _ = _encoder_and_search(handle.pretrained, handle.model, options, src_lang, tgt_lang)
+        encoder, _ = encoder_and_search(handle.pretrained, handle.model, options, src_lang, tgt_lang)
         encode_sources(encoder, handle.model.spec, prompts)
         return
     encode_prompts(
@@ -159,43 +146,6 @@ def check_answerable(
         raw=False,
         chat_template_kwargs=chat_template_kwargs,
         new_tokens=max_new_tokens or DEFAULT_NEW_TOKENS,
-    )
-
-
-def check_sampling(temperature: float, top_k: int, top_p: float, min_p: float) -> None:
-    """Refuses a filter that greedy decoding would ignore."""
-    if temperature == 0 and (top_k or top_p < 1 or min_p):
-        raise UserError("top-k, top-p and min-p apply to sampling. Also set a temperature, for example 1.")
-
-
-def read_template_options(text: str | None) -> dict[str, Any]:
-    """Parses the value of `--chat-template-kwargs`."""
-    example = """Write it as '{"enable_thinking": false}'."""
-    try:
-        options = {} if text is None else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"--chat-template-kwargs is not valid JSON ({error}). {example}") from error
-    if not isinstance(options, dict):
-        raise UserError(f"--chat-template-kwargs is not a JSON object. {example}")
-    return options
-
-
-def read_options(
-    max_new_tokens: int | None, temperature: float, top_k: int, top_p: float, min_p: float, num_beams: int | None = None
-) -> GenerationConfig:
-    """Checks the arguments, and gives them as changes to a generation config."""
-    check_sampling(temperature, top_k, top_p, min_p)
-    if not temperature:
-        return GenerationConfig.of(max_new_tokens=max_new_tokens, num_beams=num_beams, do_sample=False)
-    return GenerationConfig.of(
-        max_new_tokens=max_new_tokens,
-        # Beams are never sampled, so the model's own number of them does not apply.
-        num_beams=1 if num_beams is None else num_beams,
-        do_sample=True,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
     )
 
 
@@ -271,33 +221,3 @@ class _Stream:
         if len(text) > self._sent:
             self._on_text(text[self._sent :])
             self._sent = len(text)
-
-
-def _search(
-    handle: ModelHandle,
-    model: EncoderDecoder,
-    params: Params,
-    sources: Sequence[Content],
-    options: GenerationConfig,
-    seed: int,
-    src_lang: str | None,
-    tgt_lang: str | None,
-) -> list[str]:
-    """An encoder-decoder's answers, by the search that its generation config and `options` describe."""
-    encoder, search = _encoder_and_search(handle.pretrained, model, options, src_lang, tgt_lang)
-    examples = encode_sources(encoder, model.spec, sources)
-
-    rows = range(len(examples))
-    width = source_width([len(example) for example in examples], model.spec.max_positions)
-    program = handle.program("search", lambda: compiled_search(model, handle.mesh))
-    found = program(search, params, search_inputs(examples, rows, rows, width, seed))
-    return [decode(ids, search, encoder) for ids in found_tokens(found)]
-
-
-def _encoder_and_search(
-    pretrained: Pretrained, model: EncoderDecoder, options: GenerationConfig, src_lang: str | None, tgt_lang: str | None
-) -> tuple[Seq2SeqEncoder, Search]:
-    data = DataConfig.of(max_source_length=model.spec.max_positions, src_lang=src_lang, tgt_lang=tgt_lang)
-    encoder = Seq2SeqEncoder(pretrained.tokenizer, data)
-    search = read_search(pretrained.generation_settings, options, model.spec, data.max_target_length)
-    return encoder, in_language(search, encoder)

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxrl.data.batching.packing import round_up
 from jaxrl.data.config import DataConfig
 from jaxrl.data.example import Example, check_vocabulary
@@ -18,8 +16,6 @@ from jaxrl.data.text.drafts import Draft
 from jaxrl.data.text.encoding import Encoder
 from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
-from jaxrl.inference.engine.engine import GroupKeys, Request
-from jaxrl.inference.engine.programs import PromptRows
 from jaxrl.models.base import Spec
 from jaxrl.models.decoder.model import LanguageModel
 
@@ -38,26 +34,6 @@ class Prompts(NamedTuple):
     examples: list[Example]
     width: int
     images: ImageReader | None
-
-
-def prompt_rows(
-    prompts: Sequence[Example], rows: Sequence[int], width: int, images: ImageReader | None, tiles: int
-) -> PromptRows:
-    """Those `rows` of the arrays that hold one of `prompts` in each row, and then filler."""
-    members = [prompts[row : row + 1] for row in rows]
-    tokens, lengths = np.zeros((len(rows), width), np.int32), np.zeros(len(rows), np.int32)
-    for row, member in enumerate(members):
-        for example in member:
-            lengths[row] = len(example.prompt)
-            tokens[row, : lengths[row]] = example.prompt
-    return PromptRows(tokens, lengths, images.image_inputs(members, tokens, tiles) if images and tiles else None)
-
-
-def request_for(
-    number: int, prompt: Example, members: Sequence[int], keys: GroupKeys, images: ImageReader | None
-) -> Request:
-    """What the engine is to draw after the `number`-th prompt."""
-    return Request(number, len(prompt.prompt), members, keys, images.position_shift(prompt.images) if images else 0)
 
 
 def check_prompts(prompts: Sequence[Content], images: Images | None = None) -> None:

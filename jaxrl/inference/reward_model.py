@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxrl.collate.rows import PADDING, Packed, decoder_rows
-from jaxrl.data.batching.packing import MicrobatchShape, RowMembers, fill_rows, pack, round_up
+from jaxrl.data.batching.packing import MicrobatchShape, RowMembers, pack, round_up
 from jaxrl.data.config import DataConfig
 from jaxrl.data.example import Example, check_vocabulary
 from jaxrl.data.images.encoding import VisionEncoder
@@ -24,15 +24,20 @@ from jaxrl.data.text.drafts import Draft
 from jaxrl.data.text.encoding import Encoder
 from jaxrl.devices import stopping
 from jaxrl.devices.costs import microbatch_overhead
+from jaxrl.devices.hosts import leader_logger
 from jaxrl.devices.placement import abstract_like, local_rows, on_devices, replicated, row_sharding
 from jaxrl.devices.sharding import shard_count
 from jaxrl.errors import RunError, UserError
 from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.loading import factors_and_rest, load_weights, require_tensors
+from jaxrl.inference.loading import frozen_decoder
+from jaxrl.inference.rows import packed_rows
 from jaxrl.models.base import Model, Params, Spec
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.undivided import expert_shares, experts_of, require_expert_axis_fits
+
+logger = leader_logger(__name__)
 
 _NARROWEST = 128
 """Rows narrower than this save less than another program costs."""
@@ -56,17 +61,17 @@ class RewardModel:
         self,
         pretrained: Pretrained,
         policy: Model[Spec],
+        policy_length: int,
         *,
         has_images: bool,
         max_length: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         now: datetime | None = None,
     ) -> None:
-        """It computes as `policy` does, and reads up to `max_length` tokens of a prompt and one answer."""
-        model = pretrained.model("cpu", remat="none")
-        assert isinstance(model, LanguageModel)
-        self.pretrained, self.model = pretrained, replace(model, dtype=policy.dtype, kernel=policy.kernel)
-        self.max_length = min(max_length or model.spec.max_positions, model.spec.max_positions)
+        """It computes as `policy` does at `policy_length`, and reads `max_length` tokens of a prompt and an answer."""
+        self.pretrained, self.model = pretrained, frozen_decoder(pretrained, policy, policy_length)
+        positions = self.model.spec.max_positions
+        self.max_length = min(max_length or positions, positions)
         self._data, self._now = DataConfig(max_length=self.max_length), now
         self._template_options = dict(chat_template_kwargs or {})
         sees_images = has_images and pretrained.has_vision
@@ -86,6 +91,13 @@ class RewardModel:
         """Refuses files that do not hold the model. It reads only their headers."""
         stored = self.pretrained.open_weights(self.model, may_cache=False)
         require_tensors(stored, self.model, factors_and_rest(self.model.shapes)[1])
+
+    def warn_if_text_only(self) -> None:
+        """For a caller whose prompts hold images."""
+        if not self.images:
+            logger.warning(
+                f"The reward model {self.pretrained.name} reads text only, and so scores without the images."
+            )
 
     def check(self, record: Record) -> None:
         """Refuses a record whose prompt the model could not read."""
@@ -131,7 +143,7 @@ class Scorer:
     def __init__(self, reward: RewardModel, mesh: Mesh, width: int) -> None:
         """A row of `width` tokens must hold a prompt with any one of its answers."""
         self.reward, self._mesh = reward, mesh
-        self._model = model = reward.model.for_length(min(width, reward.max_length))
+        model = reward.model
         if experts_of(model):
             require_expert_axis_fits(model, mesh)
         self.abstract_params = model.abstract_params(mesh, model.dtype)
@@ -171,7 +183,7 @@ class Scorer:
 
     @cached_property
     def _params(self) -> Params:
-        return stopping.anywhere(lambda: load_weights(self.reward.pretrained, self._model, self.abstract_params))
+        return stopping.anywhere(lambda: load_weights(self.reward.pretrained, self.reward.model, self.abstract_params))
 
     def _parts_of(self, example: Example) -> list[list[int]]:
         """The answers that share a row, and so one copy of the prompt."""
@@ -189,11 +201,7 @@ class Scorer:
         yield from stopping.fetch(queued)
 
     def _fill(self, pieces: Sequence[Example], members: list[RowMembers], width: int) -> Packed:
-        packed = fill_rows(pieces, members, width)
-        if not (images := self.reward.images):
-            return packed
-        rows = [[pieces[number] for number in row] for row in members]
-        return packed._replace(image_inputs=images.image_inputs(rows, np.asarray(packed.tokens), self._shape.tiles))
+        return packed_rows(pieces, members, width, self.reward.images, self._shape.tiles)
 
 
 def score_rows(

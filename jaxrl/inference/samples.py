@@ -13,9 +13,10 @@ from jaxrl.data.records.record import Content
 from jaxrl.errors import UserError
 from jaxrl.inference.completions import Completions, Sampling
 from jaxrl.inference.engine.scheduler import Hooks
-from jaxrl.inference.generation import DEFAULT_NEW_TOKENS, complete, read_options, require_decoder
+from jaxrl.inference.generation import DEFAULT_NEW_TOKENS, complete, require_decoder
 from jaxrl.inference.loaded import LoadedModel, unpack
 from jaxrl.inference.meshes import outside_explicit_mesh
+from jaxrl.inference.options import read_options
 from jaxrl.inference.prompts import Prompts, check_prompts, encode_prompts
 from jaxrl.inference.stop_strings import StopStrings, read_stop_strings
 from jaxrl.models.base import Params

@@ -13,7 +13,7 @@ from jaxrl.inference.engine.engine import SamplingEngine
 from jaxrl.inference.engine.programs import EnginePrograms
 from jaxrl.inference.engine.scheduler import Hooks, Request, Scheduler
 from jaxrl.inference.engine.shape import Tiling, engine_shape
-from jaxrl.inference.prompts import prompt_rows
+from jaxrl.inference.rows import prompt_rows
 from tests.models.loading import TOKENS
 
 PROMPTS = [TOKENS[:9], TOKENS[9:11], TOKENS[11:16]]

@@ -1,4 +1,4 @@
-"""Compiled greedy, sampled and beam search, which choose the tokens that transformers' `run_search` does."""
+"""Compiled greedy, sampled and beam search, which choose the tokens that transformers' `generate` does."""
 
 from functools import partial
 from typing import NamedTuple

@@ -1,13 +1,13 @@
 """Opening the teacher, and refusing one that cannot read the student's rows."""
 
 import os
-from dataclasses import replace
 
 from jaxrl.errors import UserError
 from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.folder import is_tokenizer_file
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.processor import load_image_processor
+from jaxrl.inference.loading import frozen_decoder
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.distill.config import DistillConfig
 from jaxrl.objectives.setup import Setup
@@ -32,9 +32,7 @@ def open_teacher(config: DistillConfig, setup: Setup[LanguageModel]) -> tuple[Pr
     if (positions := teacher.spec.max_positions) < min(student.spec.max_positions, setup.max_length):
         remedy = "Lower data.max_length" + (" or objective.max_completion_length" if config.on_policy else "")
         raise UserError(f"{KEY}: {config.teacher} has only {positions} positions, for {setup.max_length}. {remedy}.")
-    model = teacher.model("cpu", remat="none")
-    assert isinstance(model, LanguageModel)
-    return teacher, replace(model, dtype=setup.model.dtype, kernel=setup.model.kernel).for_length(setup.data.max_length)
+    return teacher, frozen_decoder(teacher, setup.model, setup.data.max_length)
 
 
 def _other_architecture(teacher: Pretrained, student: Pretrained) -> str | None:

@@ -10,13 +10,14 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrl.collate.rows import Packed
-from jaxrl.data.batching.packing import MicrobatchShape, RowMembers, fill_rows, round_up, stack_extras
+from jaxrl.data.batching.packing import MicrobatchShape, RowMembers, round_up, stack_extras
 from jaxrl.data.config import CuttingKeys, ImageKeys, RowKeys, TemplateKeys
 from jaxrl.data.example import Example
 from jaxrl.data.images.encoding import VisionEncoder
 from jaxrl.data.images.reader import most_tiles
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.data.text.encoding import Encoder
+from jaxrl.inference.rows import packed_rows
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.vision.model import VisionLanguageModel
 from jaxrl.objectives.batches import BatchStats, Microbatch, R
@@ -103,13 +104,7 @@ class DecoderFormat(RowFormat[LanguageModel, R]):
 
     def _fill(self, examples: Sequence[Example], rows: list[RowMembers], width: int, tiles: int) -> Packed:
         """The arrays of one microbatch's rows."""
-        packed = fill_rows(examples, rows, width)
-        if not (self.setup.images and tiles):
-            return packed
-        members = [[examples[number] for number in row] for row in rows]
-        tokens = np.asarray(packed.tokens)
-        inputs = self.setup.images.image_inputs(members, tokens, tiles, decode=self.rows_hold_pixels)
-        return packed._replace(image_inputs=inputs)
+        return packed_rows(examples, rows, width, self.setup.images, tiles, decode=self.rows_hold_pixels)
 
     def _stats(self, examples: Sequence[Example], slots: int) -> BatchStats:
         """The size of `examples`, each of which has its prompt computed once."""

@@ -1,6 +1,6 @@
 """An encoder-decoder's text for held-out data."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import jax
@@ -28,8 +28,7 @@ from jaxrl.inference.search.inputs import (
     source_width,
 )
 from jaxrl.models.base import Params
-from jaxrl.objectives.batches import Batch
-from jaxrl.objectives.feed import Feed, KVCache, MetricNames, Predictions
+from jaxrl.objectives.feed import Collate, Feed, KVCache, MetricNames, Predictions
 from jaxrl.objectives.formats.encoder_decoder import EncoderDecoderFormat
 from jaxrl.objectives.seq2seq.scores import TEXT_SCORES, text_scores
 
@@ -42,7 +41,7 @@ class PredictionFeed(Feed):
 
     def __init__(
         self,
-        collate: Callable[[Sequence[Example]], Batch[object]],
+        collate: Collate,
         row_format: EncoderDecoderFormat,
         options: GenerationConfig,
         mesh: Mesh,

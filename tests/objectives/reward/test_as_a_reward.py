@@ -16,7 +16,7 @@ from jaxrl.errors import UserError
 from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.objectives.grpo.config import RewardConfig, names_a_model
-from jaxrl.objectives.grpo.rewards.models import score_groups
+from jaxrl.objectives.grpo.rewards.models import make_scorer, open_reward_models, score_groups
 from jaxrl.tools.plan import blueprint as blueprints
 from jaxrl.training.job import Job
 from jaxrl.wording import plain
@@ -104,6 +104,24 @@ def test_groups_that_spill_over_rows_get_the_scores_of_their_texts_one_by_one(ju
     np.testing.assert_allclose(np.delete(scores, -2), tiny_reward.scores_of(judge, texts), atol=1e-5)
     assert "cannot read some completions" in warnings[0]
     assert "scored truncated texts" in warnings[1]
+
+
+@pytest.mark.slow
+def test_longrope_keeps_its_short_factors_for_short_texts_however_wide_the_rows(
+    configure, tmp_path, model_dir, command
+):
+    rope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    judge = tiny_reward.write_model(tmp_path / "judge", rope_scaling=rope, original_max_position_embeddings=128)
+    job = Job(configure(*GRPO, f"objective.rewards={judge}"), jax.devices()[:1])
+    (model,) = open_reward_models(job.config.objective, job.objective.setup).values()
+    group = Record({"prompt": "Short?"}, 0, "row"), [" Yes", " No"]
+    (scores,) = score_groups(make_scorer(model, job.mesh, []), [group], pytest.fail)
+    np.testing.assert_allclose(scores, tiny_reward.scores_of(judge, ["Short? Yes", "Short? No"]), atol=1e-4)
+
+    output = command("generate", model_dir, "Hi", "--best-of", 32, "--reward", judge, "--max-new-tokens", 4)
+    listed = re.findall(r"([-+]\d+\.\d{4})  (.*)", output.err)
+    expected = tiny_reward.scores_of(judge, [[user("Hi"), assistant(ast.literal_eval(text))] for _, text in listed])
+    np.testing.assert_allclose([float(score) for score, _ in listed], expected, atol=1e-4)
 
 
 def test_tool_calls_that_the_template_leaves_out_are_scored_without_but_not_trained_on(judge, configure):

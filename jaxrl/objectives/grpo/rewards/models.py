@@ -14,14 +14,12 @@ from jaxrl.data.example import Example
 from jaxrl.data.records.record import Dropped, Record
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.devices import stopping
-from jaxrl.devices.hosts import leader_logger, run_on_all_hosts
+from jaxrl.devices.hosts import run_on_all_hosts
 from jaxrl.errors import UserError
 from jaxrl.inference.reward_model import RewardModel, Scorer, open_reward_model
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.grpo.config import GRPOConfig, names_a_model
 from jaxrl.objectives.setup import Setup
-
-logger = leader_logger(__name__)
 
 _SPARE_TOKENS = 256
 """For another chat template, which may add a system message."""
@@ -39,6 +37,7 @@ def open_reward_models(config: GRPOConfig, setup: Setup[LanguageModel]) -> dict[
         name: RewardModel(
             open_reward_model(name, key, has_images=has_images),
             setup.model,
+            setup.data.max_length,
             has_images=has_images,
             # Another tokenizer may take more tokens for the same text.
             max_length=2 * setup.max_length + _SPARE_TOKENS,
@@ -61,8 +60,8 @@ def make_scorer(model: RewardModel, mesh: Mesh, datasets: Sequence[Dataset]) -> 
     """The model on the run's mesh, with its files checked. A plan gives no `datasets`, and needs no files."""
     if datasets:
         run_on_all_hosts(model.check_weights)
-    if not model.images and any(dataset.tiles.any() for dataset in datasets):
-        logger.warning(f"The reward model {model.pretrained.name} reads text only, and so scores without the images.")
+    if any(dataset.tiles.any() for dataset in datasets):
+        model.warn_if_text_only()
     return Scorer(model, mesh, model.max_length)
 
 
