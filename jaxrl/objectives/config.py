@@ -14,14 +14,16 @@ class ObjectiveConfig(Section):
     name: str
 
     default_learning_rate: ClassVar[float]
-    long_name: ClassVar[str] = ""
-    """What a sentence calls it, unless that is `name` in capitals."""
+    long_name: ClassVar[str]
+    """What the middle of a sentence calls it."""
     head: ClassVar[Head] = "text"
     """What the trained model gives."""
     free_on_resume: ClassVar[tuple[str, ...]] = ()
     """Keys that change speed or memory, and never the result."""
     evaluation_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that only an evaluation reads."""
+    metric_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys that a resumed run may change, and that change an evaluation's metrics."""
 
     @property
     def updates_per_batch(self) -> int:

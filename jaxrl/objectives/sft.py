@@ -22,6 +22,7 @@ class SFTConfig(RouterKeys, ObjectiveConfig):
     name: Literal["sft"]
 
     default_learning_rate = 2e-5
+    long_name = "SFT"
 
 
 class SFT(Objective[SFTConfig, SequenceFormat]):

@@ -113,7 +113,7 @@ def test_a_student_with_more_padding_samples_only_what_the_teacher_can_read(dist
 
     tiny.write_model(teacher, seed=1)
     jaxrl.train(config, train_data=ROWS)
-    assert "The teacher's weights were" in caplog.text
+    assert "The teacher weights were" in caplog.text
 
 
 @pytest.mark.slow

@@ -78,7 +78,7 @@ class Distill(Objective[DistillConfig, PackedFormat]):
         return super().make_feed(mesh, shape, datasets)
 
     def resume_facts(self) -> dict[str, list[str] | list[int]]:
-        facts: dict[str, list[str] | list[int]] = {"teacher's_weights": [self._teacher_files.digest[:12]]}
+        facts: dict[str, list[str] | list[int]] = {"teacher_weights": [self._teacher_files.digest[:12]]}
         if self.config.on_policy:
             facts["stop_ids"] = list(self.setup.pretrained.stop_ids)
         return facts

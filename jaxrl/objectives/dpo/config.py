@@ -46,6 +46,7 @@ class DPOConfig(RouterKeys, ReferenceKeys, ObjectiveConfig):
     """Scores the data with the reference once, and caches that, so that no second model is held."""
 
     default_learning_rate = 1e-6
+    long_name = "DPO"
     free_on_resume = ("layout", "precompute_ref_log_probs", "ref_model")
 
     @property

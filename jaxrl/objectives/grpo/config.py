@@ -136,15 +136,16 @@ class GRPOConfig(SamplingKeys, RewardKeys, RouterKeys, ToolKeys, ReferenceKeys, 
     """The temperature of [held-out completions](evaluation.md#grpo); by default `temperature`. 0 is greedy."""
 
     default_learning_rate = 1e-6
+    long_name = "GRPO"
     evaluation_keys = ("num_generations_eval", "eval_temperature")
+    metric_keys = (*evaluation_keys, "pass_threshold")
     free_on_resume = (
-        *evaluation_keys,
+        *metric_keys,
         "ref_model",
         "reward_retries",
         "reward_timeout",
         "concurrent_rewards",
         "tool_timeout",
-        "pass_threshold",
         *SPEED_AND_LOGGING,
     )
 

@@ -23,6 +23,7 @@ class KTOConfig(RouterKeys, ReferenceKeys, ObjectiveConfig):
     """For `apo_zero_unpaired`: scores the data with the reference once, so that no second model is held."""
 
     default_learning_rate = 1e-6
+    long_name = "KTO"
     free_on_resume = ("precompute_ref_log_probs", "ref_model")
 
     @property

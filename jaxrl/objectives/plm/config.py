@@ -36,6 +36,7 @@ class PLMConfig(ObjectiveConfig):
     """Whether the second half of the streams read the text backwards."""
 
     default_learning_rate = 1e-4
+    long_name = "PLM"
 
     def sizes(self, length: int) -> Sizes:
         """The settings for rows of that length, with their defaults. Those that do not suit it raise `ValueError`."""

@@ -20,6 +20,8 @@ class Seq2SeqConfig(ObjectiveConfig):
     """Changes to the model's own generation config, such as `{num_beams: 4}`. See seq2seq.md."""
 
     default_learning_rate = 5e-5
+    long_name = "seq2seq"
+    metric_keys = ("generation_config",)
     free_on_resume = ("predict_with_generate", *(f"generation_config.{key}" for key in GenerationConfig.model_fields))
 
     @model_validator(mode="after")
