@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from jaxrl.data.seq2seq.collator import Seq2SeqCollator
     from jaxrl.errors import RunError, UserError
     from jaxrl.inference.generation import generate
-    from jaxrl.inference.loaded import LoadedModel, load_model, save_model
+    from jaxrl.inference.loaded import LoadedModel
+    from jaxrl.inference.loading import load_model, save_model
     from jaxrl.inference.samples import sample
     from jaxrl.losses.advantages import group_advantages
     from jaxrl.losses.distillation import distillation_loss
@@ -88,14 +89,14 @@ _LAZY = {
     "group_advantages": "jaxrl.losses.advantages",
     "grpo_loss": "jaxrl.losses.grpo",
     "kto_loss": "jaxrl.losses.kto",
-    "load_model": "jaxrl.inference.loaded",
+    "load_model": "jaxrl.inference.loading",
     "local_perm": "jaxrl.collate.permutation",
     "orpo_loss": "jaxrl.losses.reference_free",
     "pad_to_length": "jaxrl.collate.padding",
     "permutation_batch": "jaxrl.collate.permutation",
     "reward_loss": "jaxrl.losses.reward",
     "sample": "jaxrl.inference.samples",
-    "save_model": "jaxrl.inference.loaded",
+    "save_model": "jaxrl.inference.loading",
     "sequence_logps": "jaxrl.losses.likelihood",
     "shift_tokens_right": "jaxrl.collate.seq2seq",
     "simpo_loss": "jaxrl.losses.reference_free",

@@ -145,15 +145,15 @@ def generate(
     """Print a model's answer to a prompt, as it is drawn."""
     from jaxrl.devices import hosts, runtime
     from jaxrl.inference import best_of as ranking
-    from jaxrl.inference import completions, generation, loaded, reward_model, stop_strings
+    from jaxrl.inference import completions, generation, loading, options, reward_model, stop_strings
 
     # Before the weights load.
     if best_of or reward is not None:
         is_given = getattr(context.get_parameter_source("temperature"), "name", None) != "DEFAULT"
         temperature = temperature if is_given else 1.0
         ranking.check_options(best_of, reward, temperature, is_for_a_search=bool(num_beams or src_lang or tgt_lang))
-    generation.check_sampling(temperature, top_k, top_p, min_p)
-    template_options = generation.read_template_options(chat_template_kwargs)
+    options.check_sampling(temperature, top_k, top_p, min_p)
+    template_options = options.read_template_options(chat_template_kwargs)
     stops = stop_strings.read_stop_strings(stop)
     if not model:
         raise UserError("MODEL is empty. Give a hub id or a folder.")
@@ -167,7 +167,7 @@ def generate(
         reward_files = reward_model.open_reward_model(reward, "--reward", has_images=bool(image))
         new_tokens = max_new_tokens or generation.DEFAULT_NEW_TOKENS
         best = ranking.best_answer(
-            loaded.load_for_answers(model, adapter, has_images=bool(image)),
+            loading.load_for_answers(model, adapter, has_images=bool(image)),
             reward_files,
             prompt,
             best_of,
@@ -181,7 +181,7 @@ def generate(
         show(best, end="\n")
         return
     generation.generate(
-        loaded.load_for_answers(model, adapter, has_images=bool(image)),
+        loading.load_for_answers(model, adapter, has_images=bool(image)),
         [prompt],
         images=[image] if image else None,
         max_new_tokens=max_new_tokens,

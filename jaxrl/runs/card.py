@@ -30,7 +30,7 @@ def card_of(manifest: Mapping[str, Any], metrics: Mapping[str, Any], moved: str 
     method = config["objective"]["name"]
     training = Training(
         method=method,
-        title=CONFIGS[method].long_name or method.upper(),
+        title=CONFIGS[method].long_name,
         step=step,
         settings=_settings(redactor.settings, base),
         metrics=redactor.by_name(_scores(metrics)),

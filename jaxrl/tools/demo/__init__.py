@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxrl.data.records.turns import turn
 from jaxrl.inference.generation import generate
-from jaxrl.inference.loaded import load_for_answers
+from jaxrl.inference.loading import load_for_answers
 from jaxrl.training.config_file import load_config
 from jaxrl.training.evaluation import evaluate
 from jaxrl.training.trainer import train

@@ -22,7 +22,7 @@ from jaxrl.inference.engine.engine import SamplingEngine, traced_programs
 from jaxrl.inference.engine.programs import EnginePrograms, PromptRows
 from jaxrl.inference.engine.scheduler import Hooks, Request, Scheduler
 from jaxrl.inference.engine.shape import engine_shape
-from jaxrl.inference.prompts import prompt_rows
+from jaxrl.inference.rows import prompt_rows
 from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.batches import Batch, Microbatch
