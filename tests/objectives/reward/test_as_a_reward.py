@@ -111,7 +111,7 @@ def test_longrope_keeps_its_short_factors_for_short_texts_however_wide_the_rows(
     configure, tmp_path, model_dir, command
 ):
     rope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
-    judge = tiny_reward.write_model(tmp_path / "judge", rope_scaling=rope, original_max_position_embeddings=128)
+    judge = tiny_reward.write_model(tmp_path / "judge", rope_scaling=rope | {"original_max_position_embeddings": 128})
     job = Job(configure(*GRPO, f"objective.rewards={judge}"), jax.devices()[:1])
     (model,) = open_reward_models(job.config.objective, job.objective.setup).values()
     group = Record({"prompt": "Short?"}, 0, "row"), [" Yes", " No"]
