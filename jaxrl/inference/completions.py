@@ -9,6 +9,11 @@ from jaxtyping import Bool, Float, Int, Shaped, UInt16
 
 from jaxrl.data.records.record import ImageInfo
 
+NON_FINITE = (
+    "The model's probabilities are non-finite. Check its weights, lower optimizer.learning_rate, "
+    "or set model.dtype=float32."
+)
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import Array, Key
 
 from jaxrl.data.records.record import Content
-from jaxrl.errors import UserError
+from jaxrl.errors import RunError, UserError
 from jaxrl.hub.pretrained import Pretrained
-from jaxrl.inference.completions import Completions, Sampling
+from jaxrl.inference.completions import NON_FINITE, Completions, Sampling
 from jaxrl.inference.engine.engine import SamplingEngine
 from jaxrl.inference.engine.programs import EnginePrograms, PromptRows
 from jaxrl.inference.engine.scheduler import Hooks, Scheduler
@@ -193,7 +194,10 @@ def complete(
     def rows_of(part: int) -> PromptRows:
         return prompt_rows(examples[part * rows :], range(rows), prompts.width, prompts.images, tiles)
 
-    return Scheduler(SamplingEngine(programs, params), requests, rows_of, hooks).run()
+    completions = Scheduler(SamplingEngine(programs, params), requests, rows_of, hooks).run()
+    if not np.isfinite(completions.logps).all():
+        raise RunError(NON_FINITE)
+    return completions
 
 
 def _answer_reader(

@@ -107,6 +107,12 @@ def test_a_tuned_adapter_scores_as_apply_does_once_it_is_saved_and_loaded(model,
 
 
 @pytest.mark.slow
+def test_a_model_that_has_diverged_is_not_sampled_from(model, tuned):
+    diverged = jax.tree.map(lambda weight: weight * np.nan, tuned)
+    with pytest.raises(jaxrl.RunError, match="non-finite"):
+        jaxrl.sample(model, PROMPTS, jax.random.key(0), params=diverged, **DRAWS)
+
+
 def test_each_sample_is_its_prompt_and_then_a_completion_up_to_its_stop_token(model, samples):
     assert len(set(samples.mask.sum(1))) > 1
     for row, prompt in enumerate(["Hi"] * 4 + ["A longer question?"] * 4):

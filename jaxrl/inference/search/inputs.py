@@ -15,6 +15,7 @@ from jaxrl.data.example import Example
 from jaxrl.data.seq2seq.encoding import Seq2SeqEncoder
 from jaxrl.data.seq2seq.padding import pad_tokens
 from jaxrl.errors import RunError
+from jaxrl.inference.completions import NON_FINITE
 from jaxrl.inference.search.config import Search
 from jaxrl.inference.search.search import Found, run_search
 from jaxrl.models.base import Params
@@ -70,10 +71,7 @@ def found_tokens(found: Found) -> list[list[int]]:
     """Brings each text's tokens to the host. Non-finite probabilities raise `RunError`."""
     tokens, lengths, is_sound = jax.device_get(found)
     if not is_sound:
-        raise RunError(
-            "The model's probabilities are non-finite. Check its weights, lower optimizer.learning_rate, "
-            "or set model.dtype=float32."
-        )
+        raise RunError(NON_FINITE)
     return [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)]
 
 

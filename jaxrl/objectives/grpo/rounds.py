@@ -13,7 +13,7 @@ from jaxrl.data.example import Example
 from jaxrl.devices import stopping
 from jaxrl.devices.hosts import from_every_host
 from jaxrl.errors import RunError
-from jaxrl.inference.completions import Completions
+from jaxrl.inference.completions import NON_FINITE, Completions
 from jaxrl.inference.engine.programs import PromptRows
 from jaxrl.models.base import Params
 from jaxrl.objectives.feed import TrainerState
@@ -125,10 +125,7 @@ class Rounds:
             )
             sampled = time.perf_counter()
             if not np.isfinite(completions.logps).all():
-                raise RunError(
-                    f"After step {self.state.global_step}, the model's probabilities are non-finite. Check its "
-                    "weights, lower optimizer.learning_rate, or set model.dtype=float32."
-                )
+                raise RunError(f"After step {self.state.global_step}: {NON_FINITE}")
             verdicts = [each for each in from_every_host(lambda: stopping.anywhere(score_share)) if each is not None]
         self.judge.add_model_rewards(members, verdicts, self.warn)
         if episodes:
