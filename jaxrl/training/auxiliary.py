@@ -23,7 +23,7 @@ from jaxrl.errors import RunError
 from jaxrl.harmless import harmless
 from jaxrl.hub.weights.loading import load_weights
 from jaxrl.models.base import Params
-from jaxrl.storage import cache_folder, publish, reading
+from jaxrl.storage import cache_folder, publish_bytes, reading
 from jaxrl.training.job import Job
 from jaxrl.training.step import FrozenParams, Programs
 
@@ -53,7 +53,9 @@ def load_frozen(
 
 def _load(job: Job, programs: Programs, name: str) -> Params:
     auxiliary = programs.auxiliary[name]
-    return load_weights(auxiliary.pretrained, auxiliary.model, programs.abstract_auxiliary(name), job.config.train.seed)
+    return load_weights(
+        auxiliary.pretrained, auxiliary.model, programs.models.abstract_own(name), job.config.train.seed
+    )
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class _Scorer:
 
     @functools.cached_property
     def _params(self) -> Params:
-        return self.programs.whole_auxiliary(self.name, _load(self.job, self.programs, self.name), self.policy_frozen)
+        return self.programs.models.whole(self.name, _load(self.job, self.programs, self.name), self.policy_frozen)
 
     def _key(self, dataset: Dataset) -> str:
         """Hashes the weights, the architecture, the inputs and the arithmetic. The layout changes only rounding."""
@@ -118,4 +120,4 @@ def _decoded(contents: bytes) -> Scores:
 def _write_scores(path: epath.Path, scores: Scores) -> None:
     np.save(file := io.BytesIO(), scores)
     with harmless("Caching the scores"):
-        publish(path, lambda local: local.write_bytes(gzip.compress(file.getvalue())))
+        publish_bytes(path, gzip.compress(file.getvalue()))

@@ -18,7 +18,7 @@ from jaxrl.objectives.batches import Batch, BatchStats, Losses
 from jaxrl.objectives.rollout import Rollout, RolloutSeconds, rollout_metrics, time_metrics
 from jaxrl.objectives.router import added_up
 from jaxrl.runs.history import Metrics
-from jaxrl.training.step import Update
+from jaxrl.training.step import StepResult
 
 logger = leader_logger(__name__)
 
@@ -51,7 +51,7 @@ def pool(parts: Iterable[Mapping[str, Statistic]]) -> Metrics:
 
 class _Step(NamedTuple):
     number: int
-    update: Update
+    update: StepResult
     losses: list[Losses]
     stats: BatchStats
     rollout: Rollout | None
@@ -81,7 +81,7 @@ class Meter:
     def has_steps(self) -> bool:
         return bool(self._steps)
 
-    def add(self, number: int, update: Update, losses: list[Losses], batch: Batch[object]) -> None:
+    def add(self, number: int, update: StepResult, losses: list[Losses], batch: Batch[object]) -> None:
         self._steps.append(_Step(number, update, losses, batch.stats, batch.rollout, batch.seconds))
         self.tokens += batch.stats.tokens
 

@@ -60,7 +60,7 @@ def score_dataset(
 
     for number, examples in enumerate(in_batches(dataset.examples, objective.setup.batch_size)):
         batch = feed.prepare(examples, number, training=False)(policy, state).batches[0]
-        for microbatch in programs.after_forward_passes(params, frozen, batch).microbatches:
+        for microbatch in programs.passes.with_sums(batch, params, frozen).microbatches:
             arguments = carry, params, frozen, programs.place(microbatch), np.uint32(number)
             carry, losses = stopping.launch(programs.evaluate, *arguments)
             # One microbatch runs while the next is prepared.

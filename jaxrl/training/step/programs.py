@@ -1,19 +1,18 @@
-"""The compiled programs of a run. A step is `accumulate` for each of its microbatches, then `update`.
+"""A step is `accumulate` for each of its microbatches, then `update`.
 
 Two programs, not one, let a batch take as few microbatches as its packing needs, each of one of a few static shapes.
-What a loss needs to know of the whole batch, such as the experts' load, is first added up by passes without gradients.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.devices import replicas, stopping
@@ -21,44 +20,13 @@ from jaxrl.devices.placement import abstract_like, on_devices, replicated, row_s
 from jaxrl.devices.platform import platform_of
 from jaxrl.devices.tuning import step_options
 from jaxrl.losses.weighted import Largest, Smallest, Statistic
-from jaxrl.models.base import Params, merge
+from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.objectives.base import REFERENCE, AnyObjective
 from jaxrl.objectives.batches import Batch, Carry, Context, Losses, Microbatch, evaluation_key, training_keys
-
-COUNT_LOAD = "count_load"
-"""The name of the pass that counts the tokens of each expert."""
-
-
-class State(NamedTuple):
-    params: Params
-    """The weights that are trained."""
-    optimizer: optax.OptState
-
-
-class FrozenParams(NamedTuple):
-    """The weights that no step changes."""
-
-    policy: Params
-    """Those of the model that is trained."""
-    auxiliary: dict[str, Params]
-    """Those of each auxiliary model that is held, less any that it shares with the policy."""
-
-
-class Accumulator(NamedTuple):
-    loss: Float[Array, ""]
-    grads: Params
-    """With a first axis for the replicas, if `Programs.sums_by_replica`."""
-    carry: Carry
-    """The objective's, which outlasts the step."""
-    load: Float[Array, "layers experts"] | None = None
-    """The tokens that each expert gets in the whole batch, if `Programs.counts_load`."""
-
-
-class Update(NamedTuple):
-    loss: Float[Array, ""]
-    grad_norm: Float[Array, ""]
-    learning_rate: Float[Array, ""]
+from jaxrl.training.step.models import Models
+from jaxrl.training.step.passes import COUNT_LOAD, Passes
+from jaxrl.training.step.state import Accumulator, FrozenParams, State, StepResult
 
 
 class Programs:
@@ -69,7 +37,8 @@ class Programs:
     ) -> None:
         self.objective, self.optimizer, self.schedule, self.mesh = objective, optimizer, schedule, mesh
         self.everywhere, self.by_rows = replicated(mesh), row_sharding(mesh)
-        self.auxiliary, self.forward_passes = objective.auxiliary_models(), objective.forward_passes()
+        self.models = Models(objective, mesh)
+        self.auxiliary = self.models.auxiliary
         self._queued: Losses | None = None
 
         model = objective.setup.model
@@ -85,9 +54,7 @@ class Programs:
             load = scalar.update(shape=(balancing.layers, balancing.experts))
         self.counts_load = load is not None
         self.abstract_accumulator = Accumulator(scalar, grads, objective.format.abstract_carry(mesh), load)
-        _, frozen = model.split(model.abstract_params(mesh, model.dtype))
-        held = {name: self.abstract_auxiliary(name) for name, each in self.auxiliary.items() if not each.precompute}
-        self.abstract_frozen = FrozenParams(frozen, held)
+        self.abstract_frozen = self.models.abstract_frozen()
         state, accumulator = shardings_of(self.abstract_state), shardings_of(self.abstract_accumulator)
 
         # XLA may skip a rounding to bfloat16 in the policy and not in its reference, and the two then differ by noise.
@@ -100,12 +67,7 @@ class Programs:
         self.accumulate = jit(
             self._accumulate, out_shardings=(accumulator, self.everywhere), donate_argnums=0, keep_unused=True
         )
-        passes = {name: partial(self._score, name) for name in self.forward_passes}
-        self.passes = {
-            name: jit(partial(_added, share), out_shardings=self.everywhere, keep_unused=True)
-            for name, share in (passes | ({COUNT_LOAD: self._count_load} if self.counts_load else {})).items()
-        }
-        """Each adds a microbatch's share to a sum over the batch, and computes no gradient."""
+        self.passes = Passes(self.models, jit, self.place, self.counts_load)
         # Without this analysis, XLA's CPU backend copies the whole state twice instead of changing it in place.
         in_place = {"xla_cpu_copy_insertion_use_region_analysis": True} if platform_of(mesh) == "cpu" else None
         self.update = jit(
@@ -124,27 +86,17 @@ class Programs:
             if each.precompute
         }
 
-    def abstract_auxiliary(self, name: str) -> Params:
-        """The weights of that auxiliary model that are its own."""
-        model = self.auxiliary[name].model
-        params = model.abstract_params(self.mesh, model.dtype)
-        return model.split(params)[0] if self._shares_frozen_weights(name) else params
-
-    def whole_auxiliary(self, name: str, own: Params, policy_frozen: Params) -> Params:
-        """All the weights of that auxiliary model."""
-        return merge(own, policy_frozen) if self._shares_frozen_weights(name) else own
-
     def compile_ahead(
         self, accumulator: Accumulator, state: State, frozen: FrozenParams, batch: Batch[object], shape: MicrobatchShape
     ) -> None:
         """Compiles a microbatch's programs for every shape of the run, with the arrays of this batch's first."""
         rows, shared = batch.microbatches[0]
-        shared = {**shared, **self._empty_sums()}
+        shared = {**shared, **self.passes.empty_sums()}
         blanks = [self.place(Microbatch(each, shared)) for each in self.objective.format.blanks_like(rows, shape)]
         calls = [(accumulator, state, frozen, *self._inputs(batch, blank, 0, 0)) for blank in blanks]
         stopping.compile_each(self.accumulate, calls)
-        for name, program in self.passes.items():
-            calls = [self.pass_arguments(name, accumulator, state, frozen, blank) for blank in blanks]
+        for name, program in self.passes.programs.items():
+            calls = [self.passes.arguments(name, accumulator, state, frozen, blank) for blank in blanks]
             stopping.compile_each(program, calls)
         if self.sums_by_replica:
             stopping.compile_once(self.exchange, accumulator)
@@ -153,10 +105,10 @@ class Programs:
         self, accumulator: Accumulator, state: State, frozen: FrozenParams, batch: Batch[object], step: int = 0
     ) -> tuple[Accumulator, list[Losses]]:
         """Queues the microbatches, each while the one before it runs, and does not wait for the last."""
-        batch = self.after_forward_passes(state.params, frozen, batch)
+        batch = self.passes.with_sums(batch, state.params, frozen)
         if accumulator.load is not None:
             # The first microbatch adds its own load, before its backward pass.
-            load = self._run_pass(COUNT_LOAD, accumulator.load, state.params, frozen, batch.microbatches[1:], step)
+            load = self.passes.add_up(COUNT_LOAD, accumulator.load, state.params, frozen, batch.microbatches[1:], step)
             accumulator = accumulator._replace(load=load)
         parts = []
         for index, microbatch in enumerate(batch.microbatches):
@@ -172,89 +124,30 @@ class Programs:
             parts.append(losses)
         return self.exchange(accumulator) if self.sums_by_replica else accumulator, parts
 
-    def after_forward_passes(self, params: Params, frozen: FrozenParams, batch: Batch[object]) -> Batch[object]:
-        """Queues the objective's forward passes, and gives each microbatch their sums."""
-        if not self.forward_passes:
-            return batch
-        sums = {
-            name: self._run_pass(name, empty, params, frozen, (Microbatch(rows, {}) for rows in batch.passes[name]))
-            for name, empty in self._empty_sums().items()
-        }
-        return batch._replace(
-            microbatches=[Microbatch(rows, {**shared, **sums}) for rows, shared in batch.microbatches]
-        )
-
-    def pass_arguments(
-        self, name: str, accumulator: Accumulator, state: State, frozen: FrozenParams, microbatch: Microbatch[object]
-    ) -> tuple[Any, ...]:
-        """Arguments with which to compile that pass, given a microbatch of `accumulate`."""
-        if name == COUNT_LOAD:
-            return accumulator.load, state.params, frozen, microbatch, np.uint32(0)
-        return microbatch.shared[name], state.params, frozen, Microbatch(microbatch.rows, {}), np.uint32(0)
-
     def abstract_microbatch(self, rows: object, shared: Mapping[str, Any]) -> Microbatch[object]:
         """The shapes of all hosts' microbatch as a step gets it, with precomputed scores and the passes' sums."""
         unscored = Microbatch(abstract_like(rows, self.by_rows), abstract_like(shared, self.everywhere))
         scores = {
             name: program.eval_shape(self.abstract_scorer(name), unscored) for name, program in self.precompute.items()
         }
-        return unscored._replace(shared=abstract_like({**shared, **scores, **self._empty_sums()}, self.everywhere))
+        return unscored._replace(
+            shared=abstract_like({**shared, **scores, **self.passes.empty_sums()}, self.everywhere)
+        )
 
     def abstract_scorer(self, name: str) -> Params:
         """The shapes of all the weights of that auxiliary model."""
-        return self.whole_auxiliary(name, self.abstract_auxiliary(name), self.abstract_frozen.policy)
+        return self.models.whole(name, self.models.abstract_own(name), self.abstract_frozen.policy)
 
     def place(self, microbatch: Microbatch[object]) -> Microbatch[object]:
         """Puts this host's part of a microbatch on its devices."""
         return Microbatch(on_devices(microbatch.rows, self.by_rows), on_devices(microbatch.shared, self.everywhere))
 
-    def _run_pass(
-        self,
-        name: str,
-        start: ArrayLike,
-        params: Params,
-        frozen: FrozenParams,
-        microbatches: Iterable[Microbatch[object]],
-        step: int = 0,
-    ) -> Array:
-        """Adds each microbatch's share to `start`, and does not wait for the last."""
-        total = on_devices(start, self.everywhere)
-        for microbatch in microbatches:
-            previous = total
-            total = stopping.launch(self.passes[name], total, params, frozen, self.place(microbatch), np.uint32(step))
-            jax.block_until_ready((self._queued, previous))
-        return total
-
-    def _empty_sums(self) -> dict[str, np.ndarray]:
-        return {name: np.zeros(each.shape, np.float32) for name, each in self.forward_passes.items()}
-
     def _inputs(self, batch: Batch[object], microbatch: Microbatch[object], step: int, index: int) -> tuple[Any, ...]:
         weights = {name: np.float32(weight) for name, weight in batch.weights.items()}
         return self.place(microbatch), weights, np.array([step, index], np.uint32)
 
-    def _shares_frozen_weights(self, name: str) -> bool:
-        return self.auxiliary[name].pretrained is self.objective.setup.pretrained
-
     def _start_accumulator(self) -> Accumulator:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.abstract_accumulator)
-
-    def _score(
-        self, name: str, params: Params, frozen: FrozenParams, microbatch: Microbatch[object], step: Int[Array, ""]
-    ) -> Float[Array, "..."]:
-        """A microbatch's share of the objective's forward pass of that name."""
-        score, _, model = self.forward_passes[name]
-        if model is None:
-            return score(merge(params, frozen.policy), microbatch.rows)
-        return score(self.whole_auxiliary(model, frozen.auxiliary[model], frozen.policy), microbatch.rows)
-
-    def _count_load(
-        self, params: Params, frozen: FrozenParams, microbatch: Microbatch[object], step: Int[Array, ""]
-    ) -> Float[Array, "layers experts"]:
-        """A microbatch's load. Of the loss, the compiler keeps only the policy's layers, up to the last router."""
-        key, _ = training_keys(self.objective.setup.seed, step)
-        routing = self._loss_function(frozen, microbatch, Context({}, key, None, None))(params).routing
-        assert routing
-        return jnp.asarray(routing.load)
 
     def _accumulate(
         self,
@@ -303,7 +196,9 @@ class Programs:
         weights: Mapping[str, Float[Array, ""]],
         number: Int[Array, "2"],
     ) -> tuple[Accumulator, Losses]:
-        loss_of = self._loss_function(frozen, microbatch, self._context(accumulator, number))
+        key, dropout_key = training_keys(self.objective.setup.seed, number[0])
+        context = Context({}, key, jax.random.fold_in(dropout_key, number[1]), accumulator.carry)
+        loss_of = self.models.loss_function(frozen, microbatch, context)
 
         def share_of_loss(params: Params) -> tuple[Float[Array, ""], tuple[Losses, Array | None]]:
             losses, load = loss_of(params), accumulator.load
@@ -332,32 +227,16 @@ class Programs:
         load += jnp.where(is_first, own, 0.0)
         return balancing.coefficient * jnp.asarray(balancing.loss(load, routing.probability)), load
 
-    def _context(self, accumulator: Accumulator, number: Int[Array, "2"]) -> Context:
-        key, dropout_key = training_keys(self.objective.setup.seed, number[0])
-        return Context({}, key, jax.random.fold_in(dropout_key, number[1]), accumulator.carry)
-
     def _evaluate(
         self, carry: Carry, params: Params, frozen: FrozenParams, microbatch: Microbatch[object], number: Int[Array, ""]
     ) -> tuple[Carry, Losses]:
         context = Context({}, evaluation_key(self.objective.setup.seed, number), None, carry)
-        losses = self._loss_function(frozen, microbatch, context)(params)
+        losses = self.models.loss_function(frozen, microbatch, context)(params)
         return losses.carry, losses._replace(carry=None)
-
-    def _loss_function(
-        self, frozen: FrozenParams, microbatch: Microbatch[object], context: Context
-    ) -> Callable[[Params], Losses]:
-        """The objective's loss as a function of the trained weights alone."""
-        # A model with frozen weights of its own cannot use what the policy's have computed.
-        if all(map(self._shares_frozen_weights, frozen.auxiliary)):
-            rows = self.objective.setup.model.precompute(frozen.policy, microbatch.rows)
-            microbatch = microbatch._replace(rows=rows)
-        auxiliary = {name: self.whole_auxiliary(name, own, frozen.policy) for name, own in frozen.auxiliary.items()}
-        context = context._replace(auxiliary=auxiliary)
-        return lambda params: self.objective.loss(merge(params, frozen.policy), microbatch, context)
 
     def _update(
         self, state: State, accumulator: Accumulator, step: Int[Array, ""]
-    ) -> tuple[State, Accumulator, Update]:
+    ) -> tuple[State, Accumulator, StepResult]:
         loss, grads, carry, _ = accumulator
         if self.sums_by_replica:
             grads = replicas.totals(grads, self.abstract_state.params)
@@ -367,7 +246,7 @@ class Programs:
         updated = State(optax.tree.add_scale(state.params, -rate, direction), optimizer)
         # Not `lax.cond`, whose branches would need copies of the state.
         state = optax.tree.where(jnp.isfinite(loss) & jnp.isfinite(grad_norm), updated, state)
-        return state, self._start_accumulator()._replace(carry=carry), Update(loss, grad_norm, rate)
+        return state, self._start_accumulator()._replace(carry=carry), StepResult(loss, grad_norm, rate)
 
     def _abstract_optimizer(self, params: Params) -> optax.OptState:
         """A moment is split as its weight is. Counters and Adafactor's small factors are not split."""
@@ -379,10 +258,6 @@ class Programs:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return jax.tree.map_with_path(describe, jax.eval_shape(self.optimizer.init, params))
-
-
-def _added(share: Callable[..., Array], total: Array, *arguments: Any) -> Array:
-    return total + share(*arguments)
 
 
 def _over_replicas(statistic: Statistic) -> Statistic:
