@@ -16,7 +16,7 @@ def shared_programs(job, steps=1):
     data = {key: value for key, value in config.data if key not in SourceKeys.model_fields}
     settings = repr([config.model, config.objective, data, config.train.batch_size, config.train.seed])
     models = job.model, *(each.model for each in programs.auxiliary.values())
-    for by_name in (vars(programs), programs.passes):
+    for by_name in (vars(programs), programs.passes.programs):
         for name, program in by_name.items():
             if isinstance(program, jax.stages.Wrapped):
                 optimizer = repr([config.optimizer, steps]) if name in ("start_optimizer", "update") else None

@@ -16,6 +16,7 @@ from jaxrl.objectives.router import ROUTER_METRICS, LoadBalancing, RouterSums
 from jaxrl.training.job import Job
 from jaxrl.training.metrics import pool
 from jaxrl.training.step import FrozenParams, Programs, State
+from jaxrl.training.step.passes import Passes
 from tests import tiny
 from tests.models.families import write_random
 from tests.objectives.gradients import assert_same, first_batch
@@ -70,7 +71,7 @@ def test_the_coefficient_is_the_models_unless_it_is_given(configure, mixtral):
 def test_layout_microbatches_and_mesh_change_neither_loss_nor_gradient(configure, mixtral, monkeypatch):
     settings = mixtral, "objective.loss_type=orpo", "train.batch_size=10"
     with monkeypatch.context() as patch:
-        patch.setattr(Programs, "_count_load", lambda *_: pytest.fail("One microbatch counts its own load."))
+        patch.setattr(Passes, "_count_load", lambda *_: pytest.fail("One microbatch counts its own load."))
         whole = first_batch(configure(*settings, "data.row_length=192", "train.microbatch_size=4"))
     split = first_batch(configure(*settings, "objective.layout=concatenated", "mesh.data=2", "mesh.expert=2"))
     assert (whole.microbatches, split.microbatches) == (1, 3)
@@ -81,8 +82,8 @@ def test_layout_microbatches_and_mesh_change_neither_loss_nor_gradient(configure
 def test_an_evaluation_takes_the_whole_set_as_one_batch(configure, mixtral, tmp_path, monkeypatch, caplog):
     rows = [{"text": x["prompt"] + x["chosen"]} for x in tiny.text_pairs(6)]
     settings = mixtral, "objective={name: sft}", "data.packing=false", "train.steps=1"
-    traced, count_load, add_batch = [], Programs._count_load, Programs.add_batch
-    monkeypatch.setattr(Programs, "_count_load", lambda *x: traced.append("count") or count_load(*x))
+    traced, count_load, add_batch = [], Passes._count_load, Programs.add_batch
+    monkeypatch.setattr(Passes, "_count_load", lambda *x: traced.append("count") or count_load(*x))
     monkeypatch.setattr(Programs, "add_batch", lambda *x: traced.append("step") or add_batch(*x))
     trained = jaxrl.train(configure(*settings, "train.batch_size=6"), train_data=rows).metrics
     assert traced == ["count", "step"]
@@ -101,7 +102,7 @@ def test_counting_the_load_computes_no_logits_and_no_reference(configure, mixtra
     batch = job.objective.collate(dataset.examples[:1], job.microbatch_shape(dataset))
     arguments = programs.abstract_state.params, programs.abstract_frozen
     inputs = programs.abstract_microbatch(*batch.microbatches[0]), np.uint32(0)
-    kept = job.model.jit(programs._count_load, job.mesh).lower(*arguments, *inputs).as_text()
+    kept = job.model.jit(programs.passes._count_load, job.mesh).lower(*arguments, *inputs).as_text()
     # Of four such tables, in the policy and the reference, only the policy's embeddings remain an argument.
     assert next(line for line in kept.splitlines() if "@main" in line).count("tensor<264x") == 1
     assert not Job(configure(mixtral, "objective.router_aux_loss_coef=0"), jax.devices()).programs().counts_load

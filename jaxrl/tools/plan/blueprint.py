@@ -68,8 +68,8 @@ class Blueprint:
         weights = {name: np.float32(weight) for name, weight in self.batch.weights.items()}
 
         number, held = np.zeros(2, np.uint32), self.feed.held_bytes + self.feed.model_bytes
-        for name, program in programs.passes.items():
-            arguments = programs.pass_arguments(name, accumulator, state, frozen, microbatch)
+        for name, program in programs.passes.programs.items():
+            arguments = programs.passes.arguments(name, accumulator, state, frozen, microbatch)
             yield name, program.lower(*arguments), resident["optimizer"] + resident["gradients"] + held
         yield "accumulate", programs.accumulate.lower(accumulator, state, frozen, microbatch, weights, number), held
         if programs.sums_by_replica:

@@ -167,7 +167,7 @@ def test_each_pass_holds_a_prompt_once_and_a_mismatch_is_cut_to_the_limit(read):
 
     job, dataset = read("objective.loss_type=apo_zero_unpaired", rows=rows)
     assert not job.objective.collate(dataset.examples[:], job.microbatch_shape(dataset)).passes
-    assert not job.programs().passes
+    assert not job.programs().passes.programs
 
 
 def test_a_row_has_room_for_the_longest_prompt_with_the_longest_answer(read):
