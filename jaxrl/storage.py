@@ -235,7 +235,7 @@ def publish_bytes(path: epath.Path, contents: bytes | memoryview, metadata: Mapp
 
 
 def publish_text(path: epath.Path, text: str) -> None:
-    publish(path, lambda local: local.write_text(text, encoding="utf-8"))
+    publish_bytes(path, text.encode())
 
 
 def remove_file(path: epath.Path) -> None:

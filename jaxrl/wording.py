@@ -15,7 +15,7 @@ def plain(text: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def as_ranges(numbers: Sequence[int], most: int | None = None) -> str:

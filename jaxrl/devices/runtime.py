@@ -1,4 +1,4 @@
-"""Settings of the process, made once before a command touches the devices."""
+"""JAX's runtime: starting it, its cache of compiled programs, and running out of memory."""
 
 import functools
 import os
@@ -20,6 +20,8 @@ def start_runtime(distributed: DistributedConfig | None = None, cache_dir: str |
     join_hosts(distributed or DistributedConfig())
     _replace_damaged_programs()
     if not _compiled_folder():
+        # With no `jax_compilation_cache_max_size`: under it, one entry that lacks its time stamp, as after a kill or
+        # from a run without it, makes every later write fail.
         _keep_compiled_in(os.fspath(cache_folder(cache_dir) / "compiled"))
         # By default a program that compiles in under a second is not kept, and a start needs several of those.
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
@@ -36,6 +38,20 @@ def compiling_into(cache: epath.Path) -> Iterator[None]:
         yield
     finally:
         _keep_compiled_in(before)
+
+
+@contextmanager
+def explained_if_out_of_memory() -> Iterator[None]:
+    """Turns a device's lack of memory into a `RunError` that names the settings to change."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise RunError(
+            f"{str(error).splitlines()[0]}\nLower train.microbatch_size or data.max_length, or set train.remat=full. "
+            "For a TPU, `jaxrl plan CONFIG --tpu NAME --fit` finds settings that fit."
+        ) from error
 
 
 def _compiled_folder() -> str:

@@ -10,7 +10,7 @@ from jaxrl.hub.card import Card, Training
 from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.names import may_be_hub_id
 from jaxrl.objectives import CONFIGS
-from jaxrl.runs.redaction import HIDDEN, Redactor
+from jaxrl.runs.redaction import NOT_SHOWN, Redactor
 
 # The other keys of `train` concern speed, saving and reporting.
 _TRAIN_KEYS = (
@@ -57,7 +57,7 @@ def _settings(config: Mapping[str, Any], base: str | None) -> dict[str, Any]:
     rate = config["optimizer"]["learning_rate"]
     if rate is None:
         rate = CONFIGS[config["objective"]["name"]].default_learning_rate
-    model = _changed(config["model"], ModelConfig(name=HIDDEN).model_dump(mode="json"))
+    model = _changed(config["model"], ModelConfig(name=NOT_SHOWN).model_dump(mode="json"))
     # The card names the base in its own place. Another name is that of an adapter from which the run started.
     if model.get("name", base) == base:
         model = {key: value for key, value in model.items() if key not in ("name", "revision")}

@@ -59,6 +59,16 @@ def saved_steps(folder: epath.Path) -> list[int]:
     return sorted(ocp.utils.checkpoint_steps(folder)) if folder.exists() else []
 
 
+def require_checkpoint(folder: epath.Path, step: int | None) -> int:
+    """`step` if it is saved, and for None the newest that is. Otherwise it raises `UserError`."""
+    if not (steps := saved_steps(folder)):
+        raise UserError(f"{folder.parent} has no checkpoint yet. Let the run reach train.save_every steps.")
+    # True and 1.0 are equal to step 1, but name no folder.
+    if step is not None and (isinstance(step, bool | float) or step not in steps):
+        raise UserError(f"{folder.parent} has no checkpoint of step {step!r}. Choose from {steps}.")
+    return steps[-1] if step is None else int(step)
+
+
 def refuse_a_newer_format(version: int, path: epath.Path) -> None:
     if version > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, and this jaxrl reads up to {FORMAT_VERSION}. Upgrade jaxrl.")
@@ -81,13 +91,13 @@ def restore_newest(folder: epath.Path, abstract: Trees, *, set_aside: bool = Fal
     return None
 
 
-def restore(folder: epath.Path, step: int, abstract: Trees) -> Restored:
-    if step not in (steps := from_leader(lambda: saved_steps(folder))):
-        raise UserError(f"{folder} has no checkpoint of step {step}. Choose from {steps}.")
+def restore(folder: epath.Path, step: int | None, abstract: Trees) -> Restored:
+    """The checkpoint of that step, or else the newest. If it is damaged, no other is tried."""
+    saved = from_leader(lambda: require_checkpoint(folder, step))
     try:
-        return _restore(folder, step, abstract)
+        return _restore(folder, saved, abstract)
     except _Damaged as damage:
-        raise RunError(f"The checkpoint {folder / str(step)} is damaged ({damage}). Choose another step.") from None
+        raise RunError(f"The checkpoint {folder / str(saved)} is damaged ({damage}). Choose another step.") from None
 
 
 def _restore(folder: epath.Path, step: int, abstract: Trees) -> Restored:
@@ -139,7 +149,10 @@ def _name(path: jax.tree_util.KeyPath) -> str:
 
 
 def _by_name(tree: Any) -> dict[str, Any]:
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    leaves = jax.tree.leaves_with_path(tree)
+    by_name = {_name(path): leaf for path, leaf in leaves}
+    assert len(by_name) == len(leaves), "Two arrays differ only by their place in a tuple, so one would not be saved."
+    return by_name
 
 
 def _checksum(tree: Any) -> UInt32[Array, ""]:

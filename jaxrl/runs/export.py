@@ -1,11 +1,10 @@
 """A run's weights as a folder that transformers loads."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import jax
 from etils import epath
@@ -23,15 +22,17 @@ from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.upload import Upload, check_destination, require_model
 from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.hub.weights.saving import needs_starting_weights
-from jaxrl.models.base import Model, Params, Spec
+from jaxrl.models.base import Model, Spec
 from jaxrl.models.lora import Lora
 from jaxrl.runs.card import base_on_the_hub, card_of
-from jaxrl.runs.checkpoints import Restored, restore, restore_newest, saved_steps
+from jaxrl.runs.checkpoints import Restored, require_checkpoint, restore, restore_newest
 from jaxrl.runs.folder import RunFolder, had_tower
-from jaxrl.runs.log import line_of
+from jaxrl.runs.log import lines_of
 from jaxrl.storage import copy_files, list_folder, locate
 
 logger = leader_logger(__name__)
+
+_ANOTHER_FOLDER = "another folder with --output-dir"
 
 
 @contextmanager
@@ -57,29 +58,9 @@ def model_of(run: RunFolder) -> Model[Spec]:
 def restore_weights(run: RunFolder, model: Model[Spec], mesh: Mesh, step: int | None = None) -> Restored:
     """The trained weights of that step's checkpoint, or of the newest."""
     abstract = {"params": model.split(model.abstract_params(mesh))[0]}
-    restored = restore_newest(run.checkpoints, abstract) if step is None else restore(run.checkpoints, step, abstract)
-    if restored is None:
-        raise _no_checkpoint(run)
-    return restored
-
-
-def write_results(
-    folder: RunFolder, pretrained: Pretrained, model: Model[Spec], params: Params, metrics: Mapping[str, Any]
-) -> None:
-    """Exports the trained weights to the run's `model/`, and under LoRA to its `adapter/`."""
-    card = card_of(from_leader(folder.manifest), metrics)
-    if model.lora:
-        base = pretrained.address, pretrained.files.revision
-        write_adapter(folder.adapter, pretrained, model, params, *base, card=card)
-    write_model(folder.model, pretrained, model, params, start=pretrained, card=card)
-
-
-def write_best(
-    folder: RunFolder, pretrained: Pretrained, model: Model[Spec], params: Params, metrics: Mapping[str, Any]
-) -> None:
-    """Exports the best checkpoint's weights to the run's `best/`, with any adapter merged in."""
-    card = card_of(from_leader(folder.manifest), metrics)
-    write_model(folder.best, pretrained, model, params, start=pretrained, card=card)
+    if step is None and (newest := restore_newest(run.checkpoints, abstract)):
+        return newest
+    return restore(run.checkpoints, step, abstract)
 
 
 def export(
@@ -110,19 +91,21 @@ def export(
     if base and not needs_starting_weights(model):
         raise UserError(f"{run_dir} holds all of its weights, so --base has no effect. Leave it out.")
     upload = None if push is None else _open_upload(run, push, public, adapter, base)
+    from_leader(lambda: require_checkpoint(run.checkpoints, step))
+    if output:
+        require_empty(locate(output), _ANOTHER_FOLDER)
     start = _starting_model(run, base) if needs_starting_weights(model) and not adapter else None
     if upload:
-        _require_checkpoint(run, step)
         from_leader(upload.create)
     restored = restore_weights(run, model, make_mesh(MeshConfig(), jax.devices()), step)
-    card = card_of(run.manifest(), from_leader(lambda: line_of(run.path, restored.step)), base)
+    card = card_of(run.manifest(), from_leader(lambda: lines_of(run.path, restored.step))[0], base)
     target: Target
     if upload:
         target, card, named_base = upload, replace(card, repo=upload.repo), (card.base, card.revision)
     else:
         name = f"{'adapter' if adapter else 'model'}-{restored.step}" + ("" if dtype == "float32" else f"-{dtype}")
         target, named_base = locate(output) if output else run.path / name, _place_of_base(run, base)
-        require_empty(target, "another folder with --output-dir")
+        require_empty(target, _ANOTHER_FOLDER)
     with description_of(run) as description:
         if adapter:
             write_adapter(target, description, model, restored.trees["params"], *named_base, dtype, card=card)
@@ -148,19 +131,6 @@ def _open_upload(run: RunFolder, name: str, public: bool, adapter: bool, base: s
         elif named.lower() == repo.lower():
             raise UserError(f"--push: {repo} is the adapter's base model, which it would replace. Name another.")
     return Upload(repo, public)
-
-
-def _require_checkpoint(run: RunFolder, step: int | None) -> None:
-    """So that a wrong step leaves no empty repository behind."""
-    steps = from_leader(lambda: saved_steps(run.checkpoints))
-    if not steps:
-        raise _no_checkpoint(run)
-    if step is not None and step not in steps:
-        raise UserError(f"{run.checkpoints} has no checkpoint of step {step}. Choose from {steps}.")
-
-
-def _no_checkpoint(run: RunFolder) -> UserError:
-    return UserError(f"{run.path} has no checkpoint yet. Let the run reach train.save_every steps.")
 
 
 def _place_of_base(run: RunFolder, base: str | None) -> tuple[str, str | None]:

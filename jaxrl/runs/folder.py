@@ -28,6 +28,7 @@ class RunFolder:
         self.path = locate(name)
         self.config = self.path / "config.yaml"
         self.data_report = self.path / "data_report.json"
+        self.loggers = self.path / "loggers.json"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"
@@ -56,6 +57,8 @@ class RunFolder:
         try:
             with reading(path):
                 contents = path.read_bytes()
+        except PermissionError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}. Check the permissions.") from error
         except OSError as error:
             is_inside = self.path.parent.name == "checkpoints" or self.path.name in ("best", "model", "adapter")
             remedy = "Name a run's output_dir" + (", and its checkpoint with --step." if is_inside else ".")
@@ -114,9 +117,9 @@ class RunFolder:
     def _refuse_foreign_files(self) -> None:
         if self.has_manifest():
             return
+        files = self.config, *(self.path / name for name in LOG_FILES), self.data_report, self.loggers
         folders = self.checkpoints, self.model, self.adapter, self.best, self.base
-        ours = self.config.name, *LOG_FILES, self.data_report.name, *(folder.name for folder in folders)
-        if clashes := [name for name in ours if (self.path / name).exists()]:
+        if clashes := [path.name for path in (*files, *folders) if path.exists()]:
             raise UserError(
                 f"output_dir: {self.path} is not a run folder, and a run would overwrite its {clashes[0]}. "
                 "Choose an empty or new folder."

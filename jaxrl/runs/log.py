@@ -14,7 +14,7 @@ from etils import epath
 
 from jaxrl.harmless import Uploader, harmless
 from jaxrl.runs.history import History, Metrics
-from jaxrl.storage import is_remote, publish_text, reading
+from jaxrl.storage import is_remote, publish_bytes, reading
 
 METRICS, COMPLETIONS, PREDICTIONS = "metrics.jsonl", "completions.jsonl", "predictions.jsonl"
 EVAL_COMPLETIONS, ANSWERS, REPORT = "eval_completions.jsonl", "answers.jsonl", "report.html"
@@ -38,18 +38,19 @@ def parse_lines(contents: bytes) -> Iterator[dict[str, Any]]:
 
 
 def write_lines(path: epath.Path, lines: Lines) -> None:
-    publish_text(path, _encoded(lines).decode())
+    publish_bytes(path, _encoded(lines))
 
 
 def last_line(folder: epath.Path) -> dict[str, Any]:
     return [{}, *filter(_has_a_step, read_lines(folder / METRICS))][-1]
 
 
-def line_of(folder: epath.Path, step: int) -> dict[str, Any]:
-    """That step's metrics. If they were lost or cannot be read, the step alone."""
+def lines_of(folder: epath.Path, *steps: int) -> list[dict[str, Any]]:
+    """The metrics of each of those steps. Where they were lost or cannot be read, a line has the step alone."""
+    found = {}
     with harmless(f"Reading {METRICS}"):
-        return next((line for line in read_lines(folder / METRICS) if line.get("step") == step), {"step": step})
-    return {"step": step}
+        found = {line["step"]: line for line in read_lines(folder / METRICS) if line.get("step") in steps}
+    return [found.get(step, {"step": step}) for step in steps]
 
 
 def _has_a_step(line: dict[str, Any]) -> bool:
@@ -150,13 +151,14 @@ class _LineFile:
     """A file of JSON lines. Lines that a full disk refuses wait in memory, and no half of one stays in the file."""
 
     def __init__(self, path: Path, lines: Lines) -> None:
+        contents = _encoded(lines)
         if lines or path.exists():
             with harmless(f"Writing {path.name}"):
-                write_lines(epath.Path(path), lines)
+                publish_bytes(epath.Path(path), contents)
         self.step = lines[-1].get("step") if lines else None
         """That of the last lines."""
         last = takewhile(lambda line: line.get("step") == self.step, reversed(lines))
-        self._path, self._size, self._last_size = path, len(_encoded(lines)), len(_encoded(last))
+        self._path, self._size, self._last_size = path, len(contents), len(_encoded(last))
         self._waiting: list[bytes] = []
 
     def append(self, step: int, lines: Lines) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from jaxrl.hub.names import is_known_hub_id
 from jaxrl.user_code import names_user_code
 
-HIDDEN = "(not shown)"
+NOT_SHOWN = "(not shown)"
 
 # Keys that may name a model on the hub, and keys that always name a file or a folder.
 _MODELS = ("model.name", "model.adapter", "objective.ref_model", "objective.teacher")
@@ -15,8 +15,13 @@ _PLACES = (
     *("output_dir", "model.chat_template_path", "data.image_root"),
     *("train.cache_dir", "train.resume_from_checkpoint"),
 )
-_CODE = ("objective.loss_type", "objective.rewards", "objective.rewards.name", "train.callbacks")
+_CODE = (
+    *("objective.loss_type", "objective.rewards", "objective.rewards.name"),
+    *("objective.tools", "objective.environment", "train.callbacks"),
+)
 _SOURCES = ("data.train", "data.eval")
+# A reward that calls a service may get its credentials as options.
+_CREDENTIAL = re.compile(r"objective\.rewards\.options\..*(key|token|secret|password|authorization)", re.IGNORECASE)
 
 _REST = r"""[^\s"'`<>]*"""
 # What is a path by its look, in any text. `</think>`, `/no_think` and `and/or` are none.
@@ -50,8 +55,8 @@ class Redactor:
         for place in sorted(self._places, key=len, reverse=True):
             # A bare name such as `model` is a word too.
             if "/" in place.strip("/"):
-                text = text.replace(place, HIDDEN)
-        return _PATH.sub(HIDDEN, text)
+                text = text.replace(place, NOT_SHOWN)
+        return _PATH.sub(NOT_SHOWN, text)
 
     def _by_key(self, value: Any, key: str) -> Any:
         if key in _SOURCES:
@@ -62,6 +67,8 @@ class Redactor:
             return [self._by_key(each, key) for each in value]
         if not isinstance(value, str):
             return value
+        if _CREDENTIAL.fullmatch(key):
+            return NOT_SHOWN
         if key in _CODE and names_user_code(value):
             file, _, function = value.rpartition(":")
             self._code_files.add(file)
@@ -90,7 +97,7 @@ class Redactor:
 
     def _hide(self, place: str) -> str:
         self._places.add(place)
-        return HIDDEN
+        return NOT_SHOWN
 
     def _in_every_text(self, value: Any) -> Any:
         if isinstance(value, Mapping):

@@ -1,29 +1,20 @@
-"""The one training loop."""
+"""The one training loop: when a run logs, saves, evaluates and calls back, and how it ends."""
 
-import itertools
-import math
 import os
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxrl.data.batching.order import prefetched, spare_examples
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.devices import stopping
 from jaxrl.devices.hosts import from_leader, is_leader, leader_logger, run_on_all_hosts
 from jaxrl.devices.runtime import compiling_into
-from jaxrl.devices.slices import chip_of
 from jaxrl.errors import Stopped
 from jaxrl.harmless import harmless
-from jaxrl.models.base import Params, merge
-from jaxrl.objectives.batches import Batch
-from jaxrl.objectives.feed import Pending
 from jaxrl.runs.best import Best
-from jaxrl.runs.checkpoints import Checkpoint, Trees, restore_newest
 from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.history import Metrics
 from jaxrl.runs.log import COMPLETIONS, Log
@@ -33,26 +24,25 @@ from jaxrl.training.auxiliary import load_frozen
 from jaxrl.training.callbacks.base import BuiltIn
 from jaxrl.training.callbacks.loading import UserCallback
 from jaxrl.training.callbacks.profiler import Profiler
-from jaxrl.training.callbacks.progress import Progress
-from jaxrl.training.callbacks.report import Report
+from jaxrl.training.callbacks.progress import ProgressBar
+from jaxrl.training.callbacks.report import ReportWriter
 from jaxrl.training.callbacks.runner import Callbacks
 from jaxrl.training.continuing.course import Course
 from jaxrl.training.continuing.resuming import BY_CALLBACK, BY_PATIENCE
 from jaxrl.training.evaluation.evaluator import Evaluator
 from jaxrl.training.job import Job
 from jaxrl.training.loggers import Loggers
-from jaxrl.training.metrics import Meter
-from jaxrl.training.results import export_best, export_last, warn_if_the_start_was_better
-from jaxrl.training.step import Accumulator, State
+from jaxrl.training.results import export_results
+from jaxrl.training.stepper import Stepper
 
 logger = leader_logger(__name__)
-
-SerialiseRollout = Callable[[], bytes] | None
 
 _SECONDS_FOR_THE_LOG, _SECONDS_FOR_THE_LOG_AFTER_A_SIGNAL = 120.0, 10.0
 
 
 class Loop:
+    """Every host makes the same calls, and only the leader has a `log`."""
+
     def __init__(
         self,
         job: Job,
@@ -75,12 +65,6 @@ class Loop:
         self._evaluator = Evaluator(job, folder, course, self.programs, self.feed, self.shape, self._held_out)
         self.log: Log | None = None
         self._user_callbacks = callbacks
-        self._updates = course.objective.steps_per_rollout
-        self._is_compiled = False
-        self._latest: Checkpoint | None = None
-        self._rollout: SerialiseRollout = None
-        """Gives the rollout that the next step still trains on, if there is one."""
-        self._resumed_rollout: bytes | None = None
 
     def complete(self) -> None:
         """Loads or restores the weights, takes the remaining steps, and exports the model."""
@@ -105,8 +89,12 @@ class Loop:
 
     def generator(self) -> Callable[..., list[str]]:
         """`generate` with the current weights, and the run's own options for prompts."""
-        self._checkpoint()
-        return self._evaluator.answerer.generator(self._policy)
+        self.stepper.checkpoint()
+        return self._evaluator.answerer.generator(self.stepper.policy)
+
+    @property
+    def step(self) -> int:
+        return self.stepper.step
 
     @property
     def best(self) -> Best | None:
@@ -116,23 +104,17 @@ class Loop:
     def _held_out(self) -> dict[str, Dataset]:
         return {split: dataset for split, dataset in self.datasets.items() if split != "train"}
 
-    @property
-    def _policy(self) -> Params:
-        return merge(self.state.params, self.frozen.policy)
-
     def _start(self) -> None:
         job, settings = self.job, self.settings
         checks.log_findings(job, self.datasets, self.shape)
         # First, so that a model that is only needed for scoring is gone before the optimiser arrives.
         cache = self.folder.shared_cache(settings.cache_dir)
-        self.frozen, scored = load_frozen(job, self.programs, self.shape, list(self.datasets.values()), cache)
+        frozen, scored = load_frozen(job, self.programs, self.shape, list(self.datasets.values()), cache)
         self.datasets = dict(zip(self.datasets, scored, strict=True))
         self._evaluator.held_out = self._held_out
-        tokens = self._restore_or_load()
+        self.stepper = Stepper(job, self.course, self.programs, self.shape, frozen, self.folder.checkpoints)
+        self.meter = self.stepper.meter
 
-        chip = chip_of(job.mesh.devices.flat[0].device_kind)
-        peak_flops = chip.peak_flops * job.mesh.size if chip else None
-        self.meter = Meter(job.objective, tokens, peak_flops, min(settings.max_nonfinite_steps, self.steps))
         saved = 0 if self.course.fork else self.step
         manifest = from_leader(self.folder.manifest)
         self._evaluator.best = self.best and self.best.resumed(manifest.get("best"), saved)
@@ -148,35 +130,17 @@ class Loop:
             f"A microbatch is {self.shape.rows} x {widths} tokens, on the mesh {dict(job.mesh.shape)}."
         )
 
-    def _restore_or_load(self) -> int:
-        """Sets the step and the state, from the newest checkpoint if there is one. Returns the tokens so far."""
-        programs, fork = self.programs, self.course.fork
-        abstract = _checkpointed(programs.abstract_state, programs.abstract_accumulator)
-        restored = fork.restore(abstract) if fork else restore_newest(self.folder.checkpoints, abstract, set_aside=True)
-        if restored is None:
-            params = self.job.load_starting_weights(programs.abstract_state.params)
-            self.step = 0
-            self.state = State(params, programs.start_optimizer(params))
-            self.accumulator = programs.start_accumulator()
-            return 0
-        if not fork:
-            logger.info(f"Resuming from step {restored.step}.")
-        self.step, rollout = restored.step, restored.rollout
-        self._resumed_rollout, self._rollout = rollout, (lambda: rollout) if rollout else None
-        self.state = State(restored.trees["params"], restored.trees["optimizer"])
-        accumulator = programs.start_accumulator()
-        self.accumulator = accumulator._replace(carry=restored.trees.get("carry", accumulator.carry))
-        return restored.tokens
-
     def _built_in_callbacks(self) -> list[BuiltIn]:
-        callbacks: list[BuiltIn] = [Progress(self.steps)]
+        callbacks: list[BuiltIn] = [ProgressBar(self.steps)]
         if window := self.settings.profile_steps:
             callbacks.append(
-                Profiler(self.folder.path / "tensorboard", window, lambda: jax.block_until_ready(self.state))
+                Profiler(self.folder.path / "tensorboard", window, lambda: jax.block_until_ready(self.stepper.state))
             )
         if log := self.log:
             shows_rows = not self.feed.samples
-            callbacks.append(Report(self.job, self.shape, self.datasets, self.steps, log, shows_rows, self.folder))
+            callbacks.append(
+                ReportWriter(self.job, self.shape, self.datasets, self.steps, log, shows_rows, self.folder)
+            )
             if self.settings.report_to:
                 callbacks.append(Loggers(self.job.config, self.folder))
         return callbacks
@@ -184,15 +148,18 @@ class Loop:
     def _train(self) -> None:
         if self.course.fork:
             # From here on a fork resumes from its own folder, whatever becomes of its source.
-            self.saver.save(self._checkpoint())
+            self.saver.save(self.stepper.checkpoint())
         self.callbacks.call("on_start")
         self._catch_up()
         self._saved_at = time.monotonic()
         self.meter.restart_clock()
-        with closing(self._batches()) as batches:
+        with closing(self.stepper.batches(self.feed, self.datasets["train"])) as batches:
             while self.step < self.last_step:
                 self.callbacks.call_built_in("before_step")
-                self._take_step(*next(batches))
+                self.stepper.take_step(*next(batches))
+                if self.step == self.last_step:
+                    # On a CPU, the last save takes the gradient's room.
+                    self.stepper.release_gradient()
                 self._after_step()
 
     def _catch_up(self) -> None:
@@ -218,41 +185,6 @@ class Loop:
         if hook in self.callbacks.user_hooks:
             from_leader(note)
 
-    def _batches(self) -> Generator[tuple[Batch[object], SerialiseRollout], None, None]:
-        """The batch of each remaining step. A rollout uses the weights as they are when it is asked for."""
-        first = self.step // self._updates
-
-        def prepare(number: int) -> Pending:
-            examples, indices = self.datasets["train"].examples, self.course.batches_of(number)
-            batches = [[examples[index] for index in batch] for batch in indices]
-            spares = spare_examples(len(examples), itertools.chain(*indices), self.settings.seed, number)
-            stored = self._resumed_rollout if number == first else None
-            return self.feed.prepare_steps(batches, number, (examples[index] for index in spares), stored)
-
-        with prefetched(prepare, range(first, math.ceil(self.steps / self._updates))) as prepared:
-            while pending := stopping.anywhere(lambda: next(prepared, None)):
-                if self.feed.samples:
-                    self._checkpoint()
-                batches, serialise = pending(self._policy, self.course.progress(self.step))
-                for batch in batches[self.step % self._updates :]:
-                    yield batch, serialise
-
-    def _take_step(self, batch: Batch[object], rollout: SerialiseRollout) -> None:
-        programs, number = self.programs, np.int32(self.step)
-        stopping.compile_once(programs.update, self.state, self.accumulator, number)
-        if batch.microbatches and not self._is_compiled:
-            programs.compile_ahead(self.accumulator, self.state, self.frozen, batch, self.shape)
-            self._is_compiled = True
-        accumulator, losses = programs.add_batch(self.accumulator, self.state, self.frozen, batch, self.step)
-        self.state, self.accumulator, update = programs.update(self.state, accumulator, number)
-        self.step += 1
-        if self.step == self.last_step:
-            # On a CPU, the last save takes the gradient's room.
-            self.accumulator = self.accumulator._replace(grads={})
-        self._rollout = rollout if self.step % self._updates else None
-        self._samples = batch.samples
-        self.meter.add(self.step, update, losses, batch)
-
     def _after_step(self) -> None:
         """Logs, saves and evaluates as is due, in that order, since an evaluation can take long."""
         saving = from_leader(self._is_time_to_save) or self._is_due(self.settings.save_every)
@@ -277,9 +209,9 @@ class Loop:
     def _log_steps(self) -> Metrics:
         """Waits for the steps since the last line of metrics, and writes theirs."""
         metrics = self.meter.read() | {"epoch": self.course.progress(self.step).epoch}
-        self._log_completions("train", self._samples)
+        self._log_completions("train", self.stepper.samples)
         if self.log:
-            self.log.write_step(COMPLETIONS, self.step, self._samples)
+            self.log.write_step(COMPLETIONS, self.step, self.stepper.samples)
             self.log.write(self.step, metrics)
         return metrics
 
@@ -288,15 +220,16 @@ class Loop:
             self.callbacks.call_built_in("with_completions", split, completions)
 
     def _save(self) -> None:
-        self.saver.save(self._checkpoint(), wait="on_save" in self.callbacks.user_hooks)
+        self.saver.save(self.stepper.checkpoint(), wait="on_save" in self.callbacks.user_hooks)
         self._saved_at = time.monotonic()
         self._call_and_note("on_save")
         if self.log:
             self.log.upload()
 
     def _evaluate(self) -> None:
-        self._checkpoint()
-        metrics = self._evaluator.evaluate(self.step, self.state.params, self.frozen, self.log, self._log_completions)
+        self.stepper.checkpoint()
+        params, frozen = self.stepper.state.params, self.stepper.frozen
+        metrics = self._evaluator.evaluate(self.step, params, frozen, self.log, self._log_completions)
         self._stop_if_out_of_patience()
         self._call_and_note("on_evaluate", metrics)
 
@@ -306,11 +239,9 @@ class Loop:
 
     def _export(self) -> None:
         # The best checkpoint's weights take their room, and on a CPU so do the files.
-        self.accumulator, self.frozen = self.accumulator._replace(grads={}), self.frozen._replace(auxiliary={})
-        export_last(self.job, self.folder, self.step, self.state.params)
-        if self.best:
-            export_best(self.job, self.folder, self.best)
-            warn_if_the_start_was_better(self.folder, self.best, self.course.first_step)
+        self.stepper.release_gradient()
+        self.stepper.release_auxiliary_models()
+        export_results(self.job, self.folder, self.course.first_step, self.step, self.stepper.state.params, self.best)
 
     def _finish(self, error: BaseException | None) -> None:
         """The one rule: however the steps end, the last finished one is saved."""
@@ -338,7 +269,7 @@ class Loop:
         # A run that diverged from its start has nothing to keep, and may then start afresh with other settings.
         newest = self.meter.last_applied if self.meter.divergence else self.step
         if newest > self.saver.step:
-            self.saver.save(self._checkpoint(), wait=True)
+            self.saver.save(self.stepper.checkpoint(), wait=True)
         self.saver.close()
 
     def _close_log(self, is_held: bool, in_a_hurry: bool) -> None:
@@ -346,13 +277,6 @@ class Loop:
         if not is_held:
             self.log.abandon()
         self.log.close(_SECONDS_FOR_THE_LOG_AFTER_A_SIGNAL if in_a_hurry else _SECONDS_FOR_THE_LOG)
-
-    def _checkpoint(self) -> Checkpoint:
-        """The last finished step. Made ahead of a long program, it can be saved while that one runs."""
-        if self._latest is None or self._latest.step != self.step:
-            trees = _checkpointed(self.state, self.accumulator)
-            self._latest = Checkpoint(self.step, trees, self.meter.tokens, self._rollout)
-        return self._latest
 
     def _is_due(self, every: int) -> bool:
         return self.step >= self.last_step or self.step % every == 0
@@ -364,7 +288,3 @@ class Loop:
     def _is_time_to_save(self) -> bool:
         minutes = self.settings.save_every_minutes
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
-
-
-def _checkpointed(state: State, accumulator: Accumulator) -> Trees:
-    return state._asdict() | ({} if accumulator.carry is None else {"carry": accumulator.carry})

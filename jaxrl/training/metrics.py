@@ -133,8 +133,8 @@ class Meter:
         if self._nonfinite == self._max_nonfinite:
             self.divergence = RunError(
                 f"{self._nonfinite} steps in a row, up to step {step.number}, had a non-finite loss or gradient. None "
-                "of them reached the weights. Check the model's weights, lower "
-                "optimizer.learning_rate, or set model.dtype=float32."
+                "of them reached the weights. Check the model's weights, lower optimizer.learning_rate, or set "
+                "model.dtype=float32."
             )
         return False
 

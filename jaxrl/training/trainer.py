@@ -1,8 +1,8 @@
 """`jaxrl.train`: check everything, take the run folder, and run the loop."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -11,9 +11,9 @@ import jax
 
 from jaxrl.data.store.reading import EvalRecords, Records
 from jaxrl.devices.hosts import from_leader, leader_logger, run_on_all_hosts
-from jaxrl.devices.runtime import start_runtime
+from jaxrl.devices.runtime import explained_if_out_of_memory, start_runtime
 from jaxrl.devices.stopping import Stop
-from jaxrl.errors import RunError, UserError
+from jaxrl.errors import UserError
 from jaxrl.objectives.setup import EnvironmentFactories, Tool
 from jaxrl.runs.folder import RunFolder, had_tower
 from jaxrl.runs.history import Metrics
@@ -30,7 +30,7 @@ from jaxrl.training.continuing.resuming import begin, last_step
 from jaxrl.training.job import Job, RewardFunctions, job_for_its_data, open_splits
 from jaxrl.training.loggers import check_loggers
 from jaxrl.training.loop import Loop
-from jaxrl.training.results import restore_exports
+from jaxrl.training.results import replace_lost_exports
 
 logger = leader_logger(__name__)
 
@@ -79,10 +79,9 @@ def train(
         RunError: If the run cannot go on, as when the disk is full.
         SystemExit: After a signal. Ctrl-C raises `KeyboardInterrupt`.
     """
-
     settings = load_config(config)
     make_job = partial(Job, reward_funcs=reward_funcs, tools=tools, environment_factory=environment_factory)
-    with Stop() as stop, ExitStack() as stack, _explained_if_out_of_memory():
+    with Stop() as stop, ExitStack() as stack, explained_if_out_of_memory():
         stop.anywhere(lambda: start_runtime(settings.distributed, settings.train.cache_dir))
         stop.anywhere(stop.include_other_hosts)
         loop = stop.anywhere(lambda: _prepare(settings, train_data, eval_data, make_job, listed(callbacks) or ()))
@@ -92,7 +91,7 @@ def train(
         loop.last_step = last_step(manifest)
         if manifest["finished"]:
             best = best and best.resumed(manifest.get("best"), loop.last_step)
-            stop.anywhere(lambda: restore_exports(job, folder, loop.last_step, best))
+            stop.anywhere(lambda: replace_lost_exports(job, folder, loop.last_step, best))
             logger.info(f"This run has already finished, and its model is in {folder.model}.")
         else:
             loop.complete()
@@ -127,16 +126,3 @@ def _prepare(
     cache = folder.shared_cache(config.train.cache_dir)
     job.identify_weights(os.fspath(cache) if cache else config.train.cache_dir)
     return Loop(job, folder, datasets, plan_course(job, datasets["train"], source, resumed), user_callbacks)
-
-
-@contextmanager
-def _explained_if_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise RunError(
-            f"{str(error).splitlines()[0]}\nLower train.microbatch_size or data.max_length, or set train.remat=full. "
-            "For a TPU, `jaxrl plan CONFIG --tpu NAME --fit` finds settings that fit."
-        ) from error

@@ -95,6 +95,8 @@ def test_no_key_gives_a_place_away(render, place):
         "data.eval": {"one": place, "two": [{"path": place}]},
         "objective.loss_type": ["sigmoid", f"{place}/losses.py:hinge"],
         "objective.rewards": [{"name": f"{place}.py:polite"}],
+        "objective.tools": [f"{place}/tools.py:add"],
+        "objective.environment": f"{place}/world.py:World",
         "train.callbacks": [f"{place}.py:Watch"],
         "train.metric_for_best_model": (metric := f"eval/rewards/{place}.py:polite/mean"),
     }
@@ -104,6 +106,14 @@ def test_no_key_gives_a_place_away(render, place):
     assert ModelCard(card).data.base_model is None
     assert metrics_in(card) == {"eval/rewards/polite/mean": "1"}
     assert settings_in(card)["objective"]["loss_type"] == ["sigmoid", "hinge"]
+    assert settings_in(card)["objective"]["tools"] == ["add"]
+
+
+def test_the_credentials_in_a_rewards_options_are_hidden(render):
+    options = {"api_key": "secret", "headers": {"Authorization": "secret"}, "HF_TOKEN": "secret", "style": "strict"}
+    card = render({"objective.rewards": [{"name": "judge.py:score", "options": options}]})
+    assert "secret" not in card
+    assert settings_in(card)["objective"]["rewards"][0]["options"]["style"] == "strict"
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,14 @@ import random
 import shutil
 import time
 
+import numpy as np
 import pytest
 
 import jaxrl
 from jaxrl import RunError
 from jaxrl.cli.main import main
+from jaxrl.runs import export
+from jaxrl.runs.checkpoints import Checkpoint
 from tests.training.processes import finish, hosts, logged_steps, wait_until
 from tests.training.runs import assert_same_run, interrupted
 
@@ -99,9 +102,18 @@ def test_a_failed_write_gives_a_message_and_leaves_the_last_checkpoint_usable(co
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
-def test_a_checkpoint_records_its_format(configure, tmp_path):
+def test_a_checkpoint_records_its_format_and_is_not_read_for_an_export_that_has_no_place(
+    configure, tmp_path, command, monkeypatch
+):
     jaxrl.train(configure())
     assert json.loads((tmp_path / "run/checkpoints/5/about/metadata").read_text())["format_version"] == 2
+    monkeypatch.setattr(export, "restore_weights", None)
+    assert "already exists" in command("export", tmp_path / "run", "--output-dir", tmp_path, status=2).err
+
+
+def test_no_array_is_lost_to_another_of_the_same_name():
+    with pytest.raises(AssertionError, match="would not be saved"):
+        Checkpoint(1, {"optimizer": ({"count": np.int32(1)}, {"count": np.int32(2)})}, tokens=0)
 
 
 @pytest.mark.slow

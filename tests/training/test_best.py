@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from types import SimpleNamespace
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ import jaxrl
 from jaxrl import UserError
 from jaxrl.runs.best import Best
 from jaxrl.training import job
+from jaxrl.training.evaluation.best_metric import _digest
 from tests import tiny, tiny_seq2seq
 from tests.training.runs import assert_same_run, interrupted, killed, saved
 
@@ -37,6 +40,19 @@ def test_the_earliest_of_equals_is_best_and_a_value_that_is_not_finite_never():
     assert (best.step, best.among([1, 2]), best.among([1]), best.is_out_of(2), best.is_out_of(3)) == (3, 2, None, 1, 0)
     assert best.resumed(json.loads(json.dumps(best.to_json())), last_step=2).step == 2
     assert not Best("eval/loss", False, "other data").resumed(best.to_json(), last_step=9).values
+
+
+def test_a_key_that_a_later_version_adds_does_not_make_a_stored_run_forget_its_best(configure):
+    held_out, objective = SimpleNamespace(digest="tokens"), configure(GRPO).objective
+
+    class Later(type(objective)):
+        eval_top_k: int = 0
+        evaluation_keys: ClassVar = (*objective.evaluation_keys, "eval_top_k")
+        metric_keys: ClassVar = evaluation_keys
+
+    settings = objective.model_dump()
+    assert _digest(held_out, Later(**settings)) == _digest(held_out, objective)
+    assert _digest(held_out, Later(**settings, eval_top_k=5)) != _digest(held_out, objective)
 
 
 @pytest.mark.slow
@@ -102,9 +118,8 @@ def test_a_reward_may_log_the_metric(configure, tmp_path, caplog):
     config = configure(*settings, "train.greater_is_better=true", "objective.num_completions_to_log=3")
     jaxrl.train(config, eval_data=rows, reward_funcs=reward)
     assert json.loads((tmp_path / "run" / "run.json").read_text())["best"]["step"] == 2
-    assert [line["step"] for line in lines_of(tmp_path / "run" / "eval_completions.jsonl")] == [1] * 3 + [2] * 3 + [
-        3
-    ] * 3
+    completions = lines_of(tmp_path / "run" / "eval_completions.jsonl")
+    assert [line["step"] for line in completions] == [1, 1, 1, 2, 2, 2, 3, 3, 3]
 
     settings += "train.greater_is_better=true", "train.steps=4"
     with pytest.raises(UserError, match="Did you mean 'eval/reward'"):

@@ -111,6 +111,9 @@ def test_inspect_reports_each_set(command, config_path, named):
         ({"eval_data": SETS, "step": 2}, "no run is named"),
         ({"eval_data": SETS, "run": "nowhere"}, "is not a run folder"),
         ({"eval_data": SETS, "predictions": "out.jsonl"}, "generates no text"),
+        ({"eval_data": SETS, "predictions": "."}, "is a folder"),
+        ({"eval_data": SETS, "predictions": f"{__file__}/out.jsonl"}, "--predictions: cannot write in"),
+        ({"eval_data": SETS, "predictions": "s3://bucket/out.jsonl"}, "local path or a gs://"),
         ({"eval_data": SETS, "reward_funcs": len}, "reward_funcs has no effect on dpo"),
     ],
 )
@@ -118,6 +121,22 @@ def test_a_mistake_in_the_arguments_is_refused_before_weights_load(config_path, 
     forbid_weights()
     with pytest.raises(UserError, match=re.escape(message)):
         jaxrl.evaluate(config_path, **arguments)
+
+
+def test_too_little_memory_is_explained(config_path, monkeypatch):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(job, "load_weights", exhausted)
+    with pytest.raises(jaxrl.RunError, match=r"Lower train\.microbatch_size"):
+        jaxrl.evaluate(config_path, eval_data=SETS)
+
+
+@pytest.mark.slow
+def test_a_set_in_which_every_completion_is_masked_has_a_loss_of_0(configure):
+    grpo = "objective={name: grpo, rewards: length, num_generations: 2, max_completion_length: 1, beta: 0.1}"
+    metrics = jaxrl.evaluate(configure(grpo, "objective.mask_truncated_completions=true"), eval_data=[{"prompt": "a"}])
+    assert (metrics["completions/clipped_ratio"], metrics["loss"]) == (1, 0)
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from jaxrl import RunError, UserError
 from jaxrl.devices.slices import chip_of
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.runs.folder import RunFolder
-from jaxrl.training import job, loop
+from jaxrl.training import job, stepper
 from jaxrl.training.evaluation import evaluate
 from jaxrl.training.step import Programs
 from tests import tiny
@@ -282,7 +282,7 @@ def test_the_host_reads_results_from_the_devices_only_at_logged_steps(configure,
 
 @pytest.mark.slow
 def test_mfu_is_the_model_flops_over_the_chips_peak_and_a_profile_is_written(configure, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "chip_of", lambda _: chip_of("TPU v5 lite"))
+    monkeypatch.setattr(stepper, "chip_of", lambda _: chip_of("TPU v5 lite"))
     monkeypatch.setattr(LanguageModel, "forward_flops", lambda *_: 10**9)
     jaxrl.train(configure("train.profile_steps=[2,3]", "mesh.fsdp=2"))
     first, second = tiny.read_metrics(tmp_path / "run")[:2]

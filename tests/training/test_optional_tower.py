@@ -152,7 +152,7 @@ def test_a_run_keeps_its_tower_whatever_data_it_meets_later(configure, gemma, tm
     assert jaxrl.evaluate(on_text, run=run)["loss"] == pytest.approx(of_the_export["loss"], rel=1e-5)
 
     fork = f"output_dir={tmp_path / 'fork'}", f"train.resume_from_checkpoint={run}", "train.steps=3"
-    with pytest.raises(UserError, match=r"model.vision was True, and is now False"):
+    with pytest.raises(UserError, match=r"model.vision was true, and is now false"):
         jaxrl.train(configure(*fork, "model.vision=false", train=[TEXT] * 2))
     jaxrl.train(configure(*fork, train=[TEXT] * 2))
     assert stored_vision(tmp_path / "fork") is True
@@ -170,7 +170,7 @@ def test_a_run_on_text_from_before_the_towers_resumes_and_takes_no_images(config
     for attempt in (jaxrl.train, partial(jaxrl.evaluate, run=run)):
         with pytest.raises(UserError, match=r"eval.jsonl line 1.*A run that began on text cannot gain a tower"):
             attempt(on_text(eval=[PICTURE]))
-    with pytest.raises(UserError, match=r"model.vision was False, and is now True"):
+    with pytest.raises(UserError, match=r"model.vision was false, and is now true"):
         jaxrl.train(on_text("model.vision=true"))
     before = tiny.read_metrics(run)
     jaxrl.train(on_text())

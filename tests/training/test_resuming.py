@@ -9,6 +9,7 @@ import pytest
 
 import jaxrl
 from jaxrl import UserError
+from jaxrl.training.continuing.manifest import changed_facts, changed_settings
 from jaxrl.training.evaluation import evaluate
 from tests import tiny
 from tests.training.runs import interrupted
@@ -66,8 +67,33 @@ def test_other_rewards_or_stop_ids_are_warned_of(configure, tmp_path, caplog):
     long.__name__ = "short"
     (model / "generation_config.json").write_text('{"eos_token_id": [77]}')
     jaxrl.train(config, reward_funcs=long)
-    assert "The rewards were ['short" in caplog.text
-    assert "77]. The run has finished, and is not trained again" in caplog.text
+    assert "The rewards were short" in caplog.text
+    assert "77. The run has finished, and is not trained again" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("override", "change"),
+    [
+        (
+            "objective.rewards=[length, org/judge]",
+            "was [{name: length}], and is now [{name: length}, {name: org/judge}]",
+        ),
+        ("objective.reward_weights=0.5", "was null, and is now [0.5]"),
+        ("objective.loss_type=bnpo", "was dapo, and is now bnpo"),
+        ("data.shuffle=false", "was true, and is now false"),
+    ],
+)
+def test_a_changed_setting_is_shown_as_it_would_be_typed(configure, override, change):
+    grpo, key = "objective={name: grpo, rewards: length, max_completion_length: 2}", override.partition("=")[0]
+    old, new = ({"config": configure(grpo, *more).model_dump(mode="json")} for more in ([], [override]))
+    assert changed_settings(old, new) == {key: f"{key} {change}"}
+
+
+def test_tools_that_python_no_longer_gives_or_newly_gives_are_a_change():
+    plain, with_tools = {"objective": {"stop_ids": [2]}}, {"objective": {"stop_ids": [2], "tools": ["add", "look"]}}
+    assert changed_facts(with_tools, plain) == ["the tools were add, look, and are now none"]
+    assert changed_facts(plain, with_tools) == ["the tools were none, and are now add, look"]
+    assert changed_facts({"format_version": 1}, with_tools) == []
 
 
 @pytest.mark.parametrize("lora", ["null", "{rank: 2}"])

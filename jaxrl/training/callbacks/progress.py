@@ -7,7 +7,7 @@ from jaxrl.runs.history import Metrics
 from jaxrl.training.callbacks.base import BuiltIn, Run
 
 
-class Progress(BuiltIn):
+class ProgressBar(BuiltIn):
     def __init__(self, steps: int) -> None:
         self._steps, self._stack = steps, ExitStack()
 

@@ -28,7 +28,7 @@ _MOST_MEASURED = 10_000
 
 
 @dataclass
-class Report(BuiltIn):
+class ReportWriter(BuiltIn):
     """Brings the page up to the log at each checkpoint, and puts it beside the log's files."""
 
     job: Job

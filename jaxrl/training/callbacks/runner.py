@@ -19,7 +19,8 @@ from jaxrl.training.config import Config
 class Trainer(Protocol):
     """What the callbacks need of the loop."""
 
-    step: int
+    @property
+    def step(self) -> int: ...
 
     def generator(self) -> Callable[..., list[str]]:
         """`jaxrl.generate` with the current weights. All hosts call this together."""

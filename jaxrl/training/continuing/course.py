@@ -7,7 +7,7 @@ from jaxrl.data.store.dataset import Dataset
 from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.feed import TrainerState
-from jaxrl.training.continuing.forking import Fork, Source, origin_of, plan_fork
+from jaxrl.training.continuing.forking import Fork, ForkSource, origin_of, plan_fork
 from jaxrl.training.continuing.manifest import Manifest, manifest_of
 from jaxrl.training.job import Job
 
@@ -34,7 +34,7 @@ class Course:
         return TrainerState(step, self.steps, batches / self.order.steps_per_epoch)
 
 
-def plan_course(job: Job, train: Dataset, source: Source | None, resumed: Manifest | None) -> Course:
+def plan_course(job: Job, train: Dataset, source: ForkSource | None, resumed: Manifest | None) -> Course:
     """The course of a run that starts from nothing, starts from `source`, or is `resumed`. Every host calls this."""
     order, manifest = job.order(train), manifest_of(job, train)
     if (earlier := source.manifest if source else resumed) and REFERENCE not in job.objective.auxiliary_models():

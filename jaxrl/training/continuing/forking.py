@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.devices.hosts import from_leader, leader_logger
 from jaxrl.errors import UserError
-from jaxrl.runs.checkpoints import Restored, Trees, restore, saved_steps
+from jaxrl.runs.checkpoints import Restored, Trees, require_checkpoint, restore
 from jaxrl.runs.folder import RunFolder
 from jaxrl.storage import locate
 from jaxrl.training.config import Config
@@ -21,7 +21,7 @@ from jaxrl.training.job import Job
 
 logger = leader_logger(__name__)
 
-KEY = "train.resume_from_checkpoint"
+_KEY = "train.resume_from_checkpoint"
 _FIXED = ("objective.name", "optimizer.name", "model.lora", "model.vision", "model.freeze_vision", "model.from_scratch")
 """These decide what a checkpoint holds, or what it means."""
 _READ_BY_THE_UPDATE_ALONE = ("optimizer.", "objective.beta", "objective.entropy_coef")
@@ -41,7 +41,9 @@ class Origin(NamedTuple):
     """The place in the data, in batches, less the batches that the steps have taken."""
 
 
-class Source(NamedTuple):
+class ForkSource(NamedTuple):
+    """The checkpoint that a fork starts from."""
+
     run: RunFolder
     step: int
     manifest: Manifest
@@ -51,16 +53,16 @@ class Source(NamedTuple):
 class Fork:
     """A fork that has no checkpoint of its own yet."""
 
-    source: Source
+    source: ForkSource
     origin: Origin
     remarks: list[str]
-    is_on_course: bool
+    has_same_batches: bool
     """Whether the batches to come are the source's, so that its rollout and its carry still belong to them."""
 
     def restore(self, abstract: Trees) -> Restored:
-        wanted = {name: tree for name, tree in abstract.items() if name != "carry" or self.is_on_course}
+        wanted = {name: tree for name, tree in abstract.items() if name != "carry" or self.has_same_batches}
         restored = restore(self.source.run.checkpoints, self.source.step, wanted)
-        return restored if self.is_on_course else restored._replace(rollout=None)
+        return restored if self.has_same_batches else restored._replace(rollout=None)
 
     def describe(self, config: Config, steps: int) -> None:
         step, rate = self.source.step, config.schedule(steps)
@@ -73,12 +75,12 @@ def origin_of(manifest: Manifest | None) -> Origin | None:
     return Origin(**manifest["forked_from"]) if manifest and manifest.get("forked_from") else None
 
 
-def find_source(name: str | None, folder: RunFolder, resumed: Manifest | None) -> Source | None:
+def find_source(name: str | None, folder: RunFolder, resumed: Manifest | None) -> ForkSource | None:
     """The checkpoint that a run starts from. A run that is `resumed` needs none. Every host calls this."""
     if name is None:
         return None
     if found := from_leader(lambda: _find(name, folder, resumed)):
-        return Source(RunFolder(found["run"]), found["step"], found["manifest"])
+        return ForkSource(RunFolder(found["run"]), found["step"], found["manifest"])
     return None
 
 
@@ -94,15 +96,13 @@ def with_the_reference_of(manifest: Manifest | None, config: Config) -> Config:
     return config
 
 
-def plan_fork(source: Source, job: Job, train: Dataset, new: Manifest) -> Fork:
+def plan_fork(source: ForkSource, job: Job, train: Dataset, new: Manifest) -> Fork:
     """Checks that `job` can go on from `source`, and finds its place in the data. Every host calls this."""
     old, before, after = source.manifest, load_config(source.manifest["config"]), job.config
     settings, digests, facts = changed_settings(old, new), changed_digests(old, new), changed_facts(old, new)
     _refuse_another_model(source, new, settings, digests)
-    # The facts say the same more briefly.
-    shown = [text for key, text in settings.items() if not (facts and key == "objective.rewards")]
-    remarks = [*shown, *(text for key, text in _DIGESTS.items() if key in digests), *facts]
-    is_on_course = not (
+    remarks = [*settings.values(), *(text for key, text in _DIGESTS.items() if key in digests), *facts]
+    has_same_batches = not (
         facts or "data" in digests or any(not key.startswith(_READ_BY_THE_UPDATE_ALONE) for key in settings)
     )
 
@@ -117,7 +117,7 @@ def plan_fork(source: Source, job: Job, train: Dataset, new: Manifest) -> Fork:
         remarks.append("the training data is new, so it starts from its beginning, and train.epochs counts from here")
     offset = place - after.objective.batch_after(source.step)
     origin = Origin(os.fspath(source.run.path), source.step, offset)
-    return Fork(source, origin, remarks or ["what is learnt from, and how, is the same"], is_on_course)
+    return Fork(source, origin, remarks or ["what is learnt from, and how, is the same"], has_same_batches)
 
 
 def _find(name: str, folder: RunFolder, resumed: Manifest | None) -> dict[str, Any] | None:
@@ -126,7 +126,7 @@ def _find(name: str, folder: RunFolder, resumed: Manifest | None) -> dict[str, A
     run, step = RunFolder(path.parent.parent if names_a_step else path), int(path.name) if names_a_step else None
     if run.is_same_as(folder):
         raise UserError(
-            f"{KEY} lies in output_dir. To resume that run or make it longer, leave the key out. "
+            f"{_KEY} lies in output_dir. To resume that run or make it longer, leave the key out. "
             "To go back to one of its checkpoints, choose another output_dir."
         )
     if resumed:
@@ -135,22 +135,22 @@ def _find(name: str, folder: RunFolder, resumed: Manifest | None) -> dict[str, A
         if not (origin and (is_as_given or (os.fspath(run.path) == origin.run and step in (None, origin.step)))):
             raise UserError(
                 f"{folder.path} holds a run that did not start from {name}. Choose another output_dir, or to resume "
-                f"that run, leave {KEY} out."
+                f"that run, leave {_KEY} out."
             )
         return None
     if not run.has_manifest():
         raise UserError(
-            f"{KEY}: {name} is neither a jaxrl run's output_dir nor its checkpoints/STEP. Name one of those. "
+            f"{_KEY}: {name} is neither a jaxrl run's output_dir nor its checkpoints/STEP. Name one of those. "
             "To start from a model's weights alone, set model.name."
         )
-    if not (steps := saved_steps(run.checkpoints)):
-        raise UserError(f"{KEY}: {run.path} has no checkpoint. Name another run, or start from a model's weights.")
-    if step is not None and step not in steps:
-        raise UserError(f"{KEY}: {run.path} has no checkpoint of step {step}. Choose from {steps}.")
-    return {"run": os.fspath(run.path), "step": steps[-1] if step is None else step, "manifest": run.manifest()}
+    try:
+        step = require_checkpoint(run.checkpoints, step)
+    except UserError as error:
+        raise UserError(f"{_KEY}: {error}") from None
+    return {"run": os.fspath(run.path), "step": step, "manifest": run.manifest()}
 
 
-def _refuse_another_model(source: Source, new: Manifest, settings: dict[str, str], digests: set[str]) -> None:
+def _refuse_another_model(source: ForkSource, new: Manifest, settings: dict[str, str], digests: set[str]) -> None:
     old, run = source.manifest, source.run
     # With from_scratch, the seed draws the reference.
     is_random = old["config"]["model"]["from_scratch"] and "train.seed" in settings
@@ -160,14 +160,14 @@ def _refuse_another_model(source: Source, new: Manifest, settings: dict[str, str
     if "reference" in digests and old.get("ref_model") and old["ref_model"] == new["ref_model"]:
         problems.append(f"its reference, {old['ref_model']}, has changed since; objective.ref_model may name a copy")
     if problems:
-        lines = [f"{KEY}: the checkpoint of {run.path} does not suit these settings:", *problems]
+        lines = [f"{_KEY}: the checkpoint of {run.path} does not suit these settings:", *problems]
         raise UserError(
             "\n  ".join(lines) + f"\nUndo that; its own are in {run.config}. To start from its weights alone, as for "
-            f"another objective, leave {KEY} out, with model.name={run.model}."
+            f"another objective, leave {_KEY} out, with model.name={run.model}."
         )
 
 
-def _has_the_same_records(source: Source, new: Manifest, train: Dataset, digests: set[str]) -> bool:
+def _has_the_same_records(source: ForkSource, new: Manifest, train: Dataset, digests: set[str]) -> bool:
     old = source.manifest
     if "data" not in digests or "sources" in old["digests"]:
         return not {"data", "sources"} <= digests
@@ -175,7 +175,7 @@ def _has_the_same_records(source: Source, new: Manifest, train: Dataset, digests
     return has_the_same_paths and records_read(source.run, old) == train.records_read
 
 
-def _place_in_the_data(source: Source, config: Config, examples: int, batch_size: int) -> int:
+def _place_in_the_data(source: ForkSource, config: Config, examples: int, batch_size: int) -> int:
     """The source's next batch, or if the batches are now others, the one that holds its first example."""
     old_examples, old_size = source.manifest.get("examples", examples), config.train.batch_size
     origin = origin_of(source.manifest)

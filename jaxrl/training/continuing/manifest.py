@@ -3,15 +3,18 @@
 import dataclasses
 import hashlib
 import json
+import math
 from contextlib import suppress
 from typing import Any
+
+import yaml
 
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.objectives.base import REFERENCE
 from jaxrl.runs.checkpoints import FORMAT_VERSION, saved_steps
 from jaxrl.runs.folder import RunFolder
 from jaxrl.storage import reading
-from jaxrl.training.config import resume_settings
+from jaxrl.training.config import Config, flatten, resume_settings
 from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
 
@@ -48,9 +51,11 @@ def manifest_to_resume(folder: RunFolder) -> Manifest | None:
 def changed_settings(old: Manifest, new: Manifest) -> dict[str, str]:
     """A sentence for each differing key that decides what is learnt."""
     # Not from config.yaml, which the user may have edited and passed back to us.
-    before, after = resume_settings(load_config(old["config"])), resume_settings(load_config(new["config"]))
+    configs = load_config(old["config"]), load_config(new["config"])
+    before, after = map(resume_settings, configs)
     keys = [key for key in before | after if before.get(key) != after.get(key)]
-    return {key: f"{key} was {before.get(key)}, and is now {after.get(key)}" for key in keys}
+    was, now = map(_as_written, configs, (before, after))
+    return {key: f"{key} was {was.get(key, 'null')}, and is now {now.get(key, 'null')}" for key in keys}
 
 
 def changed_digests(old: Manifest, new: Manifest) -> set[str]:
@@ -60,8 +65,14 @@ def changed_digests(old: Manifest, new: Manifest) -> set[str]:
 
 def changed_facts(old: Manifest, new: Manifest) -> list[str]:
     """A sentence for each change outside the config, as in a reward's code."""
-    facts = {key: (was, new["objective"].get(key, was)) for key, was in old.get("objective", {}).items()}
-    return [f"the {key.replace('_', ' ')} were {was}, and are now {x}" for key, (was, x) in facts.items() if was != x]
+    # Format 1 recorded none.
+    before, after = old.get("objective", new["objective"]), new["objective"]
+    changes = []
+    for key in before | after:
+        if before.get(key) != after.get(key):
+            was, now = (", ".join(map(str, facts.get(key, ()))) or "none" for facts in (before, after))
+            changes.append(f"the {key.replace('_', ' ')} were {was}, and are now {now}")
+    return changes
 
 
 def records_read(folder: RunFolder, manifest: Manifest) -> int | None:
@@ -71,6 +82,14 @@ def records_read(folder: RunFolder, manifest: Manifest) -> int | None:
         reports = json.loads(folder.data_report.read_bytes())
         return sum(reports[split]["read"] for split in splits)
     return None
+
+
+def _as_written(config: Config, settings: dict[str, Any]) -> dict[str, str]:
+    """Each value as it would be in an override. The sections in a list, such as rewards, show only what is set."""
+    chosen = flatten(config.model_dump(mode="json", exclude_defaults=True))
+    options: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "allow_unicode": True, "width": math.inf}
+    # Inside a list, since a lone value would be followed by an end-of-document mark.
+    return {key: yaml.safe_dump([chosen.get(key) or value], **options)[1:-2] for key, value in settings.items()}
 
 
 def _digests_of(job: Job, train: Dataset) -> dict[str, str | None]:

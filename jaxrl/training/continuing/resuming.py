@@ -101,7 +101,7 @@ def _continued(
             new["kept_steps"] = [*old.get("kept_steps", ()), stored["step"]]
             logger.warning(
                 f"The run no longer follows {stored['metric']} as it was measured. The checkpoint of step "
-                f"{stored['step']}, which was its best, stays until you delete it, and any best/ until there is a new."
+                f"{stored['step']}, which was its best, stays until you delete it. A later best replaces best/."
             )
     return new
 

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import hashlib
+import json
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,13 +11,14 @@ import numpy as np
 from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.data.store.dataset import Dataset
 from jaxrl.errors import UserError, suggest
+from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.feed import Feed
 from jaxrl.objectives.router import ROUTER_METRICS
 from jaxrl.runs.best import Best, greater_is_better
 from jaxrl.training.config import TrainConfig
 from jaxrl.training.step import Programs
 
-KEY = "train.metric_for_best_model"
+_KEY = "train.metric_for_best_model"
 
 
 def choose_best_metric(
@@ -34,16 +36,22 @@ def choose_best_metric(
         names = sorted(f"{split}/{name}" for split in held_out for name in known)
         own = " For one that your reward logs, also set train.greater_is_better." if is_open and not is_misspelt else ""
         hint = suggest(given if given.startswith("eval") else f"eval/{given}", names)
-        raise UserError(f"{KEY}: an evaluation gives no {given!r}. {hint}{own}")
+        raise UserError(f"{_KEY}: an evaluation gives no {given!r}. {hint}{own}")
     split, name = found[0]
     if name == "loss" and feed.samples and "reward" in known and config.greater_is_better is None:
-        raise UserError(f"{KEY}: a loss on fresh samples says nothing of their quality. Follow {split}/reward instead.")
+        raise UserError(
+            f"{_KEY}: a loss on fresh samples says nothing of their quality. Follow {split}/reward instead."
+        )
     direction = greater_is_better(name) if config.greater_is_better is None else config.greater_is_better
     if direction is None:
-        raise UserError(f"{KEY}: jaxrl cannot tell whether more of {name} is better. Set train.greater_is_better.")
-    objective = programs.objective.config
-    measure = [held_out[split].digest, *(getattr(objective, key) for key in objective.evaluation_keys)]
-    return Best(f"{split}/{name}", direction, hashlib.sha256(repr(measure).encode()).hexdigest())
+        raise UserError(f"{_KEY}: jaxrl cannot tell whether more of {name} is better. Set train.greater_is_better.")
+    return Best(f"{split}/{name}", direction, _digest(held_out[split], programs.objective.config))
+
+
+def _digest(dataset: Dataset, objective: ObjectiveConfig) -> str:
+    """Identifies a set and how it is scored. Defaults are left out, so that a new key changes no stored digest."""
+    settings = objective.model_dump(mode="json", include=set(objective.evaluation_keys), exclude_defaults=True)
+    return hashlib.sha256(json.dumps([dataset.digest, settings], sort_keys=True).encode()).hexdigest()
 
 
 def _within(split: str, given: str) -> str | None:

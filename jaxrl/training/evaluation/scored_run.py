@@ -8,10 +8,10 @@ from jaxrl.errors import UserError
 from jaxrl.models.base import Model, Params, Spec
 from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.feed import TrainerState
-from jaxrl.runs.checkpoints import saved_steps
+from jaxrl.runs.checkpoints import require_checkpoint
 from jaxrl.runs.export import description_of, model_of, restore_weights
 from jaxrl.runs.folder import RunFolder, had_tower
-from jaxrl.runs.log import METRICS, read_lines
+from jaxrl.runs.log import lines_of
 from jaxrl.training.config import Config
 from jaxrl.training.config_file import load_config
 from jaxrl.training.continuing.manifest import changed_settings
@@ -27,11 +27,7 @@ class ScoredRun:
         """Refuses a step that has no checkpoint. None stands for the newest that is intact."""
         self._folder, self._step = run_on_all_hosts(lambda: RunFolder(name)), step
         self._manifest = from_leader(self._folder.manifest)
-        path, steps = self._folder.path, from_leader(lambda: saved_steps(self._folder.checkpoints))
-        if not steps:
-            raise UserError(f"{path} has no checkpoint yet. Let the run reach train.save_every steps.")
-        if step is not None and (isinstance(step, bool | float) or step not in steps):
-            raise UserError(f"{path} has no checkpoint of step {step!r}. Choose from {steps}.")
+        from_leader(lambda: require_checkpoint(self._folder.checkpoints, step))
 
     @property
     def started(self) -> datetime:
@@ -89,13 +85,10 @@ class ScoredRun:
         logger.warning(f"{self._folder.path} {difference} {name}, which is the reference for these scores.")
 
     def _progress_at(self, step: int) -> TrainerState:
-        def logged_epoch() -> float:
-            lines = read_lines(self._folder.path / METRICS)
-            return next((line["epoch"] for line in lines if line.get("step") == step and "epoch" in line), 0.0)
-
+        (line,) = from_leader(lambda: lines_of(self._folder.path, step))
         # An older run.json has the run's length only if its config gave one.
         steps = self._manifest.get("steps") or self._manifest["config"]["train"]["steps"] or step
-        return TrainerState(step, steps, from_leader(logged_epoch))
+        return TrainerState(step, steps, line.get("epoch", 0.0))
 
 
 def _trained_part(model: Model[Spec]) -> tuple[Params, float | None]:

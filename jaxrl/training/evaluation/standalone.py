@@ -9,7 +9,7 @@ import jax
 
 from jaxrl.data.store.reading import EvalRecords
 from jaxrl.devices.hosts import from_leader, leader_logger, run_on_all_hosts
-from jaxrl.devices.runtime import start_runtime
+from jaxrl.devices.runtime import explained_if_out_of_memory, start_runtime
 from jaxrl.errors import UserError
 from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.feed import TrainerState
@@ -19,6 +19,7 @@ from jaxrl.runs.history import Metrics
 from jaxrl.runs.log import write_lines
 from jaxrl.storage import is_remote, locate, reading
 from jaxrl.training.auxiliary import load_frozen
+from jaxrl.training.checks import require_hosts_to_agree
 from jaxrl.training.config_file import ConfigLike, load_config
 from jaxrl.training.evaluation.scored_run import ScoredRun
 from jaxrl.training.evaluation.scoring import score_dataset
@@ -28,6 +29,7 @@ logger = leader_logger(__name__)
 
 
 @reading()
+@explained_if_out_of_memory()
 def evaluate(
     config: ConfigLike,
     *,
@@ -48,7 +50,7 @@ def evaluate(
         eval_data: A sequence of dicts, such as a `datasets.Dataset`, in place of `data.eval`. A dict of them, such as a
             `DatasetDict`, gives named sets.
         reward_funcs: A function with TRL's signature or a reward model, or a list, in place of `objective.rewards`.
-        predictions: A file for all that seq2seq generates or GRPO samples, as JSON lines.
+        predictions: A file for all that the evaluation generates or samples, as JSON lines.
         tools: Functions that the model may call in GRPO, in place of `objective.tools`.
         environment_factory: Makes an environment for each of GRPO's completions, in place of `objective.environment`.
             With a dict of them, a record's field `environment` chooses one.
@@ -58,12 +60,14 @@ def evaluate(
 
     Raises:
         UserError: For a mistake in the arguments, the config or the data, before any weights load.
-        RunError: If the checkpoint is damaged.
+        RunError: If the checkpoint is damaged, or the devices' memory is too small.
     """
     settings = load_config(config)
     if step is not None and run is None:
         raise UserError(f"Step {step} is a checkpoint of a run, but no run is named. Give --run, or run= in Python.")
     start_runtime(settings.distributed, settings.train.cache_dir)
+    if predictions:
+        from_leader(lambda: _require_a_place_for(predictions))
     scored = None if run is None else ScoredRun(run, step)
     if scored and settings.data.eval_fraction and eval_data is None:
         settings = scored.with_its_split(settings)
@@ -81,6 +85,7 @@ def evaluate(
         raise UserError("--predictions has no effect here, as this evaluation generates no text. Leave it out.")
 
     job.identify_weights(settings.train.cache_dir)
+    require_hosts_to_agree(job, datasets, shape)
     if scored:
         params, state = scored.restore(job, has_frozen_weights=bool(programs.abstract_frozen.policy))
         scored.warn_of_other_settings(settings)
@@ -104,6 +109,17 @@ def evaluate(
     if predictions:
         from_leader(lambda: write_lines(locate(predictions), lines))
     return metrics
+
+
+def _require_a_place_for(predictions: str | os.PathLike[str]) -> None:
+    """They are written last, when a refusal would cost the whole evaluation."""
+    path = locate(predictions)
+    if path.is_dir():
+        raise UserError(f"--predictions: {path} is a folder. Name a file.")
+    if not is_remote(path):
+        folder = next(parent for parent in path.parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise UserError(f"--predictions: cannot write in {folder}. Name a file in another folder.")
 
 
 def _is_a_runs_export(job: Job) -> bool:

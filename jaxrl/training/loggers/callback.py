@@ -18,7 +18,7 @@ from jaxrl.training.callbacks.base import BuiltIn, Run
 from jaxrl.training.config import Config
 from jaxrl.training.loggers.clients.base import Outcome, RemoteRun
 from jaxrl.training.loggers.remote_runs import choose_remote_runs
-from jaxrl.training.loggers.spool import Rows, Spool, entries_of
+from jaxrl.training.loggers.spool import Spool, TableRows, entries_of
 from jaxrl.training.loggers.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Loggers(BuiltIn):
         self._config, self._folder = config, folder
         self._spool: Spool | None = None
         self._supervisors: list[Supervisor] = []
-        self._tables: dict[str, Rows] = {}
+        self._tables: dict[str, TableRows] = {}
         self._is_finished = False
 
     def on_start(self, run: Run) -> None:

@@ -16,13 +16,12 @@ from jaxrl.training.loggers.clients.base import RemoteRun
 
 logger = logging.getLogger(__name__)
 
-_FILE = "loggers.json"
 _PROJECT_VARIABLES = {"wandb": "WANDB_PROJECT", "mlflow": "MLFLOW_EXPERIMENT_NAME"}
 
 
 def choose_remote_runs(settings: TrainConfig, folder: RunFolder) -> dict[str, RemoteRun]:
     """Each logger's remote run: the recorded one, unless the run starts afresh or asks for another project or name."""
-    path = folder.path / _FILE
+    path = folder.loggers
     with reading(path):
         recorded = _read(path) if saved_steps(folder.checkpoints) else {}
     chosen: dict[str, RemoteRun] = {}
@@ -37,7 +36,7 @@ def choose_remote_runs(settings: TrainConfig, folder: RunFolder) -> dict[str, Re
             chosen[service] = RemoteRun(uuid.uuid4().hex, project or "jaxrl", name, is_new=True)
     if any(remote.is_new for remote in chosen.values()):
         fields = {key: {"id": r.id, "project": r.project, "name": r.name} for key, r in (recorded | chosen).items()}
-        with harmless(f"Writing {_FILE}"):
+        with harmless(f"Writing {path.name}"):
             publish_text(path, json.dumps(fields, indent=2) + "\n")
     return chosen
 

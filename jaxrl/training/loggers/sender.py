@@ -81,8 +81,8 @@ def _follow(service: str, remote: RemoteRun, spool: SpoolReader, watchdog: _Watc
         entries = []
         for entry in (Entry(*line) for line in lines):
             # No service can take a step back, so one that is taken again after a kill stays as it was first sent.
-            if entry.step > last_steps.get(entry.kind, -1):
-                last_steps[entry.kind] = entry.step
+            if entry.step > last_steps.get(entry.phase, -1):
+                last_steps[entry.phase] = entry.step
                 if held is not None or not entry.is_earlier:
                     entries.append(entry)
         if entries:

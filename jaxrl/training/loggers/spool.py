@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-Kind = Literal["train", "eval"]
-Rows = list[dict[str, Any]]
+Phase = Literal["train", "eval"]
+TableRows = list[dict[str, Any]]
 
 _BLOCK_BYTES = 1 << 18
 
@@ -16,21 +16,21 @@ _BLOCK_BYTES = 1 << 18
 class Entry(NamedTuple):
     """A logged step or an evaluation, under the names that the services show."""
 
-    kind: Kind
+    phase: Phase
     step: int
     metrics: dict[str, float]
-    tables: dict[str, Rows]
+    tables: dict[str, TableRows]
     is_earlier: bool
     """Whether it was logged before the run resumed."""
 
 
-def step_key(kind: Kind) -> str:
+def step_key(phase: Phase) -> str:
     """The metric whose value is the step. From it, a service can tell how far it has got."""
-    return f"{kind}/global_step"
+    return f"{phase}/global_step"
 
 
 def entries_of(
-    step: int, line: Mapping[str, Any], tables: Mapping[str, Rows] | None = None, *, is_earlier: bool = False
+    step: int, line: Mapping[str, Any], tables: Mapping[str, TableRows] | None = None, *, is_earlier: bool = False
 ) -> list[Entry]:
     """Splits a line of `metrics.jsonl` into its step's entry and its evaluation's, where it has them."""
     numbers = {
@@ -39,11 +39,11 @@ def entries_of(
         if key != "step" and isinstance(value, int | float | None)
     }
     entries = []
-    kind: Kind
-    for kind in ("train", "eval"):
-        if metrics := {key: value for key, value in numbers.items() if key.startswith(kind)}:
-            own_tables = {key: rows for key, rows in (tables or {}).items() if key.startswith(kind)}
-            entries.append(Entry(kind, step, metrics | {step_key(kind): step}, own_tables, is_earlier))
+    phase: Phase
+    for phase in ("train", "eval"):
+        if metrics := {key: value for key, value in numbers.items() if key.startswith(phase)}:
+            own_tables = {key: rows for key, rows in (tables or {}).items() if key.startswith(phase)}
+            entries.append(Entry(phase, step, metrics | {step_key(phase): step}, own_tables, is_earlier))
     return entries
 
 

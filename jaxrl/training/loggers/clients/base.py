@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
-from jaxrl.training.loggers.spool import Entry, Kind, Rows
+from jaxrl.training.loggers.spool import Entry, Phase, TableRows
 
 Outcome = Literal["finished", "stopped", "failed"]
 
-KINDS: tuple[Kind, ...] = ("train", "eval")
+PHASES: tuple[Phase, ...] = ("train", "eval")
 
 
 class RemoteRun(NamedTuple):
@@ -31,8 +31,8 @@ class Client(ABC):
         """Opens the remote run, or makes it if the service lacks it, and sends the config."""
 
     @abstractmethod
-    def last_steps(self) -> dict[Kind, int] | None:
-        """The last step of each kind that the service holds, or None if it cannot be asked."""
+    def last_steps(self) -> dict[Phase, int] | None:
+        """The last step of each phase that the service holds, or None if it cannot be asked."""
 
     @abstractmethod
     def send(self, entries: Sequence[Entry]) -> None: ...
@@ -51,7 +51,7 @@ def tables_may_fail() -> Iterator[None]:
         warnings.warn(f"The completions were not stored. {type(error).__name__}: {error}", stacklevel=1)
 
 
-def as_table(rows: Rows) -> tuple[list[str], list[list[Any]]]:
+def as_table(rows: TableRows) -> tuple[list[str], list[list[Any]]]:
     """The columns and the cells. Messages and other nested values become JSON text."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
 

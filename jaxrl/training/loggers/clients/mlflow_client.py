@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxrl.training.loggers.clients.base import KINDS, Client, Outcome, RemoteRun, as_table, tables_may_fail
-from jaxrl.training.loggers.spool import Entry, Kind, step_key
+from jaxrl.training.loggers.clients.base import PHASES, Client, Outcome, RemoteRun, as_table, tables_may_fail
+from jaxrl.training.loggers.spool import Entry, Phase, step_key
 
 _ID_TAG = "jaxrl.id"
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
@@ -35,8 +35,8 @@ class MLflowClient(Client):
         self._send_config(config)
         self.where = f"run {self._id} of the experiment {remote.project}, at {client.tracking_uri}"
 
-    def last_steps(self) -> dict[Kind, int]:
-        return {kind: int(self._run.data.metrics.get(step_key(kind), -1)) for kind in KINDS}
+    def last_steps(self) -> dict[Phase, int]:
+        return {phase: int(self._run.data.metrics.get(step_key(phase), -1)) for phase in PHASES}
 
     def send(self, entries: Sequence[Entry]) -> None:
         from mlflow.entities import Metric

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl.training.loggers.clients.base import KINDS, Client, Outcome, RemoteRun, as_table
-from jaxrl.training.loggers.spool import Entry, Kind, step_key
+from jaxrl.training.loggers.clients.base import PHASES, Client, Outcome, RemoteRun, as_table
+from jaxrl.training.loggers.spool import Entry, Phase, step_key
 
 
 class TrackioClient(Client):
@@ -34,8 +34,8 @@ class TrackioClient(Client):
         self._run.config.pop("_Command", None)
         self.where = self._space or self._server or f'see it with `trackio show --project "{remote.project}"`'
 
-    def last_steps(self) -> dict[Kind, int]:
-        return {kind: max((point["step"] for point in self._points(step_key(kind))), default=-1) for kind in KINDS}
+    def last_steps(self) -> dict[Phase, int]:
+        return {phase: max((point["step"] for point in self._points(step_key(phase))), default=-1) for phase in PHASES}
 
     def send(self, entries: Sequence[Entry]) -> None:
         import trackio

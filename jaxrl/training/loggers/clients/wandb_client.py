@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrl.errors import UserError
-from jaxrl.training.loggers.clients.base import KINDS, Client, Outcome, RemoteRun, as_table, tables_may_fail
-from jaxrl.training.loggers.spool import Entry, Kind, step_key
+from jaxrl.training.loggers.clients.base import PHASES, Client, Outcome, RemoteRun, as_table, tables_may_fail
+from jaxrl.training.loggers.spool import Entry, Phase, step_key
 
 _EXIT_CODES = {"finished": 0, "failed": 1, "stopped": 255}
 _AXIS = step_key("train")
@@ -41,15 +41,15 @@ class WandbClient(Client):
         # A longer run has other settings than it was first sent with.
         self._run.config.update(config, allow_val_change=True)
         self._run.define_metric("*", step_metric=_AXIS)
-        for kind in KINDS:
-            self._run.define_metric(step_key(kind), hidden=True)
+        for phase in PHASES:
+            self._run.define_metric(step_key(phase), hidden=True)
         folder = f"{self._run.settings.mode}, in {self._run.settings.sync_dir}"
         self.where = str(self._run.url) if self._is_online else folder
 
-    def last_steps(self) -> dict[Kind, int] | None:
+    def last_steps(self) -> dict[Phase, int] | None:
         if not self._is_online:
             return None
-        return {kind: int(self._run.summary.get(step_key(kind), -1)) for kind in KINDS}
+        return {phase: int(self._run.summary.get(step_key(phase), -1)) for phase in PHASES}
 
     def send(self, entries: Sequence[Entry]) -> None:
         import wandb
