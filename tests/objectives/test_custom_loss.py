@@ -73,7 +73,7 @@ def test_a_policy_loss_sees_groups_without_advantage_and_an_edit_is_warned_of(co
     assert tiny.read_metrics(tmp_path / "run")[0]["grad_norm"] > 0
     file.write_text(LOSSES + "A_CONSTANT = 2")
     jaxrl.train(config, reward_funcs=lambda prompts: [0] * len(prompts))
-    assert "The losses were ['likelihood (source" in caplog.text
+    assert "The losses were likelihood (source" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_generated_text_is_shown_and_stays_text(configure, tmp_path, monkeypatch
         return read_report(tmp_path)
 
     writers = []
-    monkeypatch.setattr(report.Report, "after_steps", lambda self, run: writers.append(self))
+    monkeypatch.setattr(report.ReportWriter, "after_steps", lambda self, run: writers.append(self))
     jaxrl.train(configure())
     line = {"source": HOSTILE, "prompt": [tiny.user(HOSTILE)], "completion": HOSTILE + "\ud800", "finished": False}
     page = page_with("completions.jsonl", 1, [line | {"step": 1, "reward": None}, line | {"step": 2, "reward": 0.25}])
