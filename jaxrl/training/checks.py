@@ -1,4 +1,4 @@
-"""What a run checks and reports before its weights load."""
+"""What a run checks and reports before its first step."""
 
 from collections.abc import Mapping
 
@@ -12,6 +12,7 @@ from jaxrl.models.undivided import sharding_warnings
 from jaxrl.training.config import Config, flatten, resume_settings
 from jaxrl.training.filling import emptiness_warnings
 from jaxrl.training.job import Job
+from jaxrl.wording import counted
 
 logger = leader_logger(__name__)
 
@@ -79,3 +80,16 @@ def log_findings(job: Job, datasets: Mapping[str, Dataset], shape: MicrobatchSha
     warnings += from_leader(lambda: list(untrained_token_warnings(job.pretrained, job.model)))
     for warning in warnings:
         logger.warning(warning)
+
+
+def log_summary(job: Job, examples: int, steps: int, shape: MicrobatchShape) -> None:
+    """Logs what is about to run, and on which devices."""
+    method, mesh = job.config.objective.long_name, job.mesh
+    kind = mesh.devices.flat[0].device_kind
+    devices = counted(mesh.size, "CPU device" if kind == "cpu" else f"{kind} device")
+    if mesh.size > 1:
+        devices += f" ({' x '.join(f'{axis} {size}' for axis, size in mesh.shape.items())})"
+    logger.info(
+        f"{method[:1].upper()}{method[1:]} on {counted(examples, 'example')} for {counted(steps, 'step')}. "
+        f"A microbatch is {counted(shape.rows, 'row')} of {' or '.join(map(str, shape.widths))} tokens, on {devices}."
+    )

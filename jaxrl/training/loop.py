@@ -123,12 +123,7 @@ class Loop:
         self.saver = Saver(self.folder.checkpoints, saved, keep)
         output_dir = os.fspath(self.folder.path)
         self.callbacks = Callbacks(self, job.config, output_dir, self._built_in_callbacks(), self._user_callbacks)
-        widths = " or ".join(map(str, self.shape.widths))
-        method = job.config.objective.long_name
-        logger.info(
-            f"{method[0].upper()}{method[1:]} on {self.course.order.examples} examples for {self.steps} steps. "
-            f"A microbatch is {self.shape.rows} x {widths} tokens, on the mesh {dict(job.mesh.shape)}."
-        )
+        checks.log_summary(job, self.course.order.examples, self.steps, self.shape)
 
     def _built_in_callbacks(self) -> list[BuiltIn]:
         callbacks: list[BuiltIn] = [ProgressBar(self.steps)]

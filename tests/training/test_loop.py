@@ -38,7 +38,8 @@ def no_weights(monkeypatch):
     monkeypatch.setattr(job, "load_weights", lambda *_: pytest.fail("weights were loaded"))
 
 
-def test_dpo_learns_the_preference_and_fills_the_run_folder(configure, with_eval, tmp_path):
+def test_dpo_learns_the_preference_and_fills_the_run_folder(configure, with_eval, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "jaxrl")
     config = configure(
         with_eval, "train.steps=12", "train.eval_every=5", "train.save_every=3", "optimizer.learning_rate=1e-2"
     )
@@ -50,6 +51,10 @@ def test_dpo_learns_the_preference_and_fills_the_run_folder(configure, with_eval
     assert (result.metrics, result.model_dir) == (lines[-1], str(run / "model"))
     assert result.metrics["eval/rewards/accuracies"] == 1
     assert result.metrics["epoch"] == 4
+    assert re.search(
+        r"on 10 examples for 12 steps\. A microbatch is 1 row of .* tokens, on 1 CPU device\.", caplog.text
+    )
+    assert re.findall(r"Evaluation at step (\d+): loss 0\.", caplog.text) == ["5", "10", "12"]
     per_epoch = sum(2 * (1 + len(x["prompt"]) + 1) + len(x["chosen"]) + len(x["rejected"]) for x in tiny.text_pairs(10))
     assert result.metrics["num_tokens"] == 4 * per_epoch
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["12", "9"]
