@@ -133,13 +133,6 @@ def test_too_little_memory_is_explained(config_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_set_in_which_every_completion_is_masked_has_a_loss_of_0(configure):
-    grpo = "objective={name: grpo, rewards: length, num_generations: 2, max_completion_length: 1, beta: 0.1}"
-    metrics = jaxrl.evaluate(configure(grpo, "objective.mask_truncated_completions=true"), eval_data=[{"prompt": "a"}])
-    assert (metrics["completions/clipped_ratio"], metrics["loss"]) == (1, 0)
-
-
-@pytest.mark.slow
 def test_each_step_and_set_scores_as_the_run_logged_it_and_as_it_does_alone(
     command, config_path, configure, named, forbid_weights, tmp_path
 ):

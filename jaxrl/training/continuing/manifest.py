@@ -66,7 +66,9 @@ def changed_digests(old: Manifest, new: Manifest) -> set[str]:
 def changed_facts(old: Manifest, new: Manifest) -> list[str]:
     """A sentence for each change outside the config, as in a reward's code."""
     # Format 1 recorded none.
-    before, after = old.get("objective", new["objective"]), new["objective"]
+    if "objective" not in old:
+        return []
+    before, after = old["objective"], new["objective"]
     changes = []
     for key in before | after:
         if before.get(key) != after.get(key):

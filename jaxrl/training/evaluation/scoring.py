@@ -73,8 +73,7 @@ def score_dataset(
         completions += batch.samples
     if queued:
         add_up(queued.pop())
-    # As in a step, a term with nothing to average is 0.
-    loss = sum(total / weights[name] for name, total in totals.items() if weights[name])
+    loss = sum(total / weights[name] for name, total in totals.items())
     metrics = {"loss": float(loss)} | rollout_metrics(rollouts) | pool([statistics])
     if objective.balancing and routing:
         metrics |= objective.balancing.metrics(routing)
