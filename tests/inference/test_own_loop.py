@@ -113,6 +113,7 @@ def test_a_model_that_has_diverged_is_not_sampled_from(model, tuned):
         jaxrl.sample(model, PROMPTS, jax.random.key(0), params=diverged, **DRAWS)
 
 
+@pytest.mark.slow
 def test_each_sample_is_its_prompt_and_then_a_completion_up_to_its_stop_token(model, samples):
     assert len(set(samples.mask.sum(1))) > 1
     for row, prompt in enumerate(["Hi"] * 4 + ["A longer question?"] * 4):

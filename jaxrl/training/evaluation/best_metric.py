@@ -50,7 +50,7 @@ def choose_best_metric(
 
 def _digest(dataset: Dataset, objective: ObjectiveConfig) -> str:
     """Identifies a set and how it is scored. Defaults are left out, so that a new key changes no stored digest."""
-    settings = objective.model_dump(mode="json", include=set(objective.evaluation_keys), exclude_defaults=True)
+    settings = objective.model_dump(mode="json", include=set(objective.metric_keys), exclude_defaults=True)
     return hashlib.sha256(json.dumps([dataset.digest, settings], sort_keys=True).encode()).hexdigest()
 
 
