@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-most test-long lint parity tpu-compile plans rehearsal benchmarks lower-bounds lock
 
-demo: $(VENV)/.installed
+demo: $(VENV)/.runs
 	$(VENV)/bin/jaxrl demo
 
 # Tiny models spend their time compiling, and XLA compiles twice as fast when it optimises less.
@@ -82,8 +82,13 @@ $(UV):
 	$(PYTHON) -m venv $(TOOLS)
 	$(TOOLS)/bin/python -m pip install --quiet --constraint constraints.txt uv
 
-$(VENV)/.installed: pyproject.toml constraints.txt | $(UV)
+# The demo goes without the test tools, some of which have no wheels for the newest Python.
+$(VENV)/.runs: pyproject.toml constraints.txt | $(UV)
 	$(PYTHON) -m venv $(@D)
+	$(UV) pip install --quiet --python $(@D) --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.runs
 	$(UV) pip install --quiet --python $(@D) --constraint constraints.txt --editable ".[test,lint,$(LOGGERS)]"
 	touch $@
 
