@@ -19,11 +19,15 @@ STAGING = ".next-export"
 
 _UNFINISHED = ".unfinished-export"
 
-_TOKENIZER = (
-    r"tokenizer(_config|\.[\d.]+)?\.json",
-    r"(special_tokens_map|added_tokens|vocab|tekken)\.json",
-    r"(vocab|merges)\.txt",
+_VOCABULARY = (
+    r"(tokenizer(\.[\d.]+)?|vocab|tekken)\.json",
+    r"vocab\.txt",
     r"(tokenizer|spiece|sentencepiece(\.bpe)?|tiktoken)\.model(\.v\d+)?",
+)
+_TOKENIZER = (
+    *_VOCABULARY,
+    r"(tokenizer_config|special_tokens_map|added_tokens)\.json",
+    r"merges\.txt",
     rf"(chat_template|{TEMPLATES}/[\w-]+)\.jinja",
 )
 _SETTINGS = (
@@ -32,6 +36,11 @@ _SETTINGS = (
     re.escape(WEIGHTS_INDEX),
 )
 _WEIGHTS = r"(adapter_model|model(-\d+-of-\d+)?)\.safetensors"
+
+
+def is_vocabulary(name: str) -> bool:
+    """Whether this file lists a tokenizer's ordinary tokens."""
+    return any(re.fullmatch(pattern, name) for pattern in _VOCABULARY)
 
 
 def is_tokenizer_file(name: str) -> bool:

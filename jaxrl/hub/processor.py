@@ -36,10 +36,11 @@ def load_image_processor(files: Files, changes: Mapping[str, Any]) -> Any:
     known = [key for key in keys if key in _PIXEL_BOUNDS or getattr(processor, key, None) is not None]
     if "size" in changes and any(key in changes or settings.get(key) for key in _PIXEL_BOUNDS):
         raise UserError("data.processor_kwargs.size has no effect beside min_pixels and max_pixels. Set those instead.")
-    if unknown := next((key for key in changes if key not in known), None):
-        raise UserError(
-            f"data.processor_kwargs.{unknown} is not a setting of this processor. {suggest(unknown, known)}"
-        )
+    for key in changes:
+        if key not in keys:
+            raise UserError(f"data.processor_kwargs.{key} is not a setting of this processor. {suggest(key, known)}")
+        if key not in known:
+            raise UserError(f"data.processor_kwargs: jaxrl does not implement {key} for this model. Leave it out.")
     try:
         return load(**changes) if changes else processor
     except Exception as error:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl.errors import UserError
 from jaxrl.hub.files import Files
-from jaxrl.hub.folder import TEMPLATES, as_json, is_tokenizer_file
+from jaxrl.hub.folder import TEMPLATES, as_json, is_tokenizer_file, is_vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -23,13 +23,16 @@ def load_tokenizer(files: Files, template_path: str | None, has_processor: bool)
     """Loads the tokenizer, with the chat template at `template_path`, or else the processor's, or else its own."""
     from transformers import AutoTokenizer
 
+    missing = UserError(f"{files.key}: {files.name} has no tokenizer. Add its tokenizer.json.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(**files.for_transformers)
     except Exception as error:
+        if not any(map(is_vocabulary, files.names)):
+            raise missing from error
         raise UserError(f"{files.key}: cannot load the tokenizer of {files.name}. Check its files.\n{error}") from error
-    # Without its files, transformers makes a tokenizer that holds the special tokens and nothing else.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UserError(f"{files.key}: {files.name} has no tokenizer. Add its tokenizer.json.")
+    # Without a vocabulary, some families get a tokenizer of their added tokens and at most the mark for a space.
+    if len(tokenizer) <= len({*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}) + 1:
+        raise missing
     if has_processor:
         # The processor's template comes first, and older folders keep it in files of their own.
         older = files.read_json("chat_template.json") or files.read_json("processor_config.json") or {}
