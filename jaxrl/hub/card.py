@@ -13,6 +13,7 @@ from huggingface_hub import ModelCardData
 
 from jaxrl import __version__
 from jaxrl.models.base import Model, Spec
+from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.seq2seq.model import EncoderDecoder
 from jaxrl.models.vision.model import VisionLanguageModel
 from jaxrl.models.xlnet.model import PermutationModel
@@ -157,7 +158,8 @@ def _sealed(text: bytes) -> bytes:
 def _auto_class(model: Model[Spec]) -> str:
     if model.is_reward_model:
         return "AutoModelForSequenceClassification"
-    if isinstance(model, VisionLanguageModel):
+    # Tuned on text too: the causal class of such a checkpoint, if it has one, names its layers otherwise.
+    if isinstance(model, LanguageModel) and model.spec.is_in_multimodal_model:
         return "AutoModelForImageTextToText"
     # XLNet's language-model head is among transformers' causal ones.
     return "AutoModelForSeq2SeqLM" if isinstance(model, EncoderDecoder) else "AutoModelForCausalLM"

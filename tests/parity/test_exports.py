@@ -118,11 +118,21 @@ def test_the_pad_token_s_row_is_the_only_one_whose_gradient_differs(tmp_path):
         assert (np.abs(gradient - expected.numpy()).max(1) > 1e-5).nonzero()[0].tolist() == differing
 
 
+def write_multimodal(folder, model_type):
+    """A checkpoint with a tower, which jaxrl opens for text alone."""
+    from tests.parity.checkpoints.random_models import build
+    from tests.parity.checkpoints.test_multimodal import WRAPPERS
+
+    build(folder, WRAPPERS[model_type][0] | {"model_type": model_type}, base={})
+
+
 BASES = {
     "LlamaForCausalLM": write_model_with_new_tokens,
     "Qwen2ForCausalLM": lambda folder: write_family(folder, "qwen2"),
     "Idefics3ForConditionalGeneration": lambda folder: tiny_vision.write_model(folder, "idefics3"),
     "LlavaForConditionalGeneration": lambda folder: tiny_vision.write_model(folder, "llava"),
+    "Qwen3_5ForConditionalGeneration": lambda folder: write_multimodal(folder, "qwen3_5"),
+    "Mistral3ForConditionalGeneration": lambda folder: write_multimodal(folder, "mistral3"),
     "T5ForConditionalGeneration": lambda folder: tiny_seq2seq.write_model(folder, "t5"),
     "BartForConditionalGeneration": lambda folder: tiny_seq2seq.write_model(folder, "bart"),
     "XLNetLMHeadModel": tiny_xlnet.write_model,

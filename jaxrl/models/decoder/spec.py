@@ -151,6 +151,11 @@ class DecoderSpec:
         return math.gcd(*(mixer.kv_heads for mixer in mixers if isinstance(mixer, AttentionSpec))) or 1
 
     @property
+    def is_in_multimodal_model(self) -> bool:
+        """Whether its files are those of a model with towers, which may not be loaded."""
+        return self.prefix != DecoderSpec.prefix
+
+    @property
     def has_position_axes(self) -> bool:
         """Whether an image's tokens have positions in its height and width."""
         return any(kind.rope and kind.rope.axes for kind in self.layer_kinds)
