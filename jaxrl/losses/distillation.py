@@ -34,7 +34,7 @@ def distillation_loss(
         teacher_unembedding: The teacher's. If one matrix has more rows than the other, those are left out as padding.
         mask: The positions to score. The others cost next to no work.
         beta: A number from 0 to 1, which cannot be traced. 0 gives the forward `KL(q | p)`, and 1 the reverse.
-        temperature: Divides both models' logits, after any cap.
+        temperature: Divides both models' logits, after any cap. With a cap, it cannot be traced.
 
     Returns:
         Each position's divergence in float32, and 0 where it is masked.
@@ -45,10 +45,10 @@ def distillation_loss(
     """
     if not isinstance(beta, Real) or not 0 <= beta <= 1:
         raise ValueError(f"beta must be a Python number from 0 to 1, but is {beta}.")
-    check_temperature(temperature)
     mask = jnp.asarray(mask, bool)
     student = _logits("", hidden, unembedding, mask)
     teacher = _logits("teacher_", teacher_hidden, teacher_unembedding, mask)
+    check_temperature(temperature, student.cap, teacher.cap)
     return token_divergences(student, teacher, mask, float(beta), temperature).divergence
 
 

@@ -54,7 +54,7 @@ def token_logps(
         unembedding: The output head's matrix, or what `LoadedModel.unembedding` returns, which has the model's cap.
         targets: The token to score at each position, or -100 for none.
         final_logit_softcapping: With a cap of `c`, as in Gemma 2, the logits are `c * tanh(logits / c)`.
-        temperature: Divides the logits, after the cap.
+        temperature: Divides the logits, after the cap. With a cap, it cannot be traced.
 
     Returns:
         Each target's log-probability in float32: 0 for -100, and NaN for any other id outside the vocabulary.
@@ -71,15 +71,18 @@ def token_logps(
             )
         cap = unembedding.final_logit_softcapping
         unembedding = unembedding.weight
-    check_temperature(temperature)
+    check_temperature(temperature, cap)
     hidden, cap = at_temperature(hidden, cap, temperature)
     return token_scores(hidden, unembedding, targets, soft_cap=cap).logps
 
 
-def check_temperature(temperature: float) -> None:
-    """A traced one has no value to check."""
-    if isinstance(temperature, Real) and not 0 < temperature < math.inf:
-        raise ValueError(f"temperature must be finite and greater than 0, but is {temperature}.")
+def check_temperature(temperature: float, *caps: float | None) -> None:
+    """Refuses a temperature that is not positive, or one that is traced if any head has a cap."""
+    if isinstance(temperature, Real):
+        if not 0 < temperature < math.inf:
+            raise ValueError(f"temperature must be finite and greater than 0, but is {temperature}.")
+    elif any(cap is not None for cap in caps):
+        raise ValueError("With capped logits, temperature must be a Python number. Under jit, make it static.")
 
 
 def at_temperature(

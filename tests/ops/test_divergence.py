@@ -136,6 +136,7 @@ def test_the_public_loss_takes_capped_heads_and_bfloat16():
         ({"beta": 1.5}, "from 0 to 1"),
         ({"beta": float("nan")}, "from 0 to 1"),
         ({"temperature": 0}, "greater than 0"),
+        ({"temperature": np.ones(()), "unembedding": CappedUnembedding(np.ones((11, 8)), CAP)}, "a Python number"),
         ({"teacher_unembedding": np.ones((11, 8))}, r"teacher_unembedding \[V, D\]"),
         ({"mask": np.ones((2, 4), bool)}, r"mask \[...\]"),
     ],

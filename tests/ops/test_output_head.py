@@ -138,6 +138,18 @@ def test_a_cap_that_would_give_nan_is_refused(cap):
         token_logps(*draw((2,), 5), final_logit_softcapping=cap)
 
 
+def test_a_temperature_may_be_traced_unless_the_logits_are_capped():
+    hidden, unembedding, targets = draw((2,), 5)
+
+    @jax.jit(static_argnums=1)
+    def logps(temperature, cap):
+        return token_logps(hidden, unembedding, targets, final_logit_softcapping=cap, temperature=temperature)
+
+    np.testing.assert_allclose(logps(0.5, None), dense_logps(2 * hidden, unembedding, targets), atol=1e-5)
+    with pytest.raises(ValueError, match="temperature must be a Python number"):
+        logps(0.5, 30.0)
+
+
 def test_no_targets_and_nan_hidden_states_give_zeros():
     hidden, unembedding, targets = draw((2, 5), 11, ignored=1)
     total, grads = jax.value_and_grad(lambda *x: token_logps(*x, targets).sum(), (0, 1))(hidden * np.nan, unembedding)
