@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from jaxrl.errors import UserError
-from jaxrl.hub.expert_adapters import WEIGHTS, from_peft, is_of_experts
 from jaxrl.hub.files import Files
 from jaxrl.hub.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from jaxrl.hub.weights.expert_adapters import WEIGHTS, from_peft, is_of_experts
 from jaxrl.hub.weights.stored import Stored
 from jaxrl.hub.weights.tensor_format import Readable, read_header
 from jaxrl.hub.weights.weight_file import WeightFile

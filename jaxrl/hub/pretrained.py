@@ -13,7 +13,7 @@ from etils import epath
 from jaxrl.devices.hosts import leader_logger
 from jaxrl.errors import UserError
 from jaxrl.hub.adapter import Adapter
-from jaxrl.hub.config import LoraConfig, ModelConfig
+from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.files import Files
 from jaxrl.hub.folder import (
     ADAPTER_CONFIG,
@@ -24,6 +24,7 @@ from jaxrl.hub.folder import (
     as_json,
     replace_description,
 )
+from jaxrl.hub.lora import needs_tower, new_lora, stored_lora
 from jaxrl.hub.processor import processor_files
 from jaxrl.hub.tokenizer import load_tokenizer, tokenizer_files, turn_end_ids
 from jaxrl.hub.weights.experts import fuse_experts
@@ -33,12 +34,18 @@ from jaxrl.hub.weights.stored import Stored
 from jaxrl.hub.weights.tensor_format import read_headers
 from jaxrl.hub.weights.weight_file import WeightFile
 from jaxrl.models.base import Model, Spec
-from jaxrl.models.configs import Quantisation, implemented, parse_config, read_quantisation, without_quantisation
+from jaxrl.models.configs import (
+    Quantisation,
+    implemented,
+    parse_config,
+    read_quantisation,
+    with_vocabulary,
+    without_quantisation,
+)
 from jaxrl.models.decoder.model import LanguageModel
 from jaxrl.models.decoder.score_head import SCORE_HEAD, check_classifier, classifier_settings, stored_classifier
 from jaxrl.models.decoder.spec import DecoderSpec
-from jaxrl.models.lora import EMBEDDING, HEAD, Lora
-from jaxrl.models.naming import Naming
+from jaxrl.models.lora import Lora
 from jaxrl.models.registry import MODELS, OPTIONAL_TOWERS, AnyModel, AnySpec
 from jaxrl.models.vision.model import VisionLanguageModel
 from jaxrl.models.vision.spec import VisionLanguageSpec, VisionSpec
@@ -129,25 +136,12 @@ class Pretrained:
         _ = self.is_reward_model
         model_type, wanted = implemented("model_type", self.settings.get("model_type"), MODELS), self.config.vision
         if model_type in OPTIONAL_TOWERS:
-            has_tower = self._config_names_the_tower() if self._tower is None else self._tower
+            has_tower = needs_tower(self.config, self.adapter, self.settings) if self._tower is None else self._tower
             return VisionLanguageModel if has_tower else LanguageModel
         if wanted not in (None, MODELS[model_type] is VisionLanguageModel):
             problem = "takes no images in jaxrl" if wanted else "always has its tower"
             raise UserError(f"model.vision: a {model_type} model {problem}. Leave it out.")
         return MODELS[model_type]
-
-    def _config_names_the_tower(self) -> bool:
-        if self.config.freeze_vision or (self.adapter and self.adapter.adapts_images):
-            return True
-        if not (self.config.lora and (targets := self.config.lora.target_modules)):
-            return False
-        decoder = LanguageModel(LanguageModel.read_spec(self.settings), lora=Lora(1, 1, targets=targets))
-        try:
-            decoder.shapes  # noqa: B018
-        except UserError:
-            # The decoder lacks one of the targets. If the tower does too, that is reported in its turn.
-            return True
-        return False
 
     @property
     def has_optional_tower(self) -> bool:
@@ -199,8 +193,11 @@ class Pretrained:
         new = range(rows, max(adapted, default=0) + 1)
         if not self.config.resize_token_embeddings:
             return new
-        self._require_decoder("model.resize_token_embeddings")
-        if getattr(self._stored_spec, "layer_embedding_width", 0):
+        if not isinstance(self._stored_spec, DecoderSpec):
+            raise UserError(
+                f"model.resize_token_embeddings is implemented for decoders, and {self.name} is none. Leave it out."
+            )
+        if self._stored_spec.layer_embedding_width:
             raise UserError(
                 f"model.resize_token_embeddings is not implemented for {self.name}, which has an embedding for each "
                 "layer. Use tokens that its vocabulary has spare."
@@ -215,58 +212,21 @@ class Pretrained:
             raise UserError("model.resize_token_embeddings cannot add rows to an adapter. Start from the merged model.")
         return wanted
 
-    def _require_decoder(self, key: str) -> None:
-        if not issubclass(self.model_class, LanguageModel):
-            raise UserError(f"{key} is implemented for decoders, and {self.name} is none. Leave it out.")
-
     def plain_model(self, lora: Lora | None = None, frozen_parts: tuple[str, ...] = ()) -> AnyModel:
         """The model with none of the config's settings, for the names and shapes of its weights."""
         return self.model_class(self.spec, lora=lora, frozen_parts=frozen_parts)  # type: ignore[arg-type]
 
     def model(self, platform: str, remat: str = "auto") -> AnyModel:
         """The model as the config has it run on `platform`: cpu, gpu or tpu."""
-        # The spec is the one that this class read, which its type cannot say.
         model = self.model_class.for_platform(self.spec, platform, self.config.dtype, remat)
         if self.config.freeze_vision and not self.has_vision:
             raise UserError(f"model.freeze_vision: {self.name} has no vision tower. Leave it out.")
-        frozen_parts = ("vision",) if self.config.freeze_vision else ()
-        return replace(model, lora=self._lora(model.naming), frozen_parts=frozen_parts)
-
-    def _lora(self, naming: Naming) -> Lora | None:
-        asked = self.config.lora
-        if self.adapter is None:
-            if asked is None:
-                return None
-            rows, parameters = self._rows(asked), asked.target_parameters or ()
-            return Lora(asked.rank, asked.alpha, asked.use_rslora, asked.target_modules, rows, parameters)
-        lora = self.adapter.lora(naming)
-        if asked and (asked.rank, asked.alpha, asked.use_rslora) != (lora.rank, lora.alpha, lora.use_rslora):
-            raise UserError(
-                f"model.lora differs from the adapter, which has rank {lora.rank} and alpha {lora.alpha}. Leave it out."
-            )
-        for key in ("target_modules", "target_parameters", "trainable_token_indices"):
-            if asked and getattr(asked, key):
-                raise UserError(f"model.lora.{key} has no effect on an adapter that exists. Leave it out.")
-        if lora.token_rows:
-            self._require_decoder("An adapter with trainable_token_indices")
-        adapted = self.plain_model(lora)
-        if self.config.freeze_vision and isinstance(adapted, VisionLanguageModel) and not adapted.tower_is_frozen:
-            raise UserError(
-                "The adapter covers the vision tower, which would then be trained. Leave model.freeze_vision out."
-            )
-        return lora
-
-    def _rows(self, asked: LoraConfig) -> tuple[tuple[str, tuple[int, ...]], ...]:
-        """The rows that a new adapter trains, by table."""
-        if not (ids := tuple(sorted({*(asked.trainable_token_indices or ()), *self.new_tokens}))):
-            return ()
-        self._require_decoder("model.lora.trainable_token_indices")
-        if ids[-1] >= self.spec.vocabulary:
-            raise UserError(
-                f"model.lora.trainable_token_indices has {ids[-1]}, but the model has only {self.spec.vocabulary} "
-                "tokens. For new ones, set model.resize_token_embeddings=true."
-            )
-        return ((EMBEDDING, ids),) if self.spec.tied else ((EMBEDDING, ids), (HEAD, ids))
+        lora = None
+        if self.adapter:
+            lora = stored_lora(self.adapter, self.config, model)
+        elif self.config.lora:
+            lora = new_lora(self.config.lora, model, self.new_tokens)
+        return replace(model, lora=lora, frozen_parts=("vision",) if self.config.freeze_vision else ())
 
     @cached_property
     def generation_settings(self) -> dict[str, Any]:
@@ -343,18 +303,13 @@ class Pretrained:
         if model.spec.vocabulary > self._stored_spec.vocabulary:
             stored.grow_tables(self._stored_spec.vocabulary, model.spec.vocabulary)
         if isinstance(model, LanguageModel) and model.is_reward_model:
-            self._replace_head(stored, model, seed)
+            stored.drop_copies(model.naming)
+            if self.adapter and self.adapter.score_head:
+                stored.tensors[SCORE_HEAD] = self.adapter.score_head
+            elif not stored_classifier(self.settings):
+                head = NewHead((1, model.spec.width), "F32", seed, self.starting_deviation)
+                stored.tensors.setdefault(SCORE_HEAD, head)
         return stored
-
-    def _replace_head(self, stored: Stored, model: LanguageModel, seed: int) -> None:
-        """Takes out any `lm_head`, unless it stands in for the embedding, and puts in the score head."""
-        for copy, original in model.naming.copies.items():
-            if original in stored.tensors:
-                stored.tensors.pop(copy, None)
-        if self.adapter and self.adapter.score_head:
-            stored.tensors[SCORE_HEAD] = self.adapter.score_head
-        elif not stored_classifier(self.settings):
-            stored.tensors.setdefault(SCORE_HEAD, NewHead((1, model.spec.width), "F32", seed, self.starting_deviation))
 
     @property
     def digested_files(self) -> list[WeightFile]:
@@ -399,7 +354,7 @@ class Pretrained:
         settings = without_quantisation(self.settings) | {"dtype": dtype}
         settings.pop("torch_dtype", None)
         if self.new_tokens:
-            settings = _with_vocabulary(settings, self.new_tokens.stop)
+            settings = with_vocabulary(settings, self.new_tokens.stop)
         if self.is_reward_model:
             settings = classifier_settings(settings, self.pad_id)
         files = processor_files(self.files, self.processor_changes) if "vision_config" in settings else {}
@@ -407,13 +362,3 @@ class Pretrained:
         settings |= {key: x for key, x in self.processor_changes.items() if key == "image_grid_pinpoints"}
         files[CONFIG] = settings
         replace_description(folder, self.text_files() | {name: as_json(contents) for name, contents in files.items()})
-
-
-def _with_vocabulary(settings: dict[str, Any], size: int) -> dict[str, Any]:
-    """A vision-language model has the size in its `text_config`, and may repeat it outside."""
-    changed = dict(settings)
-    if "text_config" in settings:
-        changed["text_config"] = settings["text_config"] | {"vocab_size": size}
-    if "text_config" not in settings or "vocab_size" in settings:
-        changed["vocab_size"] = size
-    return changed

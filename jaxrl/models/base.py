@@ -18,8 +18,8 @@ from jaxtyping import Array, DTypeLike, Key
 
 from jaxrl.devices.sharding import abstract_array
 from jaxrl.models.decoder.score_head import is_score_head
-from jaxrl.models.layers import axes_of
-from jaxrl.models.lora import Lora, is_factor
+from jaxrl.models.layers import Linear, axes_of
+from jaxrl.models.lora import Lora, is_factor, named_layers
 from jaxrl.models.naming import Naming
 from jaxrl.ops.attention.attention import LENGTH_MULTIPLES, Kernel
 from jaxrl.ops.remat import Remat
@@ -106,6 +106,11 @@ class Model(ABC, Generic[S]):
         """The shape of every weight, in float32."""
         return nnx.to_pure_dict(self._abstract[1], lambda param: jax.ShapeDtypeStruct(param.shape, jnp.float32))
 
+    @property
+    def linear_layers(self) -> list[str]:
+        """The names in transformers of the layers that LoRA can adapt. The first of a stack stands for all."""
+        return list(named_layers(nnx.merge(*self._abstract), Linear, self._layer_name))
+
     def abstract_params(self, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Params:
         """The shape, type and sharding of every weight, with nothing allocated."""
         return nnx.to_pure_dict(self._abstract[1], lambda param: abstract_param(param, mesh, dtype))
@@ -168,17 +173,18 @@ class Model(ABC, Generic[S]):
             return is_factor(path) or is_score_head(path)
         return path.partition(".")[0] not in self.frozen_parts
 
+    def _layer_name(self, path: str) -> str | None:
+        """The name in transformers of the layer at `path`, or None if it is frozen."""
+        if path.partition(".")[0] in self.frozen_parts:
+            return None
+        return self.naming.of(at_layer(f"{path}.weight", 0)).removesuffix(".weight")
+
     @cached_property
     def _abstract(self) -> tuple[nnx.GraphDef[Any], nnx.State]:
-        def name_of(path: str) -> str | None:
-            if path.partition(".")[0] in self.frozen_parts:
-                return None
-            return self.naming.of(at_layer(f"{path}.weight", 0)).removesuffix(".weight")
-
         def build() -> nnx.Module:
             module = self.build()
             if self.lora:
-                self.lora.attach(module, name_of)
+                self.lora.attach(module, self._layer_name)
             return module
 
         return nnx.split(jax.eval_shape(build))

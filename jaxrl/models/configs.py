@@ -74,6 +74,17 @@ def without_quantisation(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def with_vocabulary(settings: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """The contents of a `config.json` for the same model with `size` tokens."""
+    changed = dict(settings)
+    # A vision-language model has the size in its `text_config`, and may repeat it outside.
+    if "text_config" in settings:
+        changed["text_config"] = settings["text_config"] | {"vocab_size": size}
+    if "text_config" not in settings or "vocab_size" in settings:
+        changed["vocab_size"] = size
+    return changed
+
+
 def implemented(key: str, value: Any, choices: Mapping[str, Any] | list[Any]) -> Any:
     """Returns the `value` of a `config.json`'s `key` if it is among the `choices`, and raises `UserError` otherwise."""
     if value not in list(choices):

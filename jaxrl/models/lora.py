@@ -1,7 +1,7 @@
 """Low-rank adaptation (Hu et al. 2021): a frozen weight `W` acts as `W + scale * B @ A`."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -48,7 +48,7 @@ class Lora:
 
     def attach(self, module: nnx.Module, name_of: Callable[[str], str | None]) -> None:
         """Adapts `module` in place. `name_of` gives a layer's name in transformers, or None to leave it alone."""
-        layers, experts = _named(module, Linear, name_of), _named(module, ExpertLinear, name_of)
+        layers, experts = named_layers(module, Linear, name_of), named_layers(module, ExpertLinear, name_of)
         self._require_targets(layers, experts)
         for name, layer in layers.items():
             if self.targets is None or any(_matches(target, name) for target in self.targets):
@@ -63,19 +63,16 @@ class Lora:
             tables[table].adapt(ids)
 
     def _require_targets(self, layers: Collection[str], experts: Collection[str]) -> None:
-        for target in self.targets or ():
-            if any(_matches(target, name) for name in layers):
-                continue
+        for target in unknown_targets(self.targets or (), layers):
             if experts and re.search(_LIKE_AN_EXPERT, target):
                 raise UserError(
                     f"LoRA: {target!r} belongs to the experts, which are not linear layers. "
                     "Adapt them with model.lora.target_parameters=[gate_up_proj,down_proj]."
                 )
             raise UserError(f"LoRA: {target!r} is not a linear layer that can be adapted. {_suggest(target, layers)}")
-        for target in self.parameters:
-            if not any(_matches(target, name) for name in experts):
-                remedy = _suggest(target, experts) if experts else "The model has no experts, so leave it out."
-                raise UserError(f"LoRA: {target!r} in target_parameters is not a weight of the experts. {remedy}")
+        for target in unknown_targets(self.parameters, experts):
+            remedy = _suggest(target, experts) if experts else "The model has no experts, so leave it out."
+            raise UserError(f"LoRA: {target!r} in target_parameters is not a weight of the experts. {remedy}")
 
     def merge(
         self, name: str, weight: np.ndarray, parts: Mapping[str, np.ndarray], *, inputs_first: bool = False
@@ -95,9 +92,15 @@ class Lora:
         return dict(self.token_rows).get(table_of(name) or "", ())
 
 
-def _named(module: nnx.Module, kind: type[M], name_of: Callable[[str], str | None]) -> dict[str, M]:
+def named_layers(module: nnx.Module, kind: type[M], name_of: Callable[[str], str | None]) -> dict[str, M]:
+    """The layers of that `kind` in `module`, by the names that `name_of` gives their paths."""
     found = [(".".join(map(str, path)), x) for path, x in nnx.iter_graph(module) if isinstance(x, kind)]
     return {name: layer for path, layer in found if (name := name_of(path))}
+
+
+def unknown_targets(targets: Iterable[str], names: Collection[str]) -> list[str]:
+    """The `targets` that are the end of none of these layers' `names`."""
+    return [target for target in targets if not any(_matches(target, name) for name in names)]
 
 
 def _suggest(target: str, names: Collection[str]) -> str:

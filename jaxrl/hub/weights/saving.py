@@ -17,9 +17,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import DTypeLike
 
 from jaxrl.hub.adapter import PREFIX
-from jaxrl.hub.expert_adapters import peft_name, peft_shape, peft_values
 from jaxrl.hub.folder import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX
 from jaxrl.hub.pretrained import Pretrained
+from jaxrl.hub.weights.expert_adapters import peft_name, peft_shape, peft_values
 from jaxrl.hub.weights.loading import Tensor, factors_and_rest, require_tensors, tensors_of
 from jaxrl.hub.weights.stored import Stored
 from jaxrl.hub.weights.tensor_format import FLOATS, blank_file

@@ -72,6 +72,12 @@ class Stored:
             if table_of(name) and old.shape[0] == rows:
                 self.tensors[name] = GrownTable((new_rows, *old.shape[1:]), old.kind, old)
 
+    def drop_copies(self, naming: Naming) -> None:
+        """Takes out each tied copy, such as a reward model's unused `lm_head`, unless it stands in for its original."""
+        for copy, original in naming.copies.items():
+            if original in self.tensors:
+                self.tensors.pop(copy, None)
+
     def require(self, shapes: Mapping[str, tuple[int, ...]], naming: Naming) -> None:
         """Checks that the files hold these tensors and no others, and lets a tied copy stand in for its original."""
         tensors = self.tensors
