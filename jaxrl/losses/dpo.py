@@ -11,13 +11,11 @@ from jax.nn import log_sigmoid, relu, sigmoid
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.errors import suggest
+from jaxrl.losses.checks import require_one_value_per, require_positive
 from jaxrl.losses.overflow import LARGEST_EXPONENT, capped_exponent
+from jaxrl.losses.pairs import PairLosses, Pairs, logistic
 from jaxrl.losses.weighted import widen
 from jaxrl.ops.explicit import accepts_explicit_sharding
-
-Pairs = Float[Array, "2 batch"]
-"""A value for the chosen answers, then for the rejected ones."""
-PairLosses = Float[Array, " batch"]
 
 
 @accepts_explicit_sharding
@@ -71,15 +69,11 @@ def dpo_loss(
     ]:
         if isinstance(value, Real) and value != default and not is_read:
             raise ValueError(f"{name} has no effect with this loss_type and f_divergence_type: leave it out.")
-    if isinstance(discopop_tau, Real) and discopop_tau <= 0:
-        raise ValueError(f"discopop_tau must be greater than 0, but is {discopop_tau}.")
+    require_positive(discopop_tau=discopop_tau)
     if variant.uses_lengths and (chosen_lengths is None or rejected_lengths is None):
         raise ValueError(f"loss_type={loss_type!r} divides by length: pass chosen_lengths and rejected_lengths.")
     arrays = chosen_logps, rejected_logps, ref_chosen_logps, ref_rejected_logps
-    shapes = {jnp.shape(x) for x in (*arrays, chosen_lengths, rejected_lengths, example_mask) if x is not None}
-    # A scalar is one pair, as `vmap` passes it.
-    if len(shapes) > 1 or jnp.ndim(chosen_logps) > 1:
-        raise ValueError(f"dpo_loss takes one value per pair in every array, but got shapes {sorted(shapes)}.")
+    require_one_value_per("pair", *arrays, chosen_lengths, rejected_lengths, example_mask)
 
     shape = jnp.shape(chosen_logps)
     mask = jnp.ones(shape, bool) if example_mask is None else jnp.asarray(example_mask, bool)
@@ -110,11 +104,6 @@ class _Terms(NamedTuple):
     @property
     def rewards(self) -> Pairs:
         return self.beta * (self.policy - self.reference)
-
-
-def logistic(logit: Float[Array, " batch"], smoothing: float) -> PairLosses:
-    """Binary cross-entropy of the chosen answer's win, against a label of `1 - smoothing`."""
-    return -(1 - smoothing) * log_sigmoid(logit) - smoothing * log_sigmoid(-logit)
 
 
 def _sigmoid(t: _Terms) -> PairLosses:
@@ -242,8 +231,7 @@ def check_dpo_options(loss_type: str, beta: float, label_smoothing: float, f_div
     variant = VARIANTS[loss_type]
     if f_divergence_type != "reverse_kl" and not variant.uses_divergence:
         raise ValueError(f"loss_type {loss_type!r} is defined for reverse_kl only: leave f_divergence_type out.")
-    if isinstance(beta, Real) and beta <= 0:
-        raise ValueError(f"beta must be greater than 0, but is {beta}.")
+    require_positive(beta=beta)
     if isinstance(label_smoothing, Real):
         if not 0 <= label_smoothing < 0.5:
             raise ValueError(f"label_smoothing must be at least 0 and below 0.5, but is {label_smoothing}.")

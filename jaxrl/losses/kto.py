@@ -1,11 +1,10 @@
 """Kahneman-Tversky optimisation: a loss for answers that are only marked as good or bad."""
 
-from numbers import Real
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrl.losses.checks import require_non_negative, require_one_value_per, require_positive
 from jaxrl.losses.weighted import widen
 from jaxrl.ops.explicit import accepts_explicit_sharding
 
@@ -45,17 +44,11 @@ def kto_loss(
     >>> [round(float(loss), 4) for loss in kto_loss(logps, logps - 3, labels, kl=1.0, beta=0.5)]
     [0.2689, 0.7311]
     """
-    shapes = {jnp.shape(x) for x in (logps, ref_logps, labels, example_mask) if x is not None}
-    # A scalar is one answer, as `vmap` passes it.
-    if len(shapes) > 1 or jnp.ndim(logps) > 1:
-        raise ValueError(f"The loss takes one value per answer in every array, but got shapes {sorted(shapes)}.")
+    require_one_value_per("answer", logps, ref_logps, labels, example_mask)
     if jnp.ndim(kl):
         raise ValueError(f"kl is one number for the whole batch, but has the shape {jnp.shape(kl)}. Take its mean.")
-    if isinstance(beta, Real) and beta <= 0:
-        raise ValueError(f"beta must be above 0, but is {beta}.")
-    for name, weight in [("desirable_weight", desirable_weight), ("undesirable_weight", undesirable_weight)]:
-        if isinstance(weight, Real) and weight < 0:
-            raise ValueError(f"{name} must be at least 0, but is {weight}.")
+    require_positive(beta=beta)
+    require_non_negative(desirable_weight=desirable_weight, undesirable_weight=undesirable_weight)
 
     mask = jnp.asarray(True if example_mask is None else example_mask, bool)
     log_ratios = jnp.where(mask, widen(logps) - widen(ref_logps), 0.0)

@@ -1,13 +1,12 @@
 """Preference losses that need no reference model: SimPO, ORPO and CPO."""
 
-from numbers import Real
-
 import jax.numpy as jnp
 from jax.nn import log_sigmoid
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.losses.dpo import PairLosses, Pairs, check_dpo_options, logistic
-from jaxrl.losses.weighted import widen
+from jaxrl.losses.checks import require_non_negative
+from jaxrl.losses.dpo import check_dpo_options
+from jaxrl.losses.pairs import PairLosses, Pairs, logistic, read_pairs
 from jaxrl.ops.explicit import accepts_explicit_sharding
 
 # The odds of a certain answer are infinite. Nearer to 0 than this, a float32 log-softmax is only rounding.
@@ -137,18 +136,4 @@ def log_odds_ratio(logps: Pairs) -> Float[Array, " batch"]:
 
 def _check_options(beta: float, label_smoothing: float = 0.0, **non_negative: float) -> None:
     check_dpo_options("sigmoid", beta, label_smoothing, "reverse_kl")
-    for name, value in non_negative.items():
-        if isinstance(value, Real) and value < 0:
-            raise ValueError(f"{name} must be at least 0, but is {value}.")
-
-
-def read_pairs(
-    chosen_logps: Array, rejected_logps: Array, example_mask: Array | None, *lengths: Array | None
-) -> tuple[Pairs, Bool[Array, " batch"] | Bool[Array, ""]]:
-    """Both values of each pair in float32, with 0 in place of whatever a masked pair holds, and the mask."""
-    shapes = {jnp.shape(x) for x in (chosen_logps, rejected_logps, example_mask, *lengths) if x is not None}
-    # A scalar is one pair, as `vmap` passes it.
-    if len(shapes) > 1 or jnp.ndim(chosen_logps) > 1:
-        raise ValueError(f"The loss takes one value per pair in every array, but got shapes {sorted(shapes)}.")
-    mask = jnp.asarray(True if example_mask is None else example_mask, bool)
-    return jnp.where(mask, widen(jnp.array([chosen_logps, rejected_logps])), 0.0), mask
+    require_non_negative(**non_negative)

@@ -1,13 +1,11 @@
 """The loss of a reward model."""
 
-from numbers import Real
-
 import jax.numpy as jnp
 from jax.nn import log_sigmoid
 from jaxtyping import Array, Bool, Float
 
-from jaxrl.losses.dpo import PairLosses
-from jaxrl.losses.reference_free import read_pairs
+from jaxrl.losses.checks import require_non_negative
+from jaxrl.losses.pairs import PairLosses, read_pairs
 from jaxrl.ops.explicit import accepts_explicit_sharding
 
 
@@ -39,8 +37,7 @@ def reward_loss(
     >>> round(float(reward_loss(1.5, 0.5, margin=1.0)), 4)
     0.6931
     """
-    if isinstance(center_rewards_coefficient, Real) and center_rewards_coefficient < 0:
-        raise ValueError(f"center_rewards_coefficient must be at least 0, but is {center_rewards_coefficient}.")
+    require_non_negative(center_rewards_coefficient=center_rewards_coefficient)
     margins = jnp.asarray(margin)
     (chosen, rejected), mask = read_pairs(
         chosen_rewards, rejected_rewards, example_mask, margins if margins.ndim else None

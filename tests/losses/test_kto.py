@@ -34,7 +34,7 @@ def test_no_gradient_reaches_the_kl_or_a_masked_answer_and_extremes_stay_finite(
     [
         ({"labels": LABELS[:, None]}, "one value per answer"),
         ({"kl": jnp.zeros(4)}, "kl is one number"),
-        ({"beta": 0.0}, "beta must be above 0"),
+        ({"beta": 0.0}, "beta must be greater than 0"),
         ({"desirable_weight": -1}, "desirable_weight must be at least 0"),
     ],
 )
