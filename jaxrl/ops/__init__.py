@@ -1,1 +1,1 @@
-"""Kernels: attention and the output head."""
+"""Kernels: attention, grouped products for experts, the delta rule and the output head."""

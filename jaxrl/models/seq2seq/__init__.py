@@ -1,1 +1,1 @@
-"""T5, BART and mBART as one encoder-decoder."""
+"""T5, mT5, BART and mBART as one encoder-decoder."""

@@ -1,1 +1,1 @@
-"""Vision-language models: Idefics3 and SmolVLM, LLaVA and LLaVA-NeXT."""
+"""Vision-language models: a tower and a connector in front of the decoder."""
