@@ -5,6 +5,7 @@ from numbers import Real
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxrl.losses.weighted import WeightedSum, masked_sum
 from jaxrl.ops.divergence import Logits, token_divergences
 from jaxrl.ops.explicit import accepts_explicit_sharding
 from jaxrl.ops.output_head import CappedUnembedding, check_temperature
@@ -20,7 +21,7 @@ def distillation_loss(
     *,
     beta: float = 1.0,
     temperature: float = 1.0,
-) -> Float[Array, "*batch"]:
+) -> WeightedSum:
     """Computes the generalised Jensen-Shannon divergence between a student's and a teacher's next tokens.
 
     With the student's `p`, the teacher's `q` and `m = beta * q + (1 - beta) * p`, that is
@@ -37,10 +38,10 @@ def distillation_loss(
         temperature: Divides both models' logits, after any cap. With a cap, it cannot be traced.
 
     Returns:
-        Each position's divergence in float32, and 0 where it is masked.
+        The sum of the divergences at the scored positions, in float32, and their count. Take its `.mean()`.
 
     >>> one, student, teacher = jnp.ones((1, 1)), jnp.zeros((2, 1)), jnp.log(jnp.array([[0.9], [0.1]]))
-    >>> round(float(distillation_loss(one, student, one, teacher, jnp.array([True]))[0]), 4)
+    >>> round(float(distillation_loss(one, student, one, teacher, jnp.array([True])).mean()), 4)
     0.5108
     """
     if not isinstance(beta, Real) or not 0 <= beta <= 1:
@@ -49,7 +50,7 @@ def distillation_loss(
     student = _logits("", hidden, unembedding, mask)
     teacher = _logits("teacher_", teacher_hidden, teacher_unembedding, mask)
     check_temperature(temperature, student.cap, teacher.cap)
-    return token_divergences(student, teacher, mask, float(beta), temperature).divergence
+    return masked_sum(token_divergences(student, teacher, mask, float(beta), temperature).divergence, mask)
 
 
 def _logits(whose: str, hidden: Array, head: Array | CappedUnembedding, mask: Array) -> Logits:

@@ -92,14 +92,14 @@ def test_on_a_mesh_the_results_are_the_dense_ones_and_no_tile_communicates(mesh_
 
 def test_neither_pass_holds_the_logits():
     shapes = [jax.ShapeDtypeStruct(x, jnp.float32) for x in [(2, 2048, 16), (65536, 16), (2, 2048, 24), (65536, 24)]]
-    gradient = jax.jit(jax.grad(lambda *x: distillation_loss(*x, beta=0.5).sum(), (0, 1)))
+    gradient = jax.jit(jax.grad(lambda *x: distillation_loss(*x, beta=0.5).total, (0, 1)))
     memory = gradient.lower(*shapes, jnp.ones((2, 2048), bool)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2 * 2048 * 65536 * 4 / 4
 
 
 def test_the_teacher_and_a_frozen_table_cost_no_product_for_a_gradient():
     def products(argnums, beta):
-        gradient = jax.grad(lambda *x: distillation_loss(*x, beta=beta).sum(), argnums)
+        gradient = jax.grad(lambda *x: distillation_loss(*x, beta=beta).total, argnums)
         return str(jax.make_jaxpr(gradient)(*draw((2, 5)))).count("dot_general")
 
     # Both models' logits in each walk, and one product for each of the student's gradients.
@@ -112,7 +112,7 @@ def test_masked_nans_and_distributions_that_do_not_overlap_stay_finite(beta):
     hidden, table = np.float32([[100], [np.nan]]), np.float32([[1], [-1]])
 
     def loss(hidden, table):
-        return distillation_loss(hidden, table, hidden, -table, np.array([True, False]), beta=beta).sum()
+        return distillation_loss(hidden, table, hidden, -table, np.array([True, False]), beta=beta).mean()
 
     value, gradients = jax.jit(jax.value_and_grad(loss, (0, 1)))(hidden, table)
     assert value == pytest.approx(np.log(2) if beta == 0.5 else 200, rel=1e-5)
@@ -123,9 +123,9 @@ def test_the_public_loss_takes_capped_heads_and_bfloat16():
     hidden, table, teacher_hidden, teacher_table, mask = draw((2, 5))
     student, teacher = CappedUnembedding(table, CAP), CappedUnembedding(teacher_table, TEACHER_CAP)
     loss = jax.jit(partial(distillation_loss, beta=0.3, temperature=TEMPERATURE))
-    expected = jax.jit(partial(dense, 0.3))(hidden, table, teacher_hidden, teacher_table, mask)[0]
-    np.testing.assert_allclose(loss(hidden, student, teacher_hidden, teacher, mask), expected, atol=1e-5)
-    rounded = loss(hidden, student, jnp.bfloat16(teacher_hidden), teacher, mask)
+    expected = jax.jit(partial(dense, 0.3))(hidden, table, teacher_hidden, teacher_table, mask)[0][mask].mean()
+    np.testing.assert_allclose(loss(hidden, student, teacher_hidden, teacher, mask).mean(), expected, atol=1e-5)
+    rounded = loss(hidden, student, jnp.bfloat16(teacher_hidden), teacher, mask).mean()
     assert rounded.dtype == jnp.float32
     np.testing.assert_allclose(rounded, expected, atol=1e-2)
 
