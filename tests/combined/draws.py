@@ -74,7 +74,7 @@ class Draw:
         mistakes = {
             "objective.name is .* cannot train": self.family not in SUITED[self.name],
             "objective.layout": self.family in SEQ2SEQ and "layout" in self.objective,
-            "takes no images|has no vision tower": self.sees_images and self.family not in VISION,
+            "reads text only|has no vision tower": self.sees_images and self.family not in VISION,
             "tools has no effect": self.tool_result and self.name != "grpo",
             "target_parameters": "target_parameters" in lora and self.family not in EXPERTS,
             "trainable_token_indices": "trainable_token_indices" in lora and self.family not in CAUSAL,
@@ -124,7 +124,7 @@ def draw(seed):
         objective |= {"max_tool_calling_iterations": 2} if tool_result else {}
         objective |= {"max_tool_image_length": 72} if tool_result == "image" else {}
 
-    has_two_widths, is_packed = chance(0.3), family in CAUSAL and "layout" not in objective
+    has_two_widths, is_packed = chance(0.2), family in CAUSAL and "layout" not in objective
     if family in SEQ2SEQ:
         data = {"max_source_length": 16, "max_target_length": 12, **tiny_seq2seq.languages(family)}
         data |= {"length_buckets": [10]} if has_two_widths else {}
@@ -135,7 +135,7 @@ def draw(seed):
     if is_packed and name != "grpo" and chance(0.15):
         data["packing"] = False
 
-    train = {"batch_size": rng.choice([4, 6]), "remat": rng.choice(["auto", "full"])}
+    train = {"batch_size": rng.choice([4, 6]), "remat": "full" if chance(0.3) else "auto"}
     axes = ["data", "fsdp", "tensor"] + (["expert"] * 2 if chance(1, family in EXPERTS) else [])
     doubled = rng.choices(axes, k=rng.randint(0, 3))
     mesh = {axis: 2 ** doubled.count(axis) for axis in ("data", "fsdp", "expert", "tensor")}

@@ -35,7 +35,8 @@ def write_model(folder, family, has_tools=False):
         plain = tiny_vision.write_newer_model if family in tiny_vision.NEWER_FAMILIES else tiny_vision.write_model
         return (seeing.write_model if has_tools else plain)(folder, family)
     if family in DECODERS:
-        write_random(folder, family)
+        # Qwen's tokenizers would add an unknown token, which a teacher of another family lacks.
+        _set_in_tokenizer(write_random(folder, family), unk_token="<pad>")
     elif family in WRAPPED:
         build(folder, WRAPPERS[family][0] | {"model_type": family}, base={})
     elif family in SEQ2SEQ:
@@ -43,10 +44,14 @@ def write_model(folder, family, has_tools=False):
     else:
         tiny_xlnet.write_model(folder, dropout=0.1)
     if has_tools:
-        path = tiny.write_tokenizer(folder, template=scripted.HERMES) / "tokenizer_config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"response_template": ANY_TEXT_CALLS}))
+        _set_in_tokenizer(folder, chat_template=scripted.HERMES, response_template=ANY_TEXT_CALLS)
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": STOPS}))
     return folder
+
+
+def _set_in_tokenizer(folder, **settings):
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
 
 
 def records(draw):

@@ -15,11 +15,11 @@ import jaxrl
 from jaxrl.data.batching import widths
 from jaxrl.hub.weights import loading
 from jaxrl.training import geometry
-from tests import tiny
+from tests import shared_programs, tiny
 from tests.combined import draws
 from tests.training.runs import assert_same_run
 
-pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("error:.*adapter keys")]
+pytestmark = [pytest.mark.parity, pytest.mark.shares_programs, pytest.mark.filterwarnings("error:.*adapter keys")]
 pytest.importorskip("torch")
 
 from tests.combined import exports, inputs  # noqa: E402
@@ -44,6 +44,8 @@ def train(draw, tmp_path, monkeypatch):
         # No tiny model repays a second compilation.
         monkeypatch.setattr(geometry, "_WORTH_A_COMPILATION", 0)
         monkeypatch.setattr(widths, "MOST_WIDTHS", 2)
+    # The resumed run takes the unbroken one's programs, which no later draw needs.
+    monkeypatch.setattr(shared_programs, "_programs", {})
     config = {
         "model": draw.model | {"name": inputs.START},
         "objective": draw.objective,
@@ -53,9 +55,11 @@ def train(draw, tmp_path, monkeypatch):
         "mesh": draw.mesh,
     }
     yield lambda folder, **more: jaxrl.train(config | {"output_dir": folder}, **inputs.arguments(draw), **more)
-    # No two draws share a large program, and those that JAX keeps would use up the process's memory maps.
-    jax.clear_caches()
-    gc.collect()
+    # The kernels that JAX keeps would use up the process's memory maps, and few serve two draws.
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.mark.parametrize("draw", chosen_draws(refused=True))
