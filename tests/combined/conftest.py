@@ -14,4 +14,4 @@ def pytest_terminal_summary(terminalreporter):
     passed = Counter("refused" if "refused" in report.nodeid else "trained" for report in reports("passed"))
     failed = len(reports("failed", "error"))
     if passed or failed:
-        terminalreporter.line(f"Combinations: {passed['trained']} trained, {passed['refused']} refused, {failed} failed.")
+        terminalreporter.line(f"Draws: {passed['trained']} trained, {passed['refused']} refused, {failed} failed.")

@@ -53,6 +53,7 @@ class Draw:
     tool_result: str | None
     """What the tool returns, if there is one: text or an image."""
     has_two_widths: bool
+    # The config's sections.
     model: dict
     objective: dict
     data: dict
@@ -139,4 +140,5 @@ def draw(seed):
     axes = ["data", "fsdp", "tensor"] + (["expert"] * 2 if chance(1, family in EXPERTS) else [])
     doubled = rng.choices(axes, k=rng.randint(0, 3))
     mesh = {axis: 2 ** doubled.count(axis) for axis in ("data", "fsdp", "expert", "tensor")}
-    return Draw(seed, family, other_family, has_images, tool_result, has_two_widths, model, objective, data, train, mesh)
+    sections = model, objective, data, train, mesh
+    return Draw(seed, family, other_family, has_images, tool_result, has_two_widths, *sections)

@@ -1,4 +1,7 @@
-"""Features in seeded combinations. `JAXRL_COMBINATIONS` chooses the seeds, as in `0:300` or `7,40:44`."""
+"""Features in seeded combinations: each is refused before weights load, or trains, resumes and exports.
+
+`JAXRL_COMBINATIONS` chooses the seeds, as in `0:300` or `7,40:44`. A failure's captured output has the whole draw.
+"""
 
 import gc
 import os
@@ -19,12 +22,15 @@ from tests import shared_programs, tiny
 from tests.combined import draws
 from tests.training.runs import assert_same_run
 
+# With shared programs, the resumed run does not trace the step again.
 pytestmark = [pytest.mark.parity, pytest.mark.shares_programs, pytest.mark.filterwarnings("error:.*adapter keys")]
 pytest.importorskip("torch")
 
 from tests.combined import exports, inputs  # noqa: E402
 
-USUAL_SEEDS = "0:4"
+# GRPO with images from a tool, KTO on experts, DPO on BART, XLNet with two widths, and two mistakes. A change to
+# `draws.py` or to a list of families changes what they draw.
+USUAL_SEEDS = "290,25,257,104,16,27"
 STEPS, RATE = 3, 1e-3
 
 
@@ -44,8 +50,6 @@ def train(draw, tmp_path, monkeypatch):
         # No tiny model repays a second compilation.
         monkeypatch.setattr(geometry, "_WORTH_A_COMPILATION", 0)
         monkeypatch.setattr(widths, "MOST_WIDTHS", 2)
-    # The resumed run takes the unbroken one's programs, which no later draw needs.
-    monkeypatch.setattr(shared_programs, "_programs", {})
     config = {
         "model": draw.model | {"name": inputs.START},
         "objective": draw.objective,
@@ -55,11 +59,10 @@ def train(draw, tmp_path, monkeypatch):
         "mesh": draw.mesh,
     }
     yield lambda folder, **more: jaxrl.train(config | {"output_dir": folder}, **inputs.arguments(draw), **more)
-    # The kernels that JAX keeps would use up the process's memory maps, and few serve two draws.
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
-        jax.clear_caches()
-        gc.collect()
+    # Over hundreds of draws, what JAX keeps would use up the memory and the process's memory maps.
+    shared_programs._programs.clear()
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.mark.parametrize("draw", chosen_draws(refused=True))
@@ -72,30 +75,30 @@ def test_a_mistake_is_refused_before_weights_load(draw, train, tmp_path, monkeyp
 @pytest.mark.parametrize("draw", chosen_draws(refused=False))
 def test_a_run_trains_resumes_and_exports(draw, train, tmp_path):
     unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
-    train(unbroken, callbacks=[CopyAfterFirstStep(resumed)])
+    train(unbroken, callbacks=[Watcher(copy_to=resumed)])
     assert_sound_metrics(draw, tiny.read_metrics(unbroken))
     assert_the_right_weights_moved(draw, unbroken / "model")
 
-    train(resumed, callbacks=[again := CopyAfterFirstStep(None)])
-    assert again.logged == list(range(2, STEPS + 1))
+    train(resumed, callbacks=[watcher := Watcher()])
+    assert watcher.steps == list(range(2, STEPS + 1))
     assert_same_run(resumed, unbroken)
 
     exports.assert_peers_agree(draw, unbroken)
 
 
-class CopyAfterFirstStep(jaxrl.Callback):
-    """Copies the run folder as a kill would leave it: with the second step logged, and only the first saved."""
+class Watcher(jaxrl.Callback):
+    """Notes the steps, and copies the run as a kill would leave it: with the second logged and only the first saved."""
 
-    def __init__(self, copy):
-        self.copy, self.logged = copy, []
+    def __init__(self, copy_to=None):
+        self.copy_to, self.steps = copy_to, []
 
     def on_save(self, run):
         """Makes each save whole before the next step."""
 
     def on_log(self, run, metrics):
-        self.logged.append(run.step)
-        if self.copy and run.step == 2:
-            shutil.copytree(run.output_dir, self.copy)
+        self.steps.append(run.step)
+        if self.copy_to and run.step == 2:
+            shutil.copytree(run.output_dir, self.copy_to)
 
 
 def assert_sound_metrics(draw, lines):
