@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import itertools
 import json
 import os
 import re
@@ -13,7 +14,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from jaxrl.data.sources.base import beyond_limits
+from jaxrl.data.records.limits import MAX_CHARACTERS, MAX_DEPTH, shortened
 from jaxrl.data.sources.config import SourceConfig
 from jaxrl.errors import UserError, suggest
 from jaxrl.objectives import CONFIGS
@@ -30,16 +31,57 @@ _FROM_TRL = {
 }
 _CURLY_QUOTES = "\u2018\u201c\u201d\u201e"
 _ODD_SPACE = re.compile(r"^ *(\w+:?)?[\t\u00a0\u3000]", re.MULTILINE)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_MOST_VALUES = 2**16
+
+
+class _TooLarge(yaml.YAMLError):
+    """A document that is deeper or longer than any config, once its aliases are written out."""
 
 
 class _Loader(yaml.SafeLoader):
     """Leaves numbers and dates as text, for each key's own type to read: YAML would turn the folder `010` into 8."""
 
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        # Each token costs the scanner a step for each bracket that is open.
+        if self.flow_level > MAX_DEPTH:
+            raise _TooLarge
+        super().fetch_flow_collection_start(token_class)
+
+    def get_single_data(self) -> Any:
+        try:
+            return super().get_single_data()
+        except RecursionError as error:
+            raise _TooLarge from error
+        # PyYAML lets these out for an escape past Unicode's end, and for `!!bool maybe`.
+        except (ValueError, OverflowError, KeyError) as error:
+            raise yaml.MarkedYAMLError(problem=f"cannot read a value: {error}", problem_mark=self.get_mark()) from error
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        # Before anything is built, since a few aliases or merges can stand for more values than memory holds.
+        values, characters, level = 0, 0, [node]
+        for _ in range(MAX_DEPTH):
+            below: list[yaml.Node] = []
+            for each in level:
+                if isinstance(each, yaml.ScalarNode):
+                    characters += len(each.value)
+                    continue
+                values += len(each.value)
+                if values > _MOST_VALUES:
+                    raise _TooLarge
+                below += itertools.chain(*each.value) if isinstance(each, yaml.MappingNode) else each.value
+            level = below
+        if level or characters > MAX_CHARACTERS:
+            raise _TooLarge
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} appears twice", problem_mark=key.start_mark)
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} appears twice", problem_mark=key.start_mark)
+                seen.add(key.value)
         return super().construct_mapping(node, deep)
 
     def construct_scalar(self, node: Any) -> Any:
@@ -51,9 +93,20 @@ class _Loader(yaml.SafeLoader):
 
 for _kind in ("int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.yaml_constructors["tag:yaml.org,2002:str"])
+# A run stores its config as JSON, which has no bytes.
+_Loader.add_constructor("tag:yaml.org,2002:binary", _Loader.construct_undefined)
 
 
 def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
+    """The checked config of a YAML file, a dict or another config, with `section.key=value` overrides applied."""
+    try:
+        return _load(source, overrides)
+    except UserError as error:
+        error.args = (shortened(str(error)),)
+        raise
+
+
+def _load(source: ConfigLike, overrides: Iterable[str]) -> Config:
     if isinstance(source, Config):
         settings = source.model_dump()
     elif isinstance(source, Mapping):
@@ -62,6 +115,7 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
         settings = _read(os.fspath(source))
     for override in overrides:
         _apply(override, settings)
+    _refuse_surrogates(settings, "")
     # A section whose keys are all commented out reads as null.
     settings = {key: value for key, value in settings.items() if value is not None or key not in Config.model_fields}
     try:
@@ -84,7 +138,7 @@ def _read(path: str) -> dict[str, Any]:
         text = text.replace("\t", " ")
     try:
         settings = yaml.load(text, _Loader)
-    except RecursionError:
+    except _TooLarge:
         settings = None
     except yaml.MarkedYAMLError as error:
         _refuse_an_odd_space(path, text)
@@ -93,8 +147,7 @@ def _read(path: str) -> dict[str, Any]:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UserError(f"{path} line {line} has the control character {error.character:#x}. Remove it.") from error
-    # A few aliases can stand for more values than any message could show.
-    if not isinstance(settings, dict) or beyond_limits(settings):
+    if not isinstance(settings, dict):
         raise UserError(f"{path} must hold sections such as model:, objective: and data:, with a few keys in each.")
     if any(re.search(r"\s", str(key)) for key in settings):
         _refuse_an_odd_space(path, text)
@@ -121,7 +174,7 @@ def _refuse_an_odd_space(path: str, text: str) -> None:
 
 def _apply(override: str, settings: dict[str, Any]) -> None:
     key, equals, text = override.partition("=")
-    if not equals or not key:
+    if not equals or not key or key.count(".") > MAX_DEPTH:
         raise UserError(f"{override!r} is not an override. Write it as section.key=value, with no spaces.")
     *sections, last = key.split(".")
     for depth, section in enumerate(sections, 1):
@@ -136,8 +189,23 @@ def _apply(override: str, settings: dict[str, Any]) -> None:
         # Only these are read as YAML, so that a path may hold a colon or a hash.
         structured = text.startswith(("[", "{", '"', "'")) or text.lower() in ("null", "~", "true", "false")
         settings[last] = yaml.load(text, _Loader) if structured else text
+    except _TooLarge as error:
+        raise UserError(f"{key}: its value is too large or too deeply nested. Give it a plain one.") from error
     except yaml.YAMLError as error:
-        raise UserError(f"{key}: cannot read {text!r}. Write a list as [a,b], and close every quote.") from error
+        raise UserError(f"{key}: cannot read {text!r:.200}. Write a list as [a,b], and close every quote.") from error
+
+
+def _refuse_surrogates(value: Any, key: str) -> None:
+    """A byte of the command line that is not UTF-8 becomes one too. No file of a run could hold it."""
+    if isinstance(value, str) and _SURROGATE.search(value):
+        raise UserError(f"{key or 'config'}: {value!r:.200} is not valid Unicode. Write it in UTF-8.")
+    if isinstance(value, dict):
+        for name, item in value.items():
+            _refuse_surrogates(name, key)
+            _refuse_surrogates(item, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list | tuple | set):
+        for item in value:
+            _refuse_surrogates(item, key)
 
 
 def _holds_a_source(key: list[str]) -> bool:
@@ -162,15 +230,15 @@ def _explain(problem: ErrorDetails, settings: dict[str, Any]) -> str:
             return f"{key}{'' if '.' in key else '.name'} is required. Add it to the config."
         case "literal_error":
             choices = re.findall("'(.*?)'", context["expected"])
-            return f"{key}: {value!r} is unknown. {suggest(value, choices)}"
+            return f"{key}: {value!r:.200} is unknown. {suggest(value, choices)}"
         case "value_error":
             return f"{key}: {context['error']}"
         case "int_parsing" if re.fullmatch(r"[\d.]+e\+?\d+", str(value), re.IGNORECASE):
             return f"{key} is {value}, but must be a whole number. Write it out in digits."
         case "model_type":
-            return f"{key} is a section, but is set to {value!r}. Give it keys, as in {key}: {{key: value}}."
+            return f"{key} is a section, but is set to {value!r:.200}. Give it keys, as in {key}: {{key: value}}."
         case _:
-            return f"{key}: {problem['msg'].replace('Input', 'it')}, but is {value!r}."
+            return f"{key}: {problem['msg'].replace('Input', 'it')}, but is {value!r:.200}."
 
 
 def section_classes(objective: str | None) -> dict[str, type[Section]]:

@@ -67,14 +67,20 @@ def with_tags(tokenizer):
     return tokenizer
 
 
-def encoded(rows, tokenizer, objective, settings, **data):
-    """The dataset of these rows, for a model with these settings that needs no folder."""
-    model, config = LanguageModel(read_spec(tiny.SETTINGS | settings)), DataConfig(**data)
-    files = SimpleNamespace(tokenizer=tokenizer, model_class=LanguageModel)
+def preparation_of(tokenizer, objective, settings, config):
+    """How the objective prepares records, for a model with these settings that needs no folder."""
+    model = LanguageModel(read_spec(tiny.SETTINGS | settings))
+    files = SimpleNamespace(tokenizer=tokenizer, model_class=LanguageModel, pad_id=None)
     files.has_optional_tower = files.awaits_images = False
-    setup = Setup(model, files, config, batch_size=1)
+    setup = Setup(model, files, config, batch_size=2)
     own = {"rewards": "exact_match"} if objective == "grpo" else {}
-    preparation = make_objective(CONFIGS[objective](name=objective, **own), setup).preparation()
+    return make_objective(CONFIGS[objective](name=objective, **own), setup).preparation()
+
+
+def encoded(rows, tokenizer, objective, settings, **data):
+    """The dataset of these rows."""
+    config = DataConfig(**data)
+    preparation = preparation_of(tokenizer, objective, settings, config)
     return Splits(config, ["train"], {"train": rows}).read(preparation)["train"]
 
 

@@ -39,7 +39,7 @@ class ImageFiles:
     def __init__(self, max_pixels: int) -> None:
         self._max_pixels = max_pixels
         # Many records often ask about the same image.
-        self._check_file = functools.lru_cache(4096)(self._read_file)
+        self._check_file = functools.lru_cache(4096)(self._check_file_anew)
 
     def check(self, value: Any, folder: epath.Path | None) -> ImageInfo:
         """Checks that an image decodes. One that is given in memory is written to a temporary file.
@@ -56,27 +56,18 @@ class ImageFiles:
             BadImage: If it is missing, damaged or too large.
         """
         if (path := path_of(value)) is not None:
-            return self._check_file(_located(path, folder))
-        value = _unwrapped(value)
-        if isinstance(value, str):
-            value = _contents_of(value)
-        elif isinstance(value, Image.Image):
-            self._upright(lambda: value, "the image").save(buffer := io.BytesIO(), "PNG", compress_level=1)
-            value = buffer.getvalue()
-        if not isinstance(value, bytes | bytearray):
-            raise BadImage(f"expected an image's path, its bytes or a PIL image, but found {value!r:.60}.")
-        info = self._describe(bytes(value), "the image")
+            return self._check_file(path, folder)
+        contents = self._in_memory(value)
+        info = self._describe(contents, "the image")
         with writing(copy := Path(self._scratch.name, info.digest)):
-            copy.write_bytes(value)
+            copy.write_bytes(contents)
         return info._replace(path=os.fspath(copy))
 
     def hold(self, value: Any) -> ImageInfo:
         """As `check`, but the result holds the image's contents. So its file may change, and no copy outlives it."""
-        # One that remembers no path, and whose copy goes at once.
-        files = ImageFiles(self._max_pixels)
-        with files._scratch, reading(file := locate(files.check(value, None).path)):
-            contents = file.read_bytes()
-        return self._describe(contents, "the image")._replace(contents=contents)
+        path = path_of(value)
+        contents = self._in_memory(value) if path is None else _read(path, None)[1]
+        return self._describe(contents, path or "the image")._replace(contents=contents)
 
     def decode(self, info: ImageInfo) -> Image.Image:
         """Reads a checked image again, upright and in RGB. Raises `RunError` if its file has changed since."""
@@ -95,15 +86,21 @@ class ImageFiles:
     def _scratch(self) -> TemporaryDirectory[str]:
         return TemporaryDirectory(prefix="jaxrl-images-")
 
-    def _read_file(self, path: str) -> ImageInfo:
-        try:
-            with reading(file := locate(path)):
-                contents = file.read_bytes()
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
-            hint = "A relative path starts at the data file's folder, unless data.image_root names another."
-            raise BadImage(f"cannot read {path!r:.200} ({cause}). {hint}") from error
-        return self._describe(contents, path)._replace(path=os.fspath(file))
+    def _check_file_anew(self, path: str, folder: epath.Path | None) -> ImageInfo:
+        file, contents = _read(path, folder)
+        return self._describe(contents, file)._replace(path=file)
+
+    def _in_memory(self, value: Any) -> bytes:
+        """The contents of an image file, for an image that is not given by its path."""
+        value = _unwrapped(value)
+        if isinstance(value, str):
+            return _contents_of(value)
+        if isinstance(value, Image.Image):
+            self._upright(lambda: value, "the image").save(buffer := io.BytesIO(), "PNG", compress_level=1)
+            return buffer.getvalue()
+        if not isinstance(value, bytes | bytearray):
+            raise BadImage(f"expected an image's path, its bytes or a PIL image, but found {value!r:.60}.")
+        return bytes(value)
 
     def _describe(self, contents: bytes, name: str) -> ImageInfo:
         image = self._upright(lambda: Image.open(io.BytesIO(contents), formats=FORMATS), name)
@@ -125,8 +122,11 @@ class ImageFiles:
             raise BadImage(f"{name} {problem}. Scale it down.") from error
         except Image.UnidentifiedImageError as error:
             raise BadImage(f"{name} is not an image that we read. Save it as one of {', '.join(FORMATS)}.") from error
-        except (OSError, ValueError, SyntaxError, EOFError) as error:
-            raise BadImage(f"{name} is damaged ({error}). Copy or save it again.") from error
+        except BadImage:
+            raise
+        # Each of Pillow's decoders fails in its own ways.
+        except Exception as error:
+            raise BadImage(f"{name} is damaged ({error!s:.200}). Copy or save it again.") from error
 
 
 def path_of(value: Any) -> str | None:
@@ -139,6 +139,18 @@ def path_of(value: Any) -> str | None:
 
 def _unwrapped(value: Any) -> Any:
     return (value.get("bytes") or value.get("path") or value) if isinstance(value, Mapping) else value
+
+
+def _read(path: str, folder: epath.Path | None) -> tuple[str, bytes]:
+    """The whole path of an image's file, and its contents."""
+    path = _located(path, folder)
+    try:
+        with reading(file := locate(path)):
+            return os.fspath(file), file.read_bytes()
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        start = "the data file's folder, unless data.image_root names another" if folder else "the working directory"
+        raise BadImage(f"cannot read {path!r:.200} ({cause}). A relative path starts at {start}.") from error
 
 
 def _located(path: str, folder: epath.Path | None) -> str:

@@ -1,16 +1,17 @@
 """The names of a record's fields, however a file spells them."""
 
-import ast
 import functools
-import json
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from jaxrl.data.records.limits import shortened
+from jaxrl.data.records.literals import parse_cell
 from jaxrl.data.records.messages import VIDEO_AND_AUDIO
 from jaxrl.data.records.record import IMAGE_FIELDS, Record, images_in
 from jaxrl.errors import suggest
@@ -27,8 +28,10 @@ TEXT_FIELDS = frozenset(
 _OF_OTHER_TOOLS = ("preferred_output", "non_preferred_output", "rejected_response", "rejected_messages", "functions")
 LABELS = ("label", "kto_tag")
 MARGIN = "margin"
-FIELDS = TEXT_FIELDS | {*IMAGE_FIELDS, *_OF_OTHER_TOOLS, "history", "translation", "tools", "chat_template_kwargs"}
-FIELDS |= {*LABELS, MARGIN}
+_JUDGEMENTS = {*LABELS, MARGIN}
+# Most runs read none of these, and a user's own columns may well have such a name.
+_OCCASIONAL = {*_OF_OTHER_TOOLS, *_JUDGEMENTS}
+FIELDS = TEXT_FIELDS | _OCCASIONAL | {*IMAGE_FIELDS, "history", "translation", "tools", "chat_template_kwargs"}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -38,12 +41,9 @@ def plain_name(column: object) -> str:
     return re.sub(r"[\s_-]+", "_", visible.strip()).casefold()
 
 
-def parse_cell(cell: str) -> Any:
-    """A list or an object in a cell, written as JSON or by pandas as Python, or None. `literal_eval` runs no code."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(cell.strip())
-    return None
+def first_repeated(names: Iterable[str]) -> str | None:
+    """The first of the names that appears more than once."""
+    return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
 def look_up(fields: Mapping[str, Any], column: str) -> Any:
@@ -126,7 +126,7 @@ class Renaming:
             self._seen[written] = None
             if name := self._wanted.get(plain):
                 self._found.add(name)
-            elif (name := plain if plain in FIELDS else written) in self._columns:
+            elif (name := plain if self._is_a_field(plain, written, record) else written) in self._columns:
                 if value is not None:
                     displaced.append(written)
                 continue
@@ -139,6 +139,14 @@ class Renaming:
             spellings = {str(column).strip(): fields[name] for name, column in origins.items()}
             fields |= {name: value for name, value in spellings.items() if name not in fields.keys() | self._columns}
         return fields, displaced
+
+    def _is_a_field(self, plain: str, written: str, record: Record) -> bool:
+        """Whether a column is the field that its plain name spells. `Label` beside `label` is the user's own."""
+        if plain not in _OCCASIONAL or plain == written:
+            return plain in FIELDS
+        if written in self._columns or (self._keeps_originals and plain in _JUDGEMENTS):
+            return False
+        return sum(plain_name(column) == plain for column in record.fields) == 1
 
     def _unnested(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """`fields`, and the nested ones that `data.columns` names."""
@@ -160,7 +168,7 @@ class Renaming:
             if column is not None and field not in self._found and self._seen:
                 is_swapped = field in self._seen
                 hint = f"The field comes first: {{{column}: {field}}}." if is_swapped else suggest(column, self._seen)
-                return f"data.columns.{field}: there is no column {column!r}. {hint}"
+                return shortened(f"data.columns.{field}: there is no column {column!r}. {hint}")
         return None
 
 

@@ -11,7 +11,7 @@ from jaxrl.data.records.pairs import read_pair, refuse_a_misnamed_prompt
 from jaxrl.data.records.record import Content, Record
 from jaxrl.errors import UserError
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?")
 _THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _LARGEST_MARGIN = float(np.finfo(np.float32).max)
 

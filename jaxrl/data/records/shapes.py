@@ -67,7 +67,11 @@ def reshape(record: Record, renaming: Renaming, kind: str, has_template: bool) -
             del kept[name]
     kept |= rewritten.fields
     family = framework or rewritten.family or ("ShareGPT" if has_sharegpt else "TRL")
-    return replace(record, fields=kept), Shape(f"{family} ({', '.join(fields.taken or map(str, kept))})", ignored)
+    name = f"{family} ({', '.join(fields.taken or map(str, kept))})"
+    # TRL's rule, which surprises whoever brings a spreadsheet to a chat model.
+    if has_template and isinstance(rewritten.fields.get("prompt"), str):
+        name += " without the chat template"
+    return replace(record, fields=kept), Shape(name, ignored)
 
 
 def _normalised(record: Record, given: dict[str, Any], kind: str) -> tuple[dict[str, Any], bool]:
@@ -167,12 +171,10 @@ def _prefers_parts(fields: Fields, question: str, answer: str, whole: str | None
 def _read_preference(fields: Fields, has_template: bool) -> Rewritten:
     """`chosen` and `rejected`, with `prompt` unless they both begin with it."""
     if "chosen" not in fields or "rejected" not in fields:
-        if (
-            fields.is_filled(*LABELS)
-            and fields.is_filled("completion", *CONVERSATIONS)
-            and not fields.is_filled(*_PAIR)
-        ):
-            remedy = "Give pairs, or name their columns in data.columns. For labelled answers, set objective.name=kto."
+        if fields.is_filled("completion", *CONVERSATIONS) and not fields.is_filled(*_PAIR):
+            kind, objective = ("labelled", "kto") if fields.is_filled(*LABELS) else ("single", "sft")
+            remedy = "Give pairs, or name their columns in data.columns."
+            remedy += f" For {kind} answers, set objective.name={objective}."
             raise fields.record.error("chosen", f"it is missing. {remedy}")
         return Rewritten({})
     if _is_plain_pair(fields.values):

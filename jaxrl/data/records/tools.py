@@ -1,6 +1,5 @@
 """Tools and their calls in one form: OpenAI's, with each call's arguments as a dict."""
 
-import ast
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.data.records.limits import beyond_limits
+from jaxrl.data.records.literals import parse_literal
 from jaxrl.data.records.reporter import Reporter
 
 _NULLS = "nulls in tools, calls or results are left out, as a table's padding: write them as JSON text to keep them"
@@ -70,11 +71,8 @@ def parsed(record: Reporter, name: str, value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError) as error:
-        # pandas writes a cell as Python. `literal_eval` runs no code.
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(value.strip())
+        return parse_literal(value) if value.strip() else None
+    except ValueError as error:
         raise record.error(name, f"not valid JSON ({error}). Write it as JSON.") from error
 
 
@@ -119,7 +117,7 @@ def _arguments(record: Reporter, arguments: Any) -> Any:
         return {}
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
-            if isinstance(value := json.loads(arguments), dict):
+            if isinstance(value := json.loads(arguments), dict) and not beyond_limits(value):
                 return value
     if not isinstance(arguments, dict):
         # A rejected answer may be malformed on purpose.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.data.records.columns import parse_cell
+from jaxrl.data.records.literals import parse_cell
 from jaxrl.data.records.messages import END_THINK, REASONING_KEYS, ROLES, SYSTEM_ROLES
 from jaxrl.data.records.record import JsonFloat, Messages, Record
 

@@ -1,4 +1,4 @@
-"""What every reader gives: numbered rows, within limits that real data never reaches."""
+"""What every reader gives: numbered rows, of which some may be broken."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -6,12 +6,8 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
+from jaxrl.data.records.limits import beyond_limits
 from jaxrl.data.records.record import Record
-
-MAX_CHARACTERS = 2**24
-MAX_DEPTH = 64
-TOO_LONG = f"the row has over {MAX_CHARACTERS:,} characters. Split it into several records, one to a line."
-TOO_DEEP = f"the row is nested over {MAX_DEPTH} levels deep. Flatten it."
 
 
 class Broken(NamedTuple):
@@ -77,21 +73,3 @@ class Source:
                 yield BadRow(number, f"{self.place(number)}: {problem}")
             else:
                 yield Record(fields, number, self.place(number), self.folder)
-
-
-def beyond_limits(row: Any) -> str | None:
-    """What is wrong with the row's size or its nesting, if anything."""
-    size, level = 0, [row]
-    for _ in range(MAX_DEPTH + 1):
-        below: list[Any] = []
-        for value in level:
-            if isinstance(value, str):
-                size += len(value)
-            elif isinstance(value, list | tuple | Mapping):
-                size += len(value)
-                below += value.values() if isinstance(value, Mapping) else value
-            if size > MAX_CHARACTERS:
-                return TOO_LONG
-        if not (level := below):
-            return None
-    return TOO_DEEP

@@ -16,12 +16,12 @@ from pydantic import (
     model_validator,
 )
 
+from jaxrl.data.records.columns import first_repeated
 from jaxrl.settings import Section, listed
 
 
 def _each_column_once(columns: dict[str, str | None]) -> dict[str, str | None]:
-    taken = [column for column in columns.values() if column is not None]
-    if repeated := next((column for column in taken if taken.count(column) > 1), None):
+    if repeated := first_repeated(column for column in columns.values() if column is not None):
         raise ValueError(f"the column {repeated!r} is given to two fields. Give it to one.")
     return columns
 

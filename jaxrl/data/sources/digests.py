@@ -10,7 +10,8 @@ from typing import Any, Protocol, runtime_checkable
 import msgpack
 import numpy as np
 
-from jaxrl.data.sources.base import NumberedRows, Source, beyond_limits
+from jaxrl.data.records.limits import beyond_limits
+from jaxrl.data.sources.base import NumberedRows, Source
 
 
 @runtime_checkable

@@ -17,7 +17,8 @@ from typing import IO, Any
 
 from etils import epath
 
-from jaxrl.data.sources.base import MAX_CHARACTERS, TOO_LONG, Broken
+from jaxrl.data.records.limits import MAX_CHARACTERS, TOO_LONG
+from jaxrl.data.sources.base import Broken
 from jaxrl.errors import UserError
 from jaxrl.storage import is_remote, reading
 

@@ -21,6 +21,7 @@ from jaxrl.errors import RunError, UserError
 from jaxrl.storage import is_remote, locate, reading
 
 _RECORDS_AT_ONCE = 64
+_BLOCK_BYTES = 2**24
 
 
 def import_tfds() -> Any:
@@ -112,6 +113,9 @@ def _rows(info: Any, shards: list[Any]) -> NumberedRows:
                 row = {"translation": row} if is_translation else row
             except UnicodeDecodeError:
                 row = Broken("a text feature is not UTF-8. Prepare the dataset again from UTF-8 text.")
+            # The errors of protobuf, NumPy and each kind of feature share no type.
+            except Exception as error:
+                row = Broken(f"it does not match the dataset's features: {_first_line(error)} Prepare it again.")
             yield next(numbers), row
         if count < shard.take:
             raise _damaged(_file(shard))
@@ -177,7 +181,9 @@ def _tfrecords(file: File, start: int, stop: int) -> Iterator[bytes]:
     import google_crc32c
 
     def checked(contents: Any, length: int) -> bytes:
-        data, stored = contents.read(length), contents.read(4)
+        # In blocks, since `read` first allocates whatever length the file claims.
+        blocks = (contents.read(min(_BLOCK_BYTES, length - done)) for done in range(0, length, _BLOCK_BYTES))
+        data, stored = b"".join(itertools.takewhile(len, blocks)), contents.read(4)
         crc = google_crc32c.value(data)
         if stored != struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32):
             raise _damaged(file)

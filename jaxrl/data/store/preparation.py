@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jaxrl.data.example import Example
 from jaxrl.data.records.columns import Renaming, video_or_audio_in
+from jaxrl.data.records.limits import shortened
 from jaxrl.data.records.pairs import read_pair
 from jaxrl.data.records.record import Dropped, NoRoom, Record
 from jaxrl.data.records.shapes import Shape, reshape
@@ -66,6 +67,8 @@ class Preparation:
     """What the examples follow from, beside the code, the tokenizer and the `data` section. It names their cache."""
     has_tower: bool | None = False
     """Whether the model reads images. With None it could, and the first of them raises `NeedsTower`."""
+    refuses_video: bool = True
+    """Whether a field of video or audio is refused for a model with a tower. Otherwise it is reported as unused."""
 
     def write(self, sources: Sequence[Source], renaming: Renaming, writer: StoreWriter) -> Store:
         """Reads, encodes and stores all records of some sources.
@@ -176,36 +179,38 @@ class Preparation:
         if (name := video_or_audio_in(record)) is None:
             return
         writer.forbid_reuse()
-        if self.has_tower is not False:
+        if self.refuses_video and self.has_tower is not False:
             remedy = f"Remove such records, or to train without that field, set data.columns to {{{name}: null}}."
             raise record.error(name, f"jaxrl reads no video or audio. {remedy}")
 
     def _lose(self, lost: _Lost, renaming: Renaming, report: FileReport) -> None:
         if isinstance(lost.cause, Dropped):
             report.findings.setdefault(f"{DROPPED}{lost.cause}", []).append(lost.number)
-        elif self.skip_bad_rows:
+            return
+        message = shortened(str(lost.cause))
+        if self.skip_bad_rows:
             report.findings.setdefault(SKIPPED, []).append(lost.number)
-            report.errors.append(str(lost.cause))
-        elif problem := renaming.absent():
-            raise UserError(f"{lost.cause}\n{problem}") from lost.cause
+            report.errors.append(message)
+            return
+        if problem := renaming.absent():
+            message += f"\n{problem}"
         elif report.kept:
-            raise UserError(f"{lost.cause} To skip such rows, set data.skip_bad_rows=true.") from lost.cause
-        else:
-            raise lost.cause
+            message += " To skip such rows, set data.skip_bad_rows=true."
+        raise UserError(message) from lost.cause
 
     def _prompt_key(self, record: Record, example: Example) -> int:
         """Equal for records that ask the same. A decoder's tokens would not do, as long answers cut the prompt."""
         if self.kind not in ("preference", "unpaired", "sft"):
             asked = example.prompt.tobytes()
         elif "prompt" in record.used and record.has("prompt"):
-            asked = words_of(record.fields["prompt"]).encode()
+            asked = words_of(record.fields["prompt"]).encode(errors="surrogatepass")
         else:
             whole = next(record.fields[name] for name in ("chosen", "messages", "text") if name in record.used)
             if role_of(whole, -1) == "assistant":
                 whole = whole[:-1]
             elif "chosen" in record.used:
                 whole = read_pair(record, needs_prompt=False)[0] or whole
-            asked = words_of(whole).encode()
+            asked = words_of(whole).encode(errors="surrogatepass")
         return key_of(asked + "".join(image.digest for image in example.images).encode())
 
 

@@ -238,6 +238,12 @@ class Dialect:
             # A template is a program, and may fail in any way.
             raise TemplateFailure(_explain(error, messages)) from error
         texts, spans = rendered
+        # A message's own text has been checked, but the template may write any other value of the record.
+        try:
+            texts[0].encode()
+        except UnicodeEncodeError as error:
+            around = texts[0][: error.start + 1][-30:]
+            raise TemplateFailure(f"{around!r} ends in half of a surrogate pair. Remove it.") from error
         return texts[0], spans[0] if spans else []
 
 

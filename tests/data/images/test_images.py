@@ -4,6 +4,8 @@ import base64
 import functools
 import io
 import json
+from dataclasses import replace
+from unittest.mock import Mock
 from urllib.parse import quote
 
 import jax
@@ -16,13 +18,13 @@ from PIL import Image
 
 from jaxrl import RunError, UserError
 from jaxrl.collate.rows import NEWLINE, TEXT
-from jaxrl.data.images.files import ImageFiles
+from jaxrl.data.images.files import BadImage, ImageFiles
 from jaxrl.data.images.placeholders import with_images_restored
 from jaxrl.data.records.record import Dropped, Record
 from jaxrl.runs.redaction import Redactor
 from jaxrl.training.config import resume_settings
 from jaxrl.training.config_file import load_config
-from jaxrl.training.job import Job
+from jaxrl.training.job import Job, open_splits
 from tests import tiny, tiny_vision
 from tests.tiny import assistant, user
 from tests.tiny_vision import IMAGE, asking_about, data_url, noise, pair
@@ -171,6 +173,9 @@ def test_a_field_of_video_or_audio_is_refused_unless_the_model_reads_text_alone(
     with pytest.raises(UserError, match=f"clips.jsonl line 5, field '{name}': jaxrl reads no video or audio"):
         read(job(setting))
     assert read(job(setting, f"data.columns={{{name}: null}}")).report.kept == 5
+    splits = open_splits((stored := job(setting)).config, "train")
+    report = splits.read(replace(stored.objective.preparation(), refuses_video=False))["train"].report
+    assert (report.kept, report.unused_fields) == (5, [name])
     assert name in str(list(read(Job(configure(setting), jax.devices())).report.warnings()))
 
 
@@ -416,3 +421,14 @@ def test_no_limit_breaks_a_block_or_parts_it_from_its_features(job, family, mode
         assert pixels.any((1, 2, 3)).tolist() == [True] * filled + [False]
 
     check()
+
+
+def test_an_image_that_no_data_file_names_is_looked_for_in_the_working_directory():
+    with pytest.raises(BadImage, match=r"cannot read 'gone\.png'.* starts at the working directory\.$"):
+        ImageFiles(100).check("gone.png", None)
+
+
+def test_a_held_image_is_opened_once(monkeypatch):
+    monkeypatch.setattr(Image, "open", opened := Mock(wraps=Image.open))
+    assert ImageFiles(5000).hold(contents := as_bytes(PHOTO)).contents == contents
+    assert opened.call_count == 1

@@ -155,6 +155,7 @@ def test_mapped_columns_find_the_header_and_may_swap_names(read, tmp_path):
         ({"frage": "Q", **ANSWERS}, {"frage": "prompt"}, "The field comes first: {prompt: frage}"),
         ({"prompt": "Q", **ANSWERS}, {"system": "rules"}, "no column 'rules'"),
         ({"prompt": "Q", "Prompt ": "R", **ANSWERS}, {}, "are both read as 'prompt'"),
+        ({"messages": [user("Q"), assistant("A")]}, {}, "'chosen': it is missing.*objective.name=sft"),
         ({"instruction": ["Q"], "input": "I", **ANSWERS}, {}, "expected"),
         ({"instruction": "Q", "input": {"a": 1}, **ANSWERS}, {}, "field 'input': expected text"),
         ({"instruction": "Q", "history": "long ago", **ANSWERS}, {}, "field 'history': expected a list"),
@@ -165,6 +166,34 @@ def test_mapped_columns_find_the_header_and_may_swap_names(read, tmp_path):
 def test_a_wrong_mapping_or_field_is_named(read, row, columns, message):
     with pytest.raises(UserError, match=message):
         read((row,), columns=columns)
+
+
+@pytest.mark.parametrize(
+    ("extra", "columns", "unused"),
+    [
+        ({"Label": "a", "label": "b"}, {}, ["Label", "label"]),
+        (
+            {"MARGIN": 1, "Margin": 2, "Functions": "f", "functions": "g"},
+            {},
+            ["Functions", "MARGIN", "Margin", "functions"],
+        ),
+        ({"Label": "a"}, {"Label": None}, ["Label"]),
+    ],
+)
+def test_a_users_own_columns_may_differ_only_by_case_from_a_field_that_few_runs_read(read, extra, columns, unused):
+    assert read(({"prompt": "Q", **ANSWERS, **extra},), columns=columns).report.unused_fields == unused
+
+
+def test_rewards_get_a_label_under_its_own_name_alone(read):
+    """A stored run's digest covers these fields."""
+    row = {"Label": "a", "prompt": "Q", "Margin": 2}
+    assert list(read((row,), GRPO).examples[0].record.fields.items()) == list(row.items())
+
+
+def test_a_plain_prompt_is_said_to_miss_the_chat_template(read):
+    assert read(({"prompt": "Q", **ANSWERS},)).report.shapes == [
+        "TRL (prompt, chosen, rejected) without the chat template"
+    ]
 
 
 def test_a_number_stays_as_it_was_written_and_nan_is_a_null(read, tmp_path):

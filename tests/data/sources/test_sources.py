@@ -15,8 +15,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jaxrl import UserError
+from jaxrl.data.records.limits import MAX_CHARACTERS
 from jaxrl.data.sources import open_rows, open_sources
-from jaxrl.data.sources.base import MAX_CHARACTERS
 from jaxrl.data.sources.config import SourceConfig
 from jaxrl.data.sources.readers import json_text
 from tests import tiny

@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import IO, Any, Self
 
-from jaxrl.data.sources.base import MAX_CHARACTERS, TOO_LONG, Broken
+from jaxrl.data.records.limits import MAX_CHARACTERS, TOO_LONG
+from jaxrl.data.sources.base import Broken
 
 
 class _TooLong(Exception):

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from jaxrl.data.records.columns import plain_name
-from jaxrl.data.sources.base import MAX_CHARACTERS, NumberedRows, Remark
+from jaxrl.data.records.limits import MAX_CHARACTERS
+from jaxrl.data.sources.base import NumberedRows, Remark
 from jaxrl.data.sources.file import File
 from jaxrl.data.sources.readers.json_text import RowTooLong, Window
 from jaxrl.errors import UserError

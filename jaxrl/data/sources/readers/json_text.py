@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from jaxrl.data.records.columns import first_repeated
+from jaxrl.data.records.limits import MAX_CHARACTERS, TOO_DEEP, TOO_LONG
 from jaxrl.data.records.record import JsonFloat
-from jaxrl.data.sources.base import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, Broken, NumberedRows
+from jaxrl.data.sources.base import Broken, NumberedRows
 from jaxrl.data.sources.file import File
 from jaxrl.errors import UserError
 
@@ -22,11 +24,7 @@ class RowTooLong(UserError):
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"the field {key!r} appears twice")
-            seen.add(key)
+        raise ValueError(f"the field {first_repeated(key for key, _ in pairs)!r:.60} appears twice")
     return fields
 
 

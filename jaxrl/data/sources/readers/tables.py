@@ -7,7 +7,8 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from jaxrl.data.records.columns import parse_cell, plain_name
+from jaxrl.data.records.columns import first_repeated, plain_name
+from jaxrl.data.records.literals import parse_cell
 from jaxrl.data.records.record import IMAGE_FIELDS
 from jaxrl.data.sources.base import Broken, NumberedRows, Remark
 from jaxrl.data.sources.file import File
@@ -84,8 +85,8 @@ def table_rows(file: File, names: Collection[str]) -> NumberedRows:
 
 def _columns(file: File, header: Header) -> list[str]:
     columns = [cell.strip("\ufeff ") or f"column {number}" for number, cell in enumerate(header.cells, 1)]
-    if repeated := next((name for name in columns if columns.count(name) > 1), None):
-        raise UserError(f"{file.name} line {header.line}: the column {repeated!r} appears twice. Rename one.")
+    if repeated := first_repeated(columns):
+        raise UserError(f"{file.name} line {header.line}: the column {repeated!r:.60} appears twice. Rename one.")
     return columns
 
 
@@ -158,6 +159,6 @@ def _row(columns: list[str], cells: list[str], header: Header) -> dict[str, Any]
         elif _MESSAGES.match(cell) or (name in ("images", "history", "translation") and cell.startswith(("[", "{"))):
             if (parsed := parse_cell(cell)) is None:
                 problem = "starts like a list or an object, but is not one. Write it as JSON."
-                return Broken(f"the column {column!r} {problem}")
+                return Broken(f"the column {column!r:.60} {problem}")
             row[column] = parsed
     return row

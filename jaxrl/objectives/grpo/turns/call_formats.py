@@ -11,7 +11,10 @@ _ANSWER_START = r"(?=<think>\s*\Z)|\Z(?<!<think>\s*)"
 _WHOLE = {"type": "function", "function": "{content}"}
 _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 _LISTED = {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}}
-_KEYWORD = r'(?P<key>\w+)=(?P<value>(?:"(?:\\.|[^"\\])*"|[^"])*?)(?=,\s*\w+=|\Z)'
+# A model may repeat one character to its limit, so no pattern tries again from within a run of spaces or letters.
+_SPACES = r"(?:\G|(?<!\s))\s*+"
+_PARAMETER = r"<parameter=(?P<key>[^<>\n]++)>(?P<value>.*?)(?:</parameter>|\Z(*SKIP)(*FAIL))"
+_KEYWORD = r'\b(?P<key>\w++)=(?P<value>(?:"(?:\\.|[^"\\])*+(?:"|\\?\Z)|[^"])*?)(?=,\s*+\w++=|\Z)'
 
 
 def response_templates(stop_tokens: Iterable[str]) -> dict[str, ResponseTemplate]:
@@ -24,10 +27,10 @@ def response_templates(stop_tokens: Iterable[str]) -> dict[str, ResponseTemplate
         "Hermes": json | {"open_pattern": r"\n?<tool_call>", "close_pattern": r"</tool_call>\s*", "transform": _WHOLE},
         # <tool_call><function=f><parameter=x>1</parameter></function></tool_call>
         "Qwen3-Coder": {
-            "open_pattern": r"\s*<tool_call>\s*<function=(?P<name>[^>\n]+)>",
+            "open_pattern": _SPACES + r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
             "close_pattern": r"</tool_call>\s*",
             "content": "xml-inline",
-            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\s*(?P<value>.*?)\s*</parameter>"},
+            "content_args": {"tag_pattern": _PARAMETER, "value_parser": {"name": "text"}},
             "repeats": True,
             "transform": _NAMED,
         },
@@ -52,7 +55,7 @@ def response_templates(stop_tokens: Iterable[str]) -> dict[str, ResponseTemplate
         "Granite 3": json_list | {"open": ["<|tool_call|>", "<tool_call>"]},
         # <function_calls>f(x=1)</function_calls>, with a line for each call
         "Olmo 3": {
-            "open_pattern": r"(?:<function_calls>\s*|(?<=\))\n(?<=<function_calls>.*)(?<!</function_calls>.*))"
+            "open_pattern": r"(?:<function_calls>\s*|\G(?<=\))\n(?<=<function_calls>.*)(?<!</function_calls>.*))"
             r"(?P<name>[\w.]+)\(",
             "close_pattern": r"\)(?:\s*</function_calls>|(?=\n[\w.]+\())",
             "content": "xml-inline",

@@ -13,8 +13,9 @@ from PIL import Image
 
 from jaxrl import UserError
 from jaxrl.data.images.files import ImageFiles
+from jaxrl.data.records.limits import MAX_CHARACTERS
 from jaxrl.data.sources import open_rows, open_sources
-from jaxrl.data.sources.base import MAX_CHARACTERS, Remark
+from jaxrl.data.sources.base import Remark
 from jaxrl.data.sources.config import SourceConfig
 from jaxrl.data.sources.readers import cells, json_tables, json_text
 from tests import tiny, tiny_seq2seq
