@@ -7,6 +7,7 @@ import argparse
 import fnmatch
 import os
 import sys
+import warnings
 from collections import Counter
 
 # The threads of the tokenizer's pool would be missing in a forked child.
@@ -29,6 +30,8 @@ def main():
     if not names:
         options.error("--only matches no parser.")
 
+    # Pillow warns of each damaged tag.
+    warnings.filterwarnings("ignore", module="PIL")
     files.warm_up()
     numbers, failures = range(given.first, given.first + given.count), []
     print(f"{'parser':20}{'inputs':>10}{'results':>10}{'errors':>10}{'failures':>10}", flush=True)

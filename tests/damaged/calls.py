@@ -54,8 +54,10 @@ def _turns(dialect, _):
         return (turn if is_altered else damaged(turn, rng, words),)
 
     def read(turn):
+        # The sampler ends a turn at its first stop token.
+        text, stop, _ = turn.decode(errors="replace").partition("</s>")
         try:
-            message = parse(turn.decode(errors="replace"))
+            message = parse(text + stop)
         except ValueError as error:
             raise AssertionError("A model's turn must never stop a run.") from error
         assert isinstance(message["content"], str)

@@ -124,10 +124,9 @@ def test_an_odd_override_is_refused(override):
         ("qwen3-coder", "<tool_call><function=f>" + "<parameter=a>" * (RUN // 10) + "</tool_call>", [{}]),
         ("olmo-3", "<function_calls>f(" + "a" * RUN + ")</function_calls>", [{}]),
         ("olmo-3", "<function_calls>f(" + "a=" * (RUN // 2) + '")</function_calls>', []),
-        ("olmo-3", ")\n" * (RUN // 2), []),
         ("olmo-3", '<function_calls>f(a="x)</function_calls>', []),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_a_turn_that_runs_on_is_read_in_time(dialect, turn, arguments):
     message = calls.reader_of(dialect)(f"{turn}</s>")

@@ -122,11 +122,8 @@ class ImageFiles:
             raise BadImage(f"{name} {problem}. Scale it down.") from error
         except Image.UnidentifiedImageError as error:
             raise BadImage(f"{name} is not an image that we read. Save it as one of {', '.join(FORMATS)}.") from error
-        except BadImage:
-            raise
-        # Each of Pillow's decoders fails in its own ways.
-        except Exception as error:
-            raise BadImage(f"{name} is damaged ({error!s:.200}). Copy or save it again.") from error
+        except (OSError, ValueError, SyntaxError, EOFError) as error:
+            raise BadImage(f"{name} is damaged ({error}). Copy or save it again.") from error
 
 
 def path_of(value: Any) -> str | None:

@@ -12,7 +12,7 @@ _WHOLE = {"type": "function", "function": "{content}"}
 _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 _LISTED = {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}}
 # A model may repeat one character to its limit, so no pattern tries again from within a run of spaces or letters.
-_SPACES = r"(?:\G|(?<!\s))\s*+"
+_SPACES = r"(?:\s++(*SKIP))?"
 _PARAMETER = r"<parameter=(?P<key>[^<>\n]++)>(?P<value>.*?)(?:</parameter>|\Z(*SKIP)(*FAIL))"
 _KEYWORD = r'\b(?P<key>\w++)=(?P<value>(?:"(?:\\.|[^"\\])*+(?:"|\\?\Z)|[^"])*?)(?=,\s*+\w++=|\Z)'
 
@@ -55,7 +55,7 @@ def response_templates(stop_tokens: Iterable[str]) -> dict[str, ResponseTemplate
         "Granite 3": json_list | {"open": ["<|tool_call|>", "<tool_call>"]},
         # <function_calls>f(x=1)</function_calls>, with a line for each call
         "Olmo 3": {
-            "open_pattern": r"(?:<function_calls>\s*|\G(?<=\))\n(?<=<function_calls>.*)(?<!</function_calls>.*))"
+            "open_pattern": r"(?:<function_calls>\s*|(?<=\))\n(?<=<function_calls>.*)(?<!</function_calls>.*))"
             r"(?P<name>[\w.]+)\(",
             "close_pattern": r"\)(?:\s*</function_calls>|(?=\n[\w.]+\())",
             "content": "xml-inline",
