@@ -8,6 +8,7 @@ import struct
 
 import google_crc32c
 from array_record.python.array_record_module import ArrayRecordReader
+from tensorflow_datasets.proto import tf_example_pb2
 
 from jaxrl.data.sources import open_sources
 from jaxrl.data.sources.config import SourceConfig
@@ -34,7 +35,9 @@ def prepared(folder, file_format):
         with contextlib.redirect_stdout(io.StringIO()):
             builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     (sound,) = builder.data_path.glob("*validation.array_record-*")
-    records = ArrayRecordReader(str(sound)).read_all()
+    # By default, the order of a record's features differs from process to process.
+    examples = map(tf_example_pb2.Example.FromString, ArrayRecordReader(str(sound)).read_all())
+    records = [example.SerializeToString(deterministic=True) for example in examples]
     (copy := folder / "copy").mkdir(exist_ok=True)
     (copy / "features.json").write_bytes((builder.data_path / "features.json").read_bytes())
     info = json.loads((builder.data_path / "dataset_info.json").read_text())

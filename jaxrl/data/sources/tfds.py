@@ -183,7 +183,7 @@ def _tfrecords(file: File, start: int, stop: int) -> Iterator[bytes]:
     def checked(contents: Any, length: int) -> bytes:
         # In blocks, since `read` first allocates whatever length the file claims.
         blocks = (contents.read(min(_BLOCK_BYTES, length - done)) for done in range(0, length, _BLOCK_BYTES))
-        data, stored = b"".join(itertools.takewhile(len, blocks)), contents.read(4)
+        data, stored = b"".join(itertools.takewhile(bool, blocks)), contents.read(4)
         crc = google_crc32c.value(data)
         if stored != struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32):
             raise _damaged(file)

@@ -186,7 +186,7 @@ def test_a_users_own_columns_may_differ_only_by_case_from_a_field_that_few_runs_
 
 def test_rewards_get_a_label_under_its_own_name_alone(read):
     """A stored run's digest covers these fields."""
-    row = {"Label": "a", "prompt": "Q", "Margin": 2}
+    row = {"Label": "a", "prompt": "Q", "Margin": 2, "answer": "A"}
     assert list(read((row,), GRPO).examples[0].record.fields.items()) == list(row.items())
 
 
