@@ -93,8 +93,8 @@ class _Loader(yaml.SafeLoader):
 
 for _kind in ("int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.yaml_constructors["tag:yaml.org,2002:str"])
-# A run stores its config as JSON, which has no bytes.
-_Loader.add_constructor("tag:yaml.org,2002:binary", _Loader.construct_undefined)
+# A run stores its config as JSON, which has no bytes, so this tag is refused as an unknown one is.
+_Loader.add_constructor("tag:yaml.org,2002:binary", _Loader.yaml_constructors[None])
 
 
 def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
