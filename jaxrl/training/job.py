@@ -114,9 +114,9 @@ class Job:
         opened = open_splits(self.config, *splits, train_data=train_data, eval_data=eval_data)
         return run_on_all_hosts(lambda: self.encode(opened))
 
-    def encode(self, splits: Splits) -> dict[str, Dataset]:
-        """Encodes and checks the records, and logs their findings."""
-        datasets = splits.read(self.objective.preparation())
+    def encode(self, splits: Splits, *, is_stored: bool = False) -> dict[str, Dataset]:
+        """Encodes and checks the records, and logs their findings. A stored run may have begun beside video."""
+        datasets = splits.read(replace(self.objective.preparation(), refuses_video=not is_stored))
         for dataset in datasets.values():
             for warning in dataset.report.warnings():
                 logger.warning(warning)

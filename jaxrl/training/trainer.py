@@ -120,7 +120,8 @@ def _prepare(
     started = datetime.fromisoformat(source.manifest["started"] if source else from_leader(folder.start_time))
     make_job = partial(make_job, config, jax.devices(), now=started, tower=had_tower(earlier) if earlier else None)
     splits = open_splits(config, "train", "eval", train_data=train_data, eval_data=eval_data)
-    job, datasets = run_on_all_hosts(lambda: job_for_its_data(make_job, lambda job: job.encode(splits)))
+    encode = partial(Job.encode, splits=splits, is_stored=bool(resumed))
+    job, datasets = run_on_all_hosts(lambda: job_for_its_data(make_job, encode))
     if "train" not in datasets:
         raise UserError("data.train is required. Set it to a data file.")
     cache = folder.shared_cache(config.train.cache_dir)

@@ -104,6 +104,8 @@ def test_video_does_not_pass_for_text(configure):
     assert prepared(clips("model.vision=false")) == (False, (1, 0))
     with pytest.raises(UserError, match="line 1, field 'videos': jaxrl reads no video"):
         prepared(clips())
+    job = Job(config := clips("model.vision=true"), jax.devices())
+    assert job.encode(open_splits(config, "train"), is_stored=True)["train"].report.unused_fields == ["videos"]
 
 
 @pytest.mark.parametrize(

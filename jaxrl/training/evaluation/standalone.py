@@ -75,7 +75,8 @@ def evaluate(
     tower = scored.had_tower if scored else None
     make_job = partial(Job, settings, jax.devices(), reward_funcs, started, tools, environment_factory, tower=tower)
     splits = open_splits(settings, "eval", eval_data=eval_data)
-    job, datasets = run_on_all_hosts(lambda: job_for_its_data(make_job, lambda job: job.encode(splits)))
+    encode = partial(Job.encode, splits=splits, is_stored=bool(scored))
+    job, datasets = run_on_all_hosts(lambda: job_for_its_data(make_job, encode))
     if not datasets:
         raise UserError("data.eval is not set, so there is nothing to score. Set it, or data.eval_fraction.")
     programs = job.programs()
