@@ -26,7 +26,13 @@ _BLOCK_BYTES = 2**24
 
 def import_tfds() -> Any:
     """Imports TFDS, with its bucket switched off."""
-    import tensorflow_datasets as tfds
+    try:
+        import tensorflow_datasets as tfds
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"TensorFlow Datasets cannot be imported ({error}). jaxrl installs it only up to Python 3.14. "
+            "Use such a Python, or save the data as Parquet."
+        ) from error
 
     # Otherwise merely naming a dataset asks gs://tfds-data about it. There is no public switch.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True

@@ -12,6 +12,8 @@ from tensorboardX.record_writer import RecordWriter
 
 import jaxrl
 from jaxrl import UserError
+from jaxrl.data.sources.config import SourceConfig
+from jaxrl.data.sources.tfds import tfds_source
 from tests import tiny, tiny_seq2seq
 from tests.data.reading import fields_of
 from tests.data.sources.tfds_builders import PAIRS, PNG, SENTENCES, TinyPairs, tfds
@@ -154,3 +156,9 @@ def test_without_the_datasets_package_the_remedy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(UserError, match="needs the datasets package"):
         fields_of("hf:someone/pairs")
+
+
+def test_a_python_without_tfds_is_told_which_has_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
+    with pytest.raises(UserError, match=r"up to Python 3\.14"):
+        tfds_source(SourceConfig(path="tfds:tiny_pairs"), "train")
