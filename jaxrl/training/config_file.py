@@ -29,6 +29,11 @@ _FROM_TRL = {
     "load_best_model_at_end": "With train.metric_for_best_model, the best model is written to the run's best/.",
     "push_to_hub": "After the run, use `jaxrl export RUN --push REPO`.",
 }
+_ALTERNATIVES = {
+    "train": ("steps", "epochs"),
+    "data": ("eval", "eval_fraction"),
+    "optimizer": ("warmup_steps", "warmup_ratio"),
+}
 _CURLY_QUOTES = "\u2018\u201c\u201d\u201e"
 _ODD_SPACE = re.compile(r"^ *(\w+:?)?[\t\u00a0\u3000]", re.MULTILINE)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -113,6 +118,8 @@ def _load(source: ConfigLike, overrides: Iterable[str]) -> Config:
         settings = copy.deepcopy(dict(source))
     else:
         settings = _read(os.fspath(source))
+    overrides = list(overrides)
+    _drop_displaced(settings, overrides)
     for override in overrides:
         _apply(override, settings)
     _refuse_surrogates(settings, "")
@@ -170,6 +177,18 @@ def _refuse_an_odd_space(path: str, text: str) -> None:
     if space := _ODD_SPACE.search(text):
         line = text.count("\n", 0, space.start()) + 1
         raise UserError(f"{path} line {line}: not valid YAML (it has a tab or a no-break space). Use plain spaces.")
+
+
+def _drop_displaced(settings: dict[str, Any], overrides: list[str]) -> None:
+    """Takes out each key whose alternative an override sets, such as `epochs` for `train.steps=2`."""
+    given: dict[str, Any] = {}
+    for override in overrides:
+        _apply(override, given)
+    for section, keys in _ALTERNATIVES.items():
+        if isinstance(given.get(section), dict) and isinstance(settings.get(section), dict):
+            for key, other in (keys, keys[::-1]):
+                if given[section].get(key) not in (None, "0"):
+                    settings[section].pop(other, None)
 
 
 def _apply(override: str, settings: dict[str, Any]) -> None:

@@ -24,6 +24,15 @@ def test_a_file_a_dict_and_an_object_give_the_same_config(read):
     assert read() == load_config(settings) == load_config(Config(**settings))
 
 
+def test_an_override_takes_the_place_of_its_alternative_in_the_file(read):
+    contents = MINIMAL + "  eval: a.jsonl\ntrain: {epochs: 2}\n"
+    config = read("train.steps=3", "data.eval_fraction=0.1", contents=contents)
+    assert (config.train.steps, config.train.epochs, config.data.eval) == (3, None, None)
+    assert read("train.steps=null", contents=contents).train.epochs == 2
+    with pytest.raises(UserError, match="both set"):
+        read("train.steps=3", "train.epochs=1", contents=contents)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_a_file_saved_on_windows_reads_the_same(read, encoding):
     assert read(contents=MINIMAL.replace("\n", "\r\n").encode(encoding)) == read()
