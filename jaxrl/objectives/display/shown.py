@@ -197,6 +197,8 @@ class Inspection:
     histograms: list[Histogram]
     layouts: list[LayoutCost]
     measured_steps: int
+    samples: bool
+    """Whether the run samples its answers, for which the rows have room. The JSON leaves it out."""
     tool_turns: list[ToolTurn] = field(default_factory=list)
 
     @property
@@ -206,13 +208,14 @@ class Inspection:
     @property
     def scope_of_padding(self) -> str:
         steps, rows = counted(self.measured_steps, "step"), counted(self.microbatch_rows, "row")
-        is_sampled = self.objective == "grpo" or "sampled" in self.kinds
-        sampled = ", with every completion at full length" if is_sampled else ""
+        sampled = ", with every completion at full length" if self.samples else ""
         return f"over the first {steps}, in microbatches of {rows}{sampled}"
 
     def as_json(self) -> str:
         """One line of ASCII."""
-        return json.dumps(dataclasses.asdict(self, dict_factory=lambda x: {k: v for k, v in x if k != "thumbnail"}))
+        shown = dataclasses.asdict(self, dict_factory=lambda x: {k: v for k, v in x if k != "thumbnail"})
+        del shown["samples"]
+        return json.dumps(shown)
 
 
 MEANINGS: dict[Kind, str] = {

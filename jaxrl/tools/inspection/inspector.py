@@ -17,6 +17,7 @@ from jaxrl.errors import UserError
 from jaxrl.objectives.display.findings import summarise_split
 from jaxrl.objectives.display.lengths import Lengths
 from jaxrl.objectives.display.shown import Inspection, Row
+from jaxrl.objectives.sampling.format import SampledFormat
 from jaxrl.tools.inspection.findings import examples_at, first_of_each
 from jaxrl.tools.inspection.layouts import MEASURED_STEPS, compare_layouts
 from jaxrl.training.config import Config
@@ -66,6 +67,7 @@ def inspect(config: Config, rows: int | None = None, lines: Sequence[int] = ()) 
         histograms=row_format.histograms(lengths["train"]),
         layouts=compare_layouts(job, shape, datasets, largest, batches),
         measured_steps=batches,
+        samples=isinstance(row_format, SampledFormat),
         tool_turns=row_format.tool_turns(),
     )
 

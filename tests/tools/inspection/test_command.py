@@ -116,6 +116,15 @@ def test_the_padding_of_each_layout_is_what_its_overrides_give_and_training_logs
     assert own["padding_fraction"] == pytest.approx(logged["padding_fraction"])
 
 
+@pytest.mark.parametrize("samples", [True, False])
+def test_padding_is_said_to_assume_full_completions_even_if_no_row_is_shown(command, config_path, tmp_path, samples):
+    tiny.write_lines(tmp_path / "train.jsonl", [{"prompt": "a", "completion": "b"}])
+    teacher = tiny.write_model(tmp_path / "teacher", seed=1)
+    keys = "max_completion_length: 8" if samples else "on_policy: false"
+    shown = command("inspect", config_path, "--rows", 0, f"objective={{name: distill, teacher: {teacher}, {keys}}}")
+    assert ("at full length" in " ".join(shown.out.split())) == samples
+
+
 def test_suggested_buckets_are_accepted_and_save_padding(inspected, tmp_path):
     model = f"model.name={tiny_seq2seq.write_model(tmp_path / 't5', 't5')}"
     overrides = model, "objective.name=seq2seq", f"data={{train: {tmp_path / 'train.jsonl'}}}"
