@@ -11,6 +11,7 @@ from jaxrl import UserError
 from jaxrl.devices.slices import parse_slice
 from jaxrl.training.config_file import load_config
 from tests import tiny, tiny_vision, tiny_xlnet
+from tests.objectives.grpo.turns.scripted import HERMES
 from tests.tpu.cloud import needs_linux
 from tpu.lib import check
 
@@ -105,6 +106,10 @@ def test_a_sound_config_passes_in_silence(run_check, overrides, caplog):
         (["train.callbacks=gs://bucket/a.py:Watcher"], COPIES, "cannot be read from a bucket"),
         (["objective.loss_type=rewards.py:loss"], COPIES[:2], "objective.loss_type: the workers will not have"),
         ([GRPO, "objective.loss_type=rewards.py:los"], COPIES, "has no function los"),
+        ([GRPO, "objective.tools=rewards.py:jugde"], COPIES, "objective.tools: rewards.py has no function jugde"),
+        ([GRPO, "objective.tools=rewards.py:judge"], COPIES, "chat template"),
+        (["data.image_root=mamba"], COPIES, "data.image_root: the workers will not have mamba/"),
+        (["data.eval={path: data, image_root: photos}"], COPIES, "data.eval.image_root: there is no photos"),
         ([GRPO, "objective.rewards=[]"], COPIES, "objective.rewards is required"),
         ([GRPO, "objective.reward_weights=[1,2]"], COPIES, "one weight for each"),
         ([GRPO, "objective.rewards=math"], COPIES, "Add --pip math-verify."),
@@ -145,6 +150,13 @@ def test_a_bucket_in_another_region_gets_a_warning(run_check, caplog):
 def test_without_a_slice_the_mesh_gets_a_warning(run_check, caplog):
     run_check(*SORTING, "train.microbatch_size=4", "mesh.tensor=2", tpu=None)
     assert "--tpu" in caplog.text
+
+
+@pytest.mark.parametrize("code", ["objective.tools=rewards.py:judge", "objective.environment=rewards.py:Watcher"])
+def test_tools_and_environments_are_not_run(run_check, cloud, code):
+    """Their file imports a package that only the workers have."""
+    (cloud.cwd / "chat.jinja").write_text(HERMES)
+    run_check(GRPO, code, "objective.tool_timeout=5", "model.chat_template_path=chat.jinja")
 
 
 def test_a_reward_passes_once_its_package_is_sent(run_check):

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh
@@ -68,7 +69,7 @@ def build(config: Config, tpu: Slice | None) -> None:
         return
     objective = with_readable_reward_models(objective)
     changes = {"model": config.model.model_copy(update=left_out), "objective": objective, "mesh": MeshConfig()}
-    job = Job(config.model_copy(update=changes), jax.devices("cpu")[:1])
+    job = Job(config.model_copy(update=changes), jax.devices("cpu")[:1], **stand_ins_for_tools(objective))
     _ = job.pretrained.digested_files  # Lists the files of weights, and reads none.
     job.programs(config.train.steps or 1)
     if not left_out:
@@ -94,6 +95,29 @@ def with_readable_reward_models(objective: ObjectiveConfig) -> ObjectiveConfig:
             logger.warning(f"objective.rewards: {name} is not checked as a reward model.")
             rewards[index] = RewardConfig(name="length")
     return objective.model_copy(update={"rewards": tuple(rewards)})
+
+
+def stand_ins_for_tools(objective: ObjectiveConfig) -> dict[str, Any]:
+    """Arguments of `Job` that take the place of the user's tools and environment, which building it would import."""
+
+    def tool(query: str) -> str:
+        """Stands for the user's tools, so that the chat template is checked for them.
+
+        Args:
+            query: Any text.
+        """
+        return query
+
+    class Environment:
+        def reset(self) -> None:
+            """Every environment has this method."""
+
+    if not isinstance(objective, GRPOConfig):
+        return {}
+    return {
+        "tools": [tool] if objective.tools else None,
+        "environment_factory": Environment if objective.environment else None,
+    }
 
 
 def with_built_in_losses(objective: ObjectiveConfig) -> ObjectiveConfig:

@@ -16,7 +16,7 @@ logger = logging.getLogger("jaxrl.check")
 
 
 def named_paths(config: Config) -> Iterator[tuple[str, str]]:
-    """Each key that names a model, a checkpoint or data, which may be in a bucket, with its path."""
+    """Each key that names a model, a checkpoint, data or its images, which may be in a bucket, with its path."""
     models = {"model.name": config.model.name, "model.adapter": config.model.adapter}
     if isinstance(config.objective, ReferenceKeys):
         models["objective.ref_model"] = config.objective.ref_model
@@ -28,6 +28,8 @@ def named_paths(config: Config) -> Iterator[tuple[str, str]]:
             yield key, name
     if source_run := config.train.resume_from_checkpoint:
         yield "train.resume_from_checkpoint", source_run
+    if config.data.image_root:
+        yield "data.image_root", config.data.image_root
     for dataset, sources in (config.data.sources_of("train") | config.data.sources_of("eval")).items():
         key = f"data.{dataset.replace('/', '.')}"
         for source in sources:
@@ -35,6 +37,8 @@ def named_paths(config: Config) -> Iterator[tuple[str, str]]:
                 yield key, source.path
             elif source.path.startswith("tfds:") and source.data_dir and is_here(source.data_dir):
                 yield f"{key}.data_dir", source.data_dir
+            if source.image_root:
+                yield f"{key}.image_root", source.image_root
 
 
 def is_hub_id(name: str) -> bool:
