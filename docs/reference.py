@@ -44,6 +44,8 @@ SEE_ALSO = {
     "train": "[Runs](runs.md)",
     "inspect": "[Inspecting](inspect.md)",
     "eval": "[Evaluation](evaluation.md)",
+    "compare": "[Comparing runs](inspect.md#comparing-runs)",
+    "generate": "[Sampling](sampling.md)",
     "export": "[Runs](runs.md#the-run-folder) and [LoRA](lora.md#in-and-out)",
     "plan": "[Planning a run](plan.md)",
     "selfcheck": "[Checking a machine](selfcheck.md)",
@@ -107,7 +109,8 @@ def command_section(name: str, command: typing.Any) -> str:
     for parameter in command.params:
         default, meaning = "", parameter.help
         if parameter.param_type_name == "argument":
-            shown = parameter.metavar or parameter.name.upper()
+            shown = parameter.metavar if parameter.required else f"[{parameter.metavar}]"
+            shown += "..." if parameter.nargs == -1 else ""
         elif parameter.is_flag:
             shown = parameter.opts[0]
         else:

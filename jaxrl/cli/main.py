@@ -15,8 +15,9 @@ from jaxrl.wording import plain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-ConfigPath = Annotated[str, Argument(metavar="CONFIG", help="A YAML file.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100.")]
+ConfigPath = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, such as configs/dpo.yaml.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Overrides, such as train.steps=100.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -34,7 +35,10 @@ def _root(
 
 @app.command()
 def demo(output_dir: Annotated[str | None, Option(metavar="DIR", help="Keep the run in this folder.")] = None) -> None:
-    """Tune a small model with DPO in a few minutes, and show its answers before and after."""
+    """Tune a small model with DPO, in a few minutes.
+
+    It shows the model's answers before and after.
+    """
     from jaxrl.cli.reports import print_demo
     from jaxrl.tools.demo import run_demo
 
@@ -54,15 +58,18 @@ def inspect(
     config: ConfigPath,
     overrides: Overrides = None,
     rows: Annotated[
-        int | None, Option(min=0, metavar="N", help="Rows of the first step to show; by default 2.")
+        int | None, Option(min=0, metavar="N", help="Show this many rows of the first step; by default 2.")
     ] = None,
     line: Annotated[
-        list[int] | None, Option(metavar="N", help="Show this training record instead. Repeatable.")
+        list[int] | None, Option(metavar="N", help="Show the training record at this line instead; may be repeated.")
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    html: Annotated[str | None, Option(metavar="FILE", help="Also write a page that needs no network.")] = None,
+    as_json: AsJson = False,
+    html: Annotated[str | None, Option(metavar="FILE", help="Also write it as an HTML page.")] = None,
 ) -> None:
-    """Show what would be trained on: rows token by token, masks, lengths, padding and findings. Loads no weights."""
+    """Show what a config would train on, without loading weights.
+
+    It shows rows token by token, masks, lengths, padding, and the records that are cut or dropped.
+    """
     from jaxrl.cli.inspection import print_inspection
     from jaxrl.pages.rendering import write_inspection
     from jaxrl.tools.inspection import inspector
@@ -84,12 +91,15 @@ def evaluate(
     config: ConfigPath,
     overrides: Overrides = None,
     run: Annotated[str | None, Option(metavar="DIR", help="Score this run's newest checkpoint.")] = None,
-    step: Annotated[int | None, Option(help="Score that run's checkpoint of this step instead.")] = None,
+    step: Annotated[int | None, Option(metavar="N", help="Score that run's checkpoint of this step instead.")] = None,
     predictions: Annotated[
-        str | None, Option(metavar="FILE", help="Write what seq2seq generates or GRPO samples here.")
+        str | None, Option(metavar="FILE", help="Write what seq2seq, GRPO or distillation generates here.")
     ] = None,
 ) -> None:
-    """Score data.eval with model.name or a run's weights, and print the metrics as JSON."""
+    """Score a model or a checkpoint on data.eval.
+
+    The model is model.name, unless a run is given. The metrics are printed as one JSON object.
+    """
     from jaxrl.devices import hosts
     from jaxrl.runs import log
     from jaxrl.training import config_file, evaluation
@@ -102,10 +112,10 @@ def evaluate(
 
 @app.command()
 def compare(
-    runs: Annotated[list[str], Argument(metavar="RUN...", help="Run folders.")],
-    html: Annotated[str | None, Option(metavar="FILE", help="Also draw the curves together on a page.")] = None,
+    runs: Annotated[list[str], Argument(metavar="RUN", help="Run folders, local or gs://.")],
+    html: Annotated[str | None, Option(metavar="FILE", help="Also write an HTML page, with the curves.")] = None,
 ) -> None:
-    """Print the settings in which runs differ, and their final and best metrics."""
+    """Show how runs differ in their settings and their metrics."""
     from jaxrl.cli.comparison import print_comparison
     from jaxrl.pages.rendering import write_comparison
     from jaxrl.tools.comparison import compare as compare_runs
@@ -119,18 +129,26 @@ def compare(
 @app.command()
 def generate(
     context: typer.Context,
-    model: Annotated[str, Argument(help="A hub id or a model's folder, such as runs/dpo/model.")],
-    prompt: Annotated[str, Argument(help="The user's turn.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A hub id or a model's folder, such as runs/dpo/model.")],
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The user's turn.")],
     image: Annotated[list[str] | None, Option(metavar="FILE", help="An image for the prompt; may be repeated.")] = None,
     adapter: Annotated[str | None, Option(metavar="NAME", help="A LoRA adapter to add to the model.")] = None,
-    max_new_tokens: Annotated[int | None, Option(min=1, help="The longest answer; 128 for a decoder.")] = None,
-    temperature: Annotated[float, Option(min=0, help="0 takes the most likely token.")] = 0.0,
-    top_k: Annotated[int, Option(min=0, help="Sample from this many tokens; 0 for all.")] = 0,
-    top_p: Annotated[float, Option(min=0, max=1, help="Sample from the likeliest tokens of this mass.")] = 1.0,
-    min_p: Annotated[float, Option(min=0, max=1, help="Skip tokens below this share of the likeliest.")] = 0.0,
-    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="The seed for sampling.")] = 0,
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, metavar="N", help="The most tokens in the answer; by default 128 for a decoder.")
+    ] = None,
+    temperature: Annotated[
+        float, Option(min=0, metavar="X", help="Sample at this temperature; 0 takes the likeliest token.")
+    ] = 0.0,
+    top_k: Annotated[int, Option(min=0, metavar="N", help="Sample from this many tokens; 0 for all.")] = 0,
+    top_p: Annotated[
+        float, Option(min=0, max=1, metavar="X", help="Sample from the likeliest tokens of this mass.")
+    ] = 1.0,
+    min_p: Annotated[
+        float, Option(min=0, max=1, metavar="X", help="Skip tokens below this share of the likeliest.")
+    ] = 0.0,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The seed for sampling.")] = 0,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
-    num_beams: Annotated[int | None, Option(min=1, help="Beams, for an encoder-decoder.")] = None,
+    num_beams: Annotated[int | None, Option(min=1, metavar="N", help="Beams, for an encoder-decoder.")] = None,
     src_lang: Annotated[str | None, Option(metavar="CODE", help="The prompt's language, for mBART.")] = None,
     tgt_lang: Annotated[str | None, Option(metavar="CODE", help="The answer's language, for mBART.")] = None,
     chat_template_kwargs: Annotated[
@@ -138,11 +156,12 @@ def generate(
     ] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the answer here; may be repeated.")] = None,
     best_of: Annotated[
-        int | None, Option(min=1, help="Draw this many answers, by default at temperature 1, and print the best.")
+        int | None,
+        Option(min=1, metavar="N", help="Sample this many answers, by default at temperature 1, and print the best."),
     ] = None,
     reward: Annotated[str | None, Option(metavar="MODEL", help="The reward model that ranks those answers.")] = None,
 ) -> None:
-    """Print a model's answer to a prompt, as it is drawn."""
+    """Print a model's answer to a prompt, as it is generated."""
     from jaxrl.devices import hosts, runtime
     from jaxrl.inference import best_of as ranking
     from jaxrl.inference import completions, generation, loading, options, reward_model, stop_strings
@@ -203,16 +222,21 @@ def generate(
 
 @app.command()
 def export(
-    run: Annotated[str, Argument(help="A run folder.")],
-    output_dir: Annotated[str | None, Option(metavar="DIR", help="By default model-STEP in the run folder.")] = None,
-    step: Annotated[int | None, Option(help="The checkpoint's step; by default the newest.")] = None,
+    run: Annotated[str, Argument(metavar="RUN", help="A run folder.")],
+    output_dir: Annotated[
+        str | None, Option(metavar="DIR", help="Write it here; by default model-STEP in the run folder.")
+    ] = None,
+    step: Annotated[int | None, Option(metavar="N", help="The checkpoint's step; by default the newest.")] = None,
     dtype: Annotated[Literal["float32", "bfloat16"], Option(help="bfloat16 rounds small updates away.")] = "float32",
     adapter_only: Annotated[bool, Option("--adapter-only", help="Write the LoRA adapter as a PEFT folder.")] = False,
     base: Annotated[str | None, Option(metavar="MODEL", help="The starting model, if it has moved.")] = None,
     push: Annotated[str | None, Option(metavar="REPO", help="Upload it to this repository on the hub.")] = None,
     public: Annotated[bool, Option("--public", help="Let everyone see that repository.")] = False,
 ) -> None:
-    """Write a checkpoint as a Hugging Face folder, and print its path or URL."""
+    """Write a checkpoint as a Hugging Face folder.
+
+    It prints the folder's path, or its URL on the hub.
+    """
     from jaxrl.runs.export import export as export_run
 
     print(export_run(run, output_dir, step, dtype, adapter=adapter_only, base=base, push=push, public=public))
@@ -224,16 +248,17 @@ def plan(
     tpu: Annotated[str, Option(metavar="NAME", help="A slice such as v5e-16, or v5e for the smallest that fits.")],
     overrides: Overrides = None,
     fit: Annotated[bool, Option("--fit", help="If it does not fit, search for overrides that do.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Compile a run for a TPU slice, with no TPU or weights, and report its memory, disk and use of the chips."""
+    """Say whether a config fits a TPU slice, with no TPU.
+
+    It compiles the run without its weights, and reports its memory, its disk and its use of the chips. It needs the
+    tpu extra.
+    """
     from jaxrl.cli.reports import print_plan
-    from jaxrl.devices.tpu_compiler import leave_the_chips_alone
     from jaxrl.tools.plan.planner import plan as make_plan
     from jaxrl.training.config_file import load_config
 
-    # First: even a warning about the config would start JAX, to ask which host this is.
-    leave_the_chips_alone()
     result = make_plan(load_config(config, overrides or ()), tpu, fit=fit)
     if as_json:
         print(json.dumps(dataclasses.asdict(result)))
@@ -248,7 +273,10 @@ def selfcheck(
     ] = None,
     speed: Annotated[bool, Option("--speed", help="Time training and decoding instead, and print a table.")] = False,
 ) -> None:
-    """Check this machine: the attention kernel, a few steps, and save and resume."""
+    """Check that this machine computes right, or how fast.
+
+    It compares the kernels with plain versions, takes a few steps, and resumes them. It downloads nothing.
+    """
     from jaxrl.devices import hosts
     from jaxrl.tools.selfcheck import selfcheck as run_checks
     from jaxrl.tools.speed.table import speed_table

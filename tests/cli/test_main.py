@@ -82,6 +82,11 @@ def test_the_process_prints_one_line_and_no_traceback_for_a_bad_row(config_path,
     assert "train.jsonl line 3, field 'rejected': it is missing" in done.stderr
 
 
+def test_the_list_of_commands_cuts_no_summary_short(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert "..." not in command("--help").out.partition("Commands:")[2]
+
+
 def test_control_characters_are_spelt_out():
     assert plain("a\x1b]0;title\x07\r\x9b\tb\n") == "a\\x1b]0;title\\x07\\x0d\\x9b\tb\n"
 
