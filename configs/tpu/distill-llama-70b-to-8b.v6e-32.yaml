@@ -1,5 +1,4 @@
 # Llama 3.1 70B teaches 8B on its own samples, on v6e-32. Put your own bucket in both paths.
-# The TPU compiler has not seen this recipe: run `jaxrl plan` first.
 output_dir: gs://YOUR-BUCKET/runs/distill-llama-70b-to-8b
 model: {name: meta-llama/Llama-3.1-8B-Instruct}
 objective: {name: distill, teacher: meta-llama/Llama-3.1-70B-Instruct, beta: 1.0, max_completion_length: 512}

@@ -1,5 +1,4 @@
 # Full KTO of Qwen3 4B on v6e-8, with the reference held. Put your own bucket in both paths.
-# The TPU compiler has not compiled this recipe: run `jaxrl plan` on it first.
 output_dir: gs://YOUR-BUCKET/runs/kto-qwen3-4b
 model: {name: Qwen/Qwen3-4B}
 objective: {name: kto, beta: 0.1}

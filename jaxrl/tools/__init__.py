@@ -1,1 +1,1 @@
-"""What the commands do: train with a report, plan, inspect, check a machine, and the demo."""
+"""What the commands do: plan, inspect, compare, check a machine, and the demo."""

@@ -7,7 +7,6 @@ import copy
 import io
 import itertools
 import json
-import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -120,8 +119,7 @@ def _with_defaults(stored: Sequence[Settings]) -> list[Settings]:
     configs, chosen = [], set()
     for settings in stored:
         try:
-            with _without_warnings():
-                config = load_config(settings)
+            config = load_config(settings)
             configs.append(config.model_dump(mode="json", exclude={"distributed"}))
             chosen |= set(config.objective.model_dump(exclude_defaults=True))
         except UserError:
@@ -135,17 +133,6 @@ def _with_defaults(stored: Sequence[Settings]) -> list[Settings]:
             optimizer["learning_rate"] = CONFIGS[objective["name"]].default_learning_rate
         each["objective"] = {key: value for key, value in objective.items() if key in shown}
     return configs
-
-
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    """A warning about a config would start JAX's devices, to ask which host this is."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)
 
 
 def _differences(sections: Sequence[Settings], prefix: str = "") -> Iterator[tuple[str, Row]]:

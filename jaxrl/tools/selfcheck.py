@@ -24,9 +24,10 @@ from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.saving import weight_files
 from jaxrl.ops.attention.attention import Kernel
 from jaxrl.runs.folder import RunFolder
-from jaxrl.runs.log import read_lines
+from jaxrl.runs.log import METRICS, read_lines
 from jaxrl.storage import locate
 from jaxrl.tools import kernel_errors
+from jaxrl.tools.machine import describe_machine
 from jaxrl.training.trainer import train
 
 _SIZES = {"vocab_size": 128, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
@@ -37,9 +38,8 @@ _STEPS = 6
 def selfcheck(output_dir: str | None) -> Iterator[str]:
     """Yields a line for each check that passes, and raises `RunError` at the first that does not."""
     start_runtime()
-    device = jax.devices()[0]
-    yield f"{jax.device_count()} x {device.device_kind} on {jax.process_count()} host(s), jax {jax.__version__}"
-    kernel: Kernel = "pallas" if device.platform == "tpu" else "interpreted"
+    yield f"{describe_machine()}, jax {jax.__version__}"
+    kernel: Kernel = "pallas" if jax.devices()[0].platform == "tpu" else "interpreted"
     yield _compare(f"the {kernel} attention kernel", partial(kernel_errors.attention, kernel))
     with TemporaryDirectory() as scratch:
         _write_tiny_model(Path(scratch))
@@ -72,7 +72,7 @@ def _check_training(folder: RunFolder, model: str) -> Iterator[str]:
 
     def run() -> tuple[list[float], str]:
         train(config, train_data=pairs)
-        losses = from_leader(lambda: [line["loss"] for line in read_lines(folder.path / "metrics.jsonl")])
+        losses = from_leader(lambda: [line["loss"] for line in read_lines(folder.path / METRICS)])
         return losses, from_leader(lambda: hashlib.sha256((folder.model / WEIGHTS).read_bytes()).hexdigest())
 
     losses, weights = run()

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial, partialmethod
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from jaxrl.tools.plan.advice import leaner_settings
 from jaxrl.tools.plan.blueprint import Blueprint
 from jaxrl.tools.plan.planner import plan
 from jaxrl.training.config_file import load_config
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.devices.chips import chips_of
 from tests.tools.shapes import with_shapes
 
@@ -83,6 +84,37 @@ def test_a_download_counts_every_model_that_is_small_enough_to_be_cached(plan_re
 
     assert download(2, 6) == 8
     assert download(2, 130) == 2
+
+
+def test_loading_is_sized_for_a_teacher_that_is_larger_than_the_student(plan_recipe):
+    # The largest weight of 70B has 80 layers of 28,672 by 8,192, over 8 hosts. The student's is a tenth of that.
+    assert plan_recipe(DISTILL).host.memory_bytes["loading"] > 80 * 28_672 * 8192 * 4 / 8
+
+
+@pytest.mark.parametrize("objective", ["{name: dpo}", "{name: grpo, max_completion_length: 8, rewards: length}"])
+def test_where_the_limits_leave_images_out_the_data_sizes_the_plan(plan_recipe, tmp_path, objective):
+    """However large an image the processor would take, and however many a record has."""
+    model = tiny_vision.write_newer_description(tmp_path / "model", "qwen3_vl")
+    settings = json.loads((model / "config.json").read_text())
+    settings["text_config"]["max_position_embeddings"] = 2**20
+    (model / "config.json").write_text(json.dumps(settings))
+
+    def planned(images, max_pixels):
+        record = tiny_vision.pair([tiny_vision.data_url(tiny_vision.noise(48, 48))] * images)
+        path = tiny.write_lines(tmp_path / f"{images}.jsonl", [record])
+        data = f"data={{train: {path}, max_length: 256, image_length_mode: text_only}}"
+        limit = f"data.processor_kwargs.max_pixels={max_pixels}"
+        return plan_recipe(QWEN_VISION, f"model.name={model}", f"objective={objective}", data, limit, tpu="v5e-1")
+
+    small, large = planned(1, 2**12), planned(1, 2**20)
+    assert (large.row_length, large.kv_cache_bytes) == (small.row_length, small.kv_cache_bytes)
+    # A token is 8 by 8 pixels, so each image has 36.
+    assert planned(48, 2**12).row_length > 48 * 36
+
+
+def test_a_program_that_the_compiler_refuses_below_the_limit_is_not_said_to_need_less(plan_recipe, capsys):
+    print_plan(replace(plan_recipe(FLAN), fits=False))
+    assert "It does not fit: the compiler ran out of memory" in capsys.readouterr().out
 
 
 @pytest.mark.slow

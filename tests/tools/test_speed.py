@@ -41,7 +41,7 @@ def test_two_hosts_measure_the_same_table(config_path):
         first, second = finish(processes, 0, 0)
     rows = rows_of(first.splitlines())
     assert rows == rows_of(second.splitlines())
-    assert "2 x cpu on 2 host(s)" in first
+    assert "2 x cpu on 2 hosts" in first
     assert f"jax {jax.__version__}" in first
     assert list(rows) == ["bfloat16 against float32", "decoding", "SFT step", "DPO step"]
 

@@ -13,7 +13,6 @@ from jaxrl.devices.slices import gib, larger_slices
 from jaxrl.models.undivided import experts_of
 from jaxrl.objectives.feed import KVCache
 from jaxrl.tools.plan.blueprint import Blueprint, generates
-from jaxrl.training.config_file import load_config
 
 _PARALLEL_SIZES = (2, 4, 8)
 """For `tensor` and `expert`, along which activations travel in every layer."""
@@ -47,7 +46,7 @@ def _shrink_the_cache(blueprint: Blueprint, cache: KVCache, excess: int) -> Iter
     # Windows and recurrent states do not shrink in proportion, so each size is worked out.
     for eighths in (6, 4, 2, 1):
         setting = f"{cache.tokens_key}={cache.tokens * eighths // 8}"
-        smaller = Blueprint(load_config(blueprint.job.config, [setting]), blueprint.tpu).cache_bytes
+        smaller = blueprint.with_overrides([setting]).cache_bytes
         # By a quarter more than is needed, since the compiler rounds.
         if cache.bytes - smaller > max(1.25 * excess, 0):
             yield f"Shrink the KV cache from {gib(cache.bytes)} to {gib(smaller)}: {setting}."

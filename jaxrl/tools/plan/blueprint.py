@@ -1,17 +1,20 @@
 """A run as the compiler sees it: programs and the shapes of their arguments."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import jax
 import numpy as np
 
 from jaxrl.data.batching.packing import MicrobatchShape
+from jaxrl.data.store.dataset import Dataset
 from jaxrl.devices.sharding import bytes_on_a_device, shard_count
 from jaxrl.devices.slices import Slice
 from jaxrl.devices.tpu_compiler import slice_devices
 from jaxrl.models.base import merge
 from jaxrl.objectives.base import REFERENCE
 from jaxrl.training.config import Config
+from jaxrl.training.config_file import load_config
 from jaxrl.training.job import Job
 
 
@@ -21,17 +24,25 @@ def generates(program: str) -> bool:
 
 
 class Blueprint:
-    """A run's programs and their arguments, with no weights and no data."""
+    """A run's programs and their arguments, with no weights."""
 
-    def __init__(self, config: Config, tpu: Slice) -> None:
-        self.tpu, self.job = tpu, Job(config, slice_devices(tpu))
-        job = self.job
+    def __init__(self, config: Config, tpu: Slice, datasets: Sequence[Dataset] = ()) -> None:
+        """The programs are as large as `datasets` need, or with none as large as the config's limits allow."""
+        self.tpu, self._datasets = tpu, datasets
+        self.job = job = Job(config, slice_devices(tpu))
         self.programs = job.programs(config.train.steps or 1000)
-        row_format, rows, length = job.objective.format, job.microbatch_rows, job.widest_row
-        examples = [row_format.largest_example(length)] * config.train.batch_size
-        self.shape = MicrobatchShape(rows, length, tuple(range(rows)), row_format.tiles_per_row(None, length))
+        row_format = job.objective.format
+        if datasets:
+            self.shape = replace(job.whole_shape(*datasets), narrower=())
+        else:
+            rows, length = job.microbatch_rows, job.widest_row
+            self.shape = MicrobatchShape(rows, length, tuple(range(rows)), row_format.tiles_per_row(None, length))
+        examples = [row_format.largest_example(self.shape.length)] * config.train.batch_size
         self.batch = job.objective.collate(examples, self.shape)
-        self.feed = job.objective.make_feed(job.mesh, self.shape, [])
+        self.feed = job.objective.make_feed(job.mesh, self.shape, datasets)
+
+    def with_overrides(self, overrides: Sequence[str]) -> "Blueprint":
+        return Blueprint(load_config(self.job.config, overrides), self.tpu, self._datasets)
 
     @property
     def microbatch_size(self) -> int:
@@ -55,9 +66,13 @@ class Blueprint:
             REFERENCE: None,
             **frozen.auxiliary,
         }
-        held = {"memory": bytes_on_a_device(accumulator.carry), "images": self.feed.held_bytes}
-        held["reward_model"] = self.feed.model_bytes
-        return {name: bytes_on_a_device(tree) for name, tree in parts.items()} | {k: x for k, x in held.items() if x}
+        rarer = {
+            "memory": bytes_on_a_device(accumulator.carry),
+            "images": self.feed.held_bytes,
+            "reward_model": self.feed.model_bytes,
+        }
+        sizes = {name: bytes_on_a_device(tree) for name, tree in parts.items()}
+        return sizes | {name: size for name, size in rarer.items() if size}
 
     def lowered(self) -> Iterator[tuple[str, jax.stages.Lowered, int]]:
         """Each program, with the bytes that lie on the chip while it runs but are not among its arguments."""
@@ -79,7 +94,8 @@ class Blueprint:
             yield name, lowered, sum(resident.values()) - resident["weights"] + beside
         if self.feed.evaluates_loss and (self.job.config.data.eval or self.job.config.data.eval_fraction):
             lowered = programs.evaluate.lower(accumulator.carry, state.params, frozen, microbatch, number[0])
-            yield "evaluate", lowered, resident["optimizer"] + resident["gradients"] + held
+            yield "evaluate", lowered, beside_a_pass
+        # Scores are precomputed before the rest is loaded, from the arrays that collating gives.
         unscored = microbatch._replace(shared={name: microbatch.shared[name] for name in shared})
         for name, program in programs.precompute.items():
             yield name, program.lower(programs.abstract_scorer(name), unscored), 0

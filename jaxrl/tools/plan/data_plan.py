@@ -1,14 +1,15 @@
 """What a run's own data makes of a slice: how full its rows are, and the least time that it can take."""
 
 import statistics
+from contextlib import suppress
 from dataclasses import dataclass
 
 import jax
 
+from jaxrl.data.store.dataset import Dataset
 from jaxrl.data.store.preparation import NeedsTower
 from jaxrl.devices.hosts import leader_logger
 from jaxrl.devices.mesh import MeshConfig
-from jaxrl.devices.tpu_compiler import leave_the_chips_alone
 from jaxrl.errors import RunError, UserError
 from jaxrl.tools.plan.blueprint import Blueprint
 from jaxrl.training.config import Config
@@ -37,13 +38,11 @@ def with_the_tower_for_its_data(config: Config) -> Config:
     """`config` with the optional tower that training would load. The data is read as far as its first image."""
     if not open_pretrained(config).awaits_images:
         return config
-    leave_the_chips_alone()
     at_hand = [split for split in ("train", "eval") if _is_at_hand(config, split)]
-    is_known = "train" in at_hand and ("eval" in at_hand or not config.data.eval)
+    is_known = _is_all_at_hand(config)
     try:
-        job = Job(config.model_copy(update={"mesh": MeshConfig()}), jax.devices()[:1])
         if at_hand:
-            open_splits(config, *at_hand).read(job.objective.preparation())
+            _read(config, *at_hand)
     except NeedsTower as found:
         logger.info(f"{found.place} has an image, so the plan has the vision tower.")
         return with_tower(config, True)
@@ -52,6 +51,27 @@ def with_the_tower_for_its_data(config: Config) -> Config:
     if not is_known:
         logger.info("Planning without the vision tower. If the data has images, set model.vision=true.")
     return with_tower(config, False)
+
+
+def data_for_sizing(config: Config) -> list[Dataset]:
+    """The run's data, if it is at hand and the config's limits leave its images out, so that they bound no row."""
+    if config.data.image_length_mode == "total":
+        return []
+    if _is_all_at_hand(config):
+        with suppress(UserError, RunError):
+            return _read(config, "train", "eval")
+    logger.info("Planning for one image in each example, as large as the image processor allows.")
+    return []
+
+
+def _read(config: Config, *splits: str) -> list[Dataset]:
+    """Encodes those splits, which needs no slice."""
+    objective = Job(config.model_copy(update={"mesh": MeshConfig()}), jax.devices()[:1]).objective
+    return list(map(objective.format.arrange, open_splits(config, *splits).read(objective.preparation()).values()))
+
+
+def _is_all_at_hand(config: Config) -> bool:
+    return _is_at_hand(config, "train") and (not config.data.eval or _is_at_hand(config, "eval"))
 
 
 def _is_at_hand(config: Config, split: str) -> bool:

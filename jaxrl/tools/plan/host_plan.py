@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -14,6 +15,7 @@ from jaxrl.hub.weights.footprint import host_footprint
 from jaxrl.storage import is_remote
 from jaxrl.tools.plan.blueprint import Blueprint
 from jaxrl.training.job import Job
+from jaxrl.wording import counted
 
 # An allowance for the system, the Python packages, and the caches of tokens and compiled programs.
 _DISK_FOR_THE_REST = 20 * 2**30
@@ -44,15 +46,16 @@ def plan_host(blueprint: Blueprint) -> HostPlan:
     disk_limit, to_bucket = BOOT_DISK_BYTES - _DISK_FOR_THE_REST, _writes_to_a_bucket(job)
     # A reference or a teacher may be an adapter on the same base.
     hub_bytes = map(_bytes_on_the_hub, {each.name: each for each in job.model_files}.values())
-    weights = host_footprint(
-        job.model, job.mesh, tpu.hosts, hub_bytes=hub_bytes, free_disk=disk_limit, to_bucket=to_bucket
-    )
+    footprint = partial(host_footprint, mesh=job.mesh, hosts=tpu.hosts, free_disk=disk_limit, to_bucket=to_bucket)
+    weights = footprint(job.model, hub_bytes=hub_bytes)
+    others = [footprint(each.plain_model(), hub_bytes=()) for each in job.model_files if each is not job.pretrained]
     # An old checkpoint goes only when the new one is whole.
     being_written = 0 if to_bucket else checkpoint
     kept = job.config.train.keep_checkpoints * being_written
     disk = {"download": weights.load_disk, "checkpoints": kept + being_written, "export": weights.export_disk}
     memory = {
-        "loading": weights.load_memory,
+        # The models load one after the other.
+        "loading": max(each.load_memory for each in (weights, *others)),
         "saving": min(bytes_on_a_device(saved) * tpu.chips // tpu.hosts, checkpoint),
         "exporting": weights.export_memory,
     }
@@ -78,8 +81,9 @@ def host_warnings(blueprint: Blueprint, host: HostPlan) -> Iterator[str]:
         fewer = keep - math.ceil(excess / host.checkpoint_bytes)
         yield (
             f"Local checkpoints would not fit the VM's boot disk, which has about {gib(host.disk_limit_bytes)} free. "
-            f"The run needs {gib(host.peak_disk_bytes)}, with {keep} checkpoint(s) of {gib(host.checkpoint_bytes)} "
-            "kept and one being written. Put output_dir in a gs:// bucket or on a disk of its own"
+            f"The run needs {gib(host.peak_disk_bytes)}, with {counted(keep, 'checkpoint')} of "
+            f"{gib(host.checkpoint_bytes)} kept and one being written. "
+            "Put output_dir in a gs:// bucket or on a disk of its own"
             + (f", or set train.keep_checkpoints={fewer}." if fewer > 0 else ".")
         )
     for stage, needed in host.memory_bytes.items():

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, replace
 
+from jaxrl.data.store.dataset import Dataset
 from jaxrl.devices.hosts import leader_logger
 from jaxrl.devices.slices import Slice, parse_slice, slices_of
-from jaxrl.devices.tpu_compiler import collectives, compile_program
+from jaxrl.devices.tpu_compiler import collectives, compile_program, leave_the_chips_alone
 from jaxrl.errors import UserError
 from jaxrl.models.undivided import sharding_warnings
 from jaxrl.tools.plan.advice import advise, leaner_settings
 from jaxrl.tools.plan.blueprint import Blueprint
-from jaxrl.tools.plan.data_plan import DataPlan, plan_data, with_the_tower_for_its_data
+from jaxrl.tools.plan.data_plan import DataPlan, data_for_sizing, plan_data, with_the_tower_for_its_data
 from jaxrl.tools.plan.host_plan import HostPlan, host_warnings, plan_host
 from jaxrl.training.config import Config
-from jaxrl.training.config_file import load_config
 
 logger = leader_logger(__name__)
 
@@ -52,15 +52,19 @@ class Plan:
 
 
 def plan(config: Config, tpu_name: str, *, fit: bool = False) -> Plan:
-    """With `fit`, a config that does not fit is changed, in ways that never change the result, until it does.
+    """Compiles the run for a slice such as `v5e-16`, and reports what it needs.
 
-    For a generation with no size, that is done on each slice, until one fits.
+    With `fit`, a config that does not fit gets overrides that keep its result, until it does. For a generation with
+    no size, such as `v5e`, that is tried on each slice in turn.
     """
+    # First, since even a message would start JAX, to ask which host this is.
+    leave_the_chips_alone()
     config = with_the_tower_for_its_data(config)
+    datasets = data_for_sizing(config)
     if slices := slices_of(tpu_name):
-        blueprint, found = _on_the_smallest(config, slices)
+        blueprint, found = _on_the_smallest(config, slices, datasets)
     else:
-        blueprint = Blueprint(config, parse_slice(tpu_name))
+        blueprint = Blueprint(config, parse_slice(tpu_name), datasets)
         found = _compile(blueprint)
         if fit and not found.fits:
             advice = ["No microbatch size, rematerialisation or mesh is enough.", *found.advice]
@@ -69,12 +73,12 @@ def plan(config: Config, tpu_name: str, *, fit: bool = False) -> Plan:
     return replace(found, data=data, warnings=found.warnings + warnings)
 
 
-def _on_the_smallest(config: Config, slices: list[Slice]) -> tuple[Blueprint, Plan]:
+def _on_the_smallest(config: Config, slices: list[Slice], datasets: list[Dataset]) -> tuple[Blueprint, Plan]:
     """If none fits, the plan is that of the first slice on which the weights are no longer the trouble."""
     refusal = UserError(f"No {slices[0].chip.generation} slice holds this run. Plan one by its size, for advice.")
     for tpu in slices:
         try:
-            blueprint = Blueprint(config, tpu)
+            blueprint = Blueprint(config, tpu, datasets)
         except UserError as error:
             # The config's mesh may suit only larger slices. Any other mistake shows on each.
             refusal = error
@@ -93,7 +97,7 @@ def _on_the_smallest(config: Config, slices: list[Slice]) -> tuple[Blueprint, Pl
 def _leaner(blueprint: Blueprint) -> tuple[Blueprint, Plan] | None:
     for overrides in leaner_settings(blueprint):
         try:
-            candidate = Blueprint(load_config(blueprint.job.config, overrides), blueprint.tpu)
+            candidate = blueprint.with_overrides(overrides)
         except UserError:
             continue
         if _may_fit(candidate):

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from jaxrl.collate.rows import Packed, decoder_rows
 from jaxrl.data.batching.packing import MicrobatchShape, fill_rows
 from jaxrl.data.example import Example
-from jaxrl.devices.placement import abstract_like, local_rows, on_devices, shardings_of
+from jaxrl.devices.placement import local_rows, on_devices, shardings_of
 from jaxrl.errors import RunError
 from jaxrl.inference.completions import Sampling
 from jaxrl.inference.engine.engine import SamplingEngine, traced_programs
@@ -25,7 +25,7 @@ from jaxrl.inference.engine.shape import engine_shape
 from jaxrl.inference.rows import prompt_rows
 from jaxrl.models.base import Params
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.objectives.batches import Batch, Microbatch
+from jaxrl.objectives.batches import Batch
 from jaxrl.ops.masking import IGNORE
 from jaxrl.tools.speed.timing import median_seconds, peak_memory
 from jaxrl.tools.speed.workload import EXAMPLES_IN_A_ROW, Workload
@@ -74,18 +74,11 @@ class RandomModel:
         for name, programs in self.programs.items():
             batch = self._batch(name)
             rows, shared = batch.microbatches[0]
-            microbatch = Microbatch(self._abstract_rows(rows), abstract_like(shared, programs.everywhere))
+            microbatch = programs.abstract_microbatch(self._abstract_rows(rows), shared)
             weights = {term: np.float32(weight) for term, weight in batch.weights.items()}
-            state, accumulator, frozen = (
-                programs.abstract_state,
-                programs.abstract_accumulator,
-                programs.abstract_frozen,
-            )
-            number = np.zeros(2, np.uint32)
-            yield (
-                f"{name} accumulate",
-                programs.accumulate.trace(accumulator, state, frozen, microbatch, weights, number),
-            )
+            state, accumulator = programs.abstract_state, programs.abstract_accumulator
+            arguments = accumulator, state, programs.abstract_frozen, microbatch, weights, np.zeros(2, np.uint32)
+            yield f"{name} accumulate", programs.accumulate.trace(*arguments)
             yield f"{name} update", programs.update.trace(state, accumulator, np.int32(0))
         jit = partial(self.model.jit, mesh=self.mesh, out_shardings=programs.everywhere)
         for name, traced, _ in traced_programs(self._engine, state.params, self._abstract_rows(self._prompts())):

@@ -16,6 +16,7 @@ from jaxrl.devices.hosts import from_leader
 from jaxrl.devices.runtime import start_runtime
 from jaxrl.devices.slices import chip_of
 from jaxrl.errors import RunError
+from jaxrl.tools.machine import describe_machine, describe_mesh
 from jaxrl.tools.speed.attention import Kernels
 from jaxrl.tools.speed.model import RandomModel, Throughput
 from jaxrl.tools.speed.workload import Workload, choose_workload
@@ -63,13 +64,12 @@ def speed_table(workload: Workload | None = None, kernels: Kernels | None = None
 
 
 def _heading(model: RandomModel) -> Iterator[str]:
-    device, workload = jax.devices()[0], model.workload
-    mesh = " x ".join(f"{axis} {size}" for axis, size in model.mesh.shape.items())
-    yield f"- Machine: {jax.device_count()} x {device.device_kind} on {jax.process_count()} host(s), as {mesh}"
+    workload = model.workload
+    yield f"- Machine: {describe_machine()}, as {describe_mesh(model.mesh.shape)}"
     yield f"- Versions: {', '.join(_versions())}"
     yield (
         f"- Model: a random Llama of {model.model.parameter_count / 1e6:,.0f}M parameters in "
-        f"{np.dtype(model.model.dtype)}, with remat {model.model.remat} and rows of {workload.row_length} tokens"
+        f"{np.dtype(model.model.dtype)}, with remat {model.model.remat} and rows of {workload.row_length:,} tokens"
     )
 
 
