@@ -142,7 +142,7 @@ ENTRY %main () -> f32[] {
         (
             "idefics3",
             ["objective.name=grpo", "model.freeze_vision=true", "model.lora.rank=8"],
-            {"see", "gather", "sample"},
+            {"see", "gather", "sample_weights", "sample_prefill", "sample_store", "sample"},
         ),
     ],
 )
