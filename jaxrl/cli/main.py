@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from jaxrl import __version__
 from jaxrl.cli.process import as_a_command
+from jaxrl.cli.terminal import warnings_only
 from jaxrl.errors import UserError
 from jaxrl.wording import plain
 
@@ -284,9 +285,11 @@ def selfcheck(
     if speed and output_dir is not None:
         raise UserError("--speed writes no files, so --output-dir has no effect. Leave it out.")
     lines = speed_table() if speed else (f"ok: {line}" for line in run_checks(output_dir))
-    for line in lines:
-        if hosts.is_leader():
-            print(line, flush=True)
+    # The trial runs' own messages would bury the results, and name a model that is then deleted.
+    with warnings_only():
+        for line in lines:
+            if hosts.is_leader():
+                print(line, flush=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

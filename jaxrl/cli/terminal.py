@@ -4,7 +4,8 @@ import inspect
 import logging
 import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 from jaxrl.wording import plain
@@ -45,6 +46,18 @@ def show_messages() -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _report_unless_left_by_orbax
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+
+
+@contextmanager
+def warnings_only() -> Iterator[None]:
+    """Hides jaxrl's other messages."""
+    logger = logging.getLogger("jaxrl")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _report_unless_left_by_orbax(failure: "sys.UnraisableHookArgs") -> None:
