@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from jaxrl import __version__
 from jaxrl.cli.process import as_a_command
@@ -19,6 +21,16 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 ConfigPath = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, such as configs/dpo.yaml.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Overrides, such as train.steps=100.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+class _TakesOverrides(TyperCommand):
+    """Explains an override that is written as a flag, as it is for TRL. No flag has a dot or an underscore."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for argument in args:
+            if key := re.match(r"--(\w+[._][\w.]+)", argument):
+                raise UserError(f"There is no option {key[0]}. To set a key of the config, write {key[1]}=VALUE.")
+        return super().parse_args(ctx, args)
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,7 +58,7 @@ def demo(output_dir: Annotated[str | None, Option(metavar="DIR", help="Keep the 
     print_demo(run_demo(output_dir))
 
 
-@app.command()
+@app.command(cls=_TakesOverrides)
 def train(config: ConfigPath, overrides: Overrides = None) -> None:
     """Train, or resume the run in output_dir."""
     from jaxrl.training import config_file, trainer
@@ -54,7 +66,7 @@ def train(config: ConfigPath, overrides: Overrides = None) -> None:
     trainer.train(config_file.load_config(config, overrides or ()))
 
 
-@app.command()
+@app.command(cls=_TakesOverrides)
 def inspect(
     config: ConfigPath,
     overrides: Overrides = None,
@@ -87,7 +99,7 @@ def inspect(
         raise UserError(f"Training would stop here. {inspection.refusal}")
 
 
-@app.command("eval")
+@app.command("eval", cls=_TakesOverrides)
 def evaluate(
     config: ConfigPath,
     overrides: Overrides = None,
@@ -225,7 +237,7 @@ def generate(
 def export(
     run: Annotated[str, Argument(metavar="RUN", help="A run folder.")],
     output_dir: Annotated[
-        str | None, Option(metavar="DIR", help="Write it here; by default model-STEP in the run folder.")
+        str | None, Option(metavar="DIR", help="Write it here; by default in the run folder, named for its step.")
     ] = None,
     step: Annotated[int | None, Option(metavar="N", help="The checkpoint's step; by default the newest.")] = None,
     dtype: Annotated[Literal["float32", "bfloat16"], Option(help="bfloat16 rounds small updates away.")] = "float32",
@@ -243,7 +255,7 @@ def export(
     print(export_run(run, output_dir, step, dtype, adapter=adapter_only, base=base, push=push, public=public))
 
 
-@app.command()
+@app.command(cls=_TakesOverrides)
 def plan(
     config: ConfigPath,
     tpu: Annotated[str, Option(metavar="NAME", help="A slice such as v5e-16, or v5e for the smallest that fits.")],

@@ -54,6 +54,8 @@ def test_generate_answers_as_the_model_was_taught(command, config_path, tmp_path
     [
         (["train", "missing.yaml"], "Cannot read the config missing.yaml"),
         (["train", "{config}", "train.step=1"], "Did you mean train.steps?"),
+        (["train", "{config}", "--train.steps", "3"], "write train.steps=VALUE"),
+        (["plan", "{config}", "--tpu", "v5e-4", "--output_dir=x"], "write output_dir=VALUE"),
         (["eval", "{config}"], "data.eval is not set"),
         (["export", "{model}"], "is not a run folder"),
         (["generate", "{model}", "hi", "--top-k", "3"], "Also set a temperature"),
