@@ -94,7 +94,7 @@ class Blueprint:
             yield name, lowered, sum(resident.values()) - resident["weights"] + beside
         if self.feed.evaluates_loss and (self.job.config.data.eval or self.job.config.data.eval_fraction):
             lowered = programs.evaluate.lower(accumulator.carry, state.params, frozen, microbatch, number[0])
-            yield "evaluate", lowered, beside_a_pass
+            yield "evaluate", lowered, resident["optimizer"] + resident["gradients"] + held
         # Scores are precomputed before the rest is loaded, from the arrays that collating gives.
         unscored = microbatch._replace(shared={name: microbatch.shared[name] for name in shared})
         for name, program in programs.precompute.items():
