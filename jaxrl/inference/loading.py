@@ -20,7 +20,7 @@ from jaxrl.inference.loaded import LoadedModel, ModelHandle, unpack
 from jaxrl.inference.meshes import as_auto_mesh, outside_explicit_mesh, to_set_mesh
 from jaxrl.models.base import Model, Params, Spec, merge
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.models.undivided import require_expert_axis_fits
+from jaxrl.models.mesh_checks import require_expert_axis_fits
 from jaxrl.storage import locate, reading
 
 

@@ -35,7 +35,8 @@ from jaxrl.inference.loading import frozen_decoder
 from jaxrl.inference.rows import packed_rows
 from jaxrl.models.base import Model, Params, Spec
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.models.undivided import expert_shares, experts_of, require_expert_axis_fits
+from jaxrl.models.mesh_checks import require_expert_axis_fits
+from jaxrl.models.sizes import expert_shares, experts_of
 
 logger = leader_logger(__name__)
 

@@ -19,7 +19,7 @@ from jaxrl.data.text.drafts import Draft
 from jaxrl.errors import UserError
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.models.base import Model, Params, Spec
-from jaxrl.models.undivided import active_parameter_count
+from jaxrl.models.sizes import active_parameter_count
 from jaxrl.objectives.batches import Batch, BatchStats, Context, Losses, Microbatch
 from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.feed import Feed

@@ -8,7 +8,7 @@ from jaxrl.devices.hosts import from_leader, leader_logger, require_agreement
 from jaxrl.errors import UserError
 from jaxrl.hub.new_tokens import untrained_token_warnings
 from jaxrl.models.decoder.score_head import has_class_in_transformers
-from jaxrl.models.undivided import sharding_warnings
+from jaxrl.models.mesh_checks import sharding_warnings
 from jaxrl.training.config import Config, flatten, resume_settings
 from jaxrl.training.filling import emptiness_warnings
 from jaxrl.training.job import Job

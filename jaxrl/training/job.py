@@ -26,7 +26,8 @@ from jaxrl.hub.pretrained import Pretrained
 from jaxrl.hub.weights.digests import identify_weights
 from jaxrl.hub.weights.loading import load_weights
 from jaxrl.models.base import Params
-from jaxrl.models.undivided import active_parameter_count, expert_shares, require_expert_axis_fits
+from jaxrl.models.mesh_checks import require_expert_axis_fits
+from jaxrl.models.sizes import active_parameter_count, expert_shares
 from jaxrl.objectives import make_objective
 from jaxrl.objectives.base import REFERENCE
 from jaxrl.objectives.setup import EnvironmentFactories, Reward, Setup, Tool

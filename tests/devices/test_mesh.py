@@ -18,7 +18,8 @@ from jaxrl.errors import UserError
 from jaxrl.hub.config import ModelConfig
 from jaxrl.hub.pretrained import Pretrained
 from jaxrl.inference.completions import Sampling
-from jaxrl.models.undivided import expert_shares, sharding_warnings
+from jaxrl.models.mesh_checks import sharding_warnings
+from jaxrl.models.sizes import expert_shares
 from tests.devices.chips import chips_of
 from tests.inference.engines import draw
 from tests.models.loading import TOKENS, load

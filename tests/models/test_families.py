@@ -16,7 +16,7 @@ from jaxrl.inference.completions import Sampling
 from jaxrl.models import layers
 from jaxrl.models.decoder.families import read_spec
 from jaxrl.models.decoder.model import LanguageModel
-from jaxrl.models.undivided import active_parameter_count
+from jaxrl.models.sizes import active_parameter_count
 from tests.inference.engines import draw
 from tests.models.families import FAMILIES, RECORDED, settings_of, write_family
 from tests.models.loading import TOKENS, load

@@ -12,7 +12,7 @@ from jaxrl.data.batching.packing import MicrobatchShape
 from jaxrl.devices.mesh import MeshConfig
 from jaxrl.devices.slices import Slice
 from jaxrl.errors import UserError
-from jaxrl.models.undivided import require_expert_axis_fits
+from jaxrl.models.mesh_checks import require_expert_axis_fits
 from jaxrl.objectives.config import ObjectiveConfig
 from jaxrl.objectives.distill.config import DistillConfig
 from jaxrl.objectives.dpo.config import DPOConfig

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl.devices.sharding import EXPERT
 from jaxrl.devices.slices import gib, larger_slices
-from jaxrl.models.undivided import experts_of
+from jaxrl.models.sizes import experts_of
 from jaxrl.objectives.feed import KVCache
 from jaxrl.tools.plan.blueprint import Blueprint, generates
 

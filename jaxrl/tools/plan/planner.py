@@ -7,7 +7,7 @@ from jaxrl.devices.hosts import leader_logger
 from jaxrl.devices.slices import Slice, parse_slice, slices_of
 from jaxrl.devices.tpu_compiler import collectives, compile_program, leave_the_chips_alone
 from jaxrl.errors import UserError
-from jaxrl.models.undivided import sharding_warnings
+from jaxrl.models.mesh_checks import sharding_warnings
 from jaxrl.tools.plan.advice import advise, leaner_settings
 from jaxrl.tools.plan.blueprint import Blueprint
 from jaxrl.tools.plan.data_plan import DataPlan, data_for_sizing, plan_data, with_the_tower_for_its_data
