@@ -1,0 +1,105 @@
+output_dir: dpo
+model:
+  name: qwen3_vl
+  revision: null
+  dtype: auto
+  chat_template_path: null
+  resize_token_embeddings: false
+  lora:
+    rank: 2
+    alpha: 4.0
+    use_rslora: false
+    target_modules: null
+    target_parameters: null
+    trainable_token_indices: null
+  adapter: null
+  vision: null
+  freeze_vision: false
+  from_scratch: false
+objective:
+  name: dpo
+  ref_model: null
+  router_aux_loss_coef: null
+  beta: 0.1
+  loss_type:
+  - sigmoid
+  loss_weights: null
+  label_smoothing: 0.0
+  f_divergence_type: reverse_kl
+  f_alpha_divergence_coef: 0.5
+  discopop_tau: 0.05
+  simpo_gamma: 0.5
+  cpo_alpha: 1.0
+  orpo_completion_only: false
+  layout: shared_prompt
+  precompute_ref_log_probs: false
+data:
+  train: images.jsonl
+  eval: null
+  eval_fraction: null
+  columns: {}
+  skip_bad_rows: false
+  shuffle: true
+  max_length: 96
+  max_prompt_length: null
+  row_length: null
+  packing: true
+  if_too_long: cut
+  split_long_text: false
+  chat_template_kwargs: {}
+  image_root: null
+  image_length_mode: total
+  if_images_too_long: refuse
+  processor_kwargs: {}
+  max_image_pixels: 50000000
+  max_source_length: 512
+  max_target_length: 128
+  length_buckets: []
+  prefix: ''
+  src_lang: null
+  tgt_lang: null
+  add_prefix_space: false
+optimizer:
+  name: adamw
+  learning_rate: 0.003
+  schedule: constant
+  warmup_steps: 0
+  warmup_ratio: 0.0
+  min_lr_ratio: 0.0
+  decay_steps: null
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  adam_beta1: 0.9
+  adam_beta2: 0.999
+  adam_epsilon: 1.0e-08
+train:
+  steps: 5
+  epochs: null
+  batch_size: 4
+  seed: 1
+  resume_from_checkpoint: null
+  microbatch_size: null
+  remat: auto
+  log_every: 1
+  eval_every: null
+  eval_on_start: false
+  sample_prompts: []
+  sample_max_new_tokens: null
+  metric_for_best_model: null
+  greater_is_better: null
+  early_stopping_patience: null
+  save_every: 500
+  save_every_minutes: 15.0
+  keep_checkpoints: 2
+  max_nonfinite_steps: 3
+  profile_steps: null
+  cache_dir: null
+  callbacks: []
+  report_to: []
+  run_name: null
+  project: null
+mesh:
+  data: 1
+  fsdp: 1
+  expert: 1
+  tensor: 1

@@ -1,0 +1,85 @@
+output_dir: sft
+model:
+  name: qwen3_5_moe
+  revision: null
+  dtype: auto
+  chat_template_path: null
+  resize_token_embeddings: false
+  lora: null
+  adapter: null
+  vision: null
+  freeze_vision: false
+  from_scratch: false
+objective:
+  name: sft
+  router_aux_loss_coef: null
+data:
+  train: chats.jsonl
+  eval: null
+  eval_fraction: 0.2
+  columns: {}
+  skip_bad_rows: false
+  shuffle: true
+  max_length: 64
+  max_prompt_length: null
+  row_length: 64
+  packing: true
+  if_too_long: cut
+  split_long_text: false
+  chat_template_kwargs: {}
+  image_root: null
+  image_length_mode: total
+  if_images_too_long: refuse
+  processor_kwargs: {}
+  max_image_pixels: 50000000
+  max_source_length: 512
+  max_target_length: 128
+  length_buckets: []
+  prefix: ''
+  src_lang: null
+  tgt_lang: null
+  add_prefix_space: false
+optimizer:
+  name: adamw
+  learning_rate: 0.003
+  schedule: constant
+  warmup_steps: 0
+  warmup_ratio: 0.0
+  min_lr_ratio: 0.0
+  decay_steps: null
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  adam_beta1: 0.9
+  adam_beta2: 0.999
+  adam_epsilon: 1.0e-08
+train:
+  steps: 5
+  epochs: null
+  batch_size: 4
+  seed: 1
+  resume_from_checkpoint: null
+  microbatch_size: null
+  remat: auto
+  log_every: 1
+  eval_every: 2
+  eval_on_start: false
+  sample_prompts: []
+  sample_max_new_tokens: null
+  metric_for_best_model: loss
+  greater_is_better: null
+  early_stopping_patience: null
+  save_every: 500
+  save_every_minutes: 15.0
+  keep_checkpoints: 2
+  max_nonfinite_steps: 3
+  profile_steps: null
+  cache_dir: null
+  callbacks: []
+  report_to: []
+  run_name: null
+  project: null
+mesh:
+  data: 1
+  fsdp: 1
+  expert: 1
+  tensor: 1
