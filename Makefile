@@ -18,7 +18,7 @@ PYTEST = -m pytest -q
 # Compiling every module at installation is slow, so only those that are imported are compiled, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-most test-long lint parity tpu-compile plans rehearsal benchmarks lower-bounds lock
+.PHONY: demo test test-slow test-most test-long lint parity combinations tpu-compile plans rehearsal benchmarks lower-bounds lock
 
 demo: $(VENV)/.runs
 	$(VENV)/bin/jaxrl demo
@@ -47,6 +47,11 @@ lint: $(VENV)/.installed
 # For example: make parity ARGS=tests/parity/vision
 parity: $(FULL)/.installed
 	OMP_NUM_THREADS=1 $(FULL)/bin/python $(PYTEST) -m parity -rP -n 2 --dist worksteal $(or $(ARGS),tests/parity)
+
+# For example: make combinations SEEDS=0:300
+combinations: $(FULL)/.installed
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 JAXRL_COMBINATIONS=$(SEEDS) OMP_NUM_THREADS=1 \
+		$(FULL)/bin/python $(PYTEST) -m parity -n 2 --dist worksteal tests/combined
 
 tpu-compile: $(FULL)/.libtpu
 	$(FULL)/bin/python $(PYTEST) -m "tpu_compiler and not large" -n 2 --dist worksteal

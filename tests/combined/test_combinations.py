@@ -35,7 +35,8 @@ STEPS, RATE = 3, 1e-3
 
 
 def chosen_draws(*, refused):
-    parts = [list(map(int, part.split(":"))) for part in os.environ.get("JAXRL_COMBINATIONS", USUAL_SEEDS).split(",")]
+    seeds = os.environ.get("JAXRL_COMBINATIONS") or USUAL_SEEDS
+    parts = [list(map(int, part.split(":"))) for part in seeds.split(",")]
     drawn = [draws.draw(seed) for first, *stop in parts for seed in (range(first, *stop) if stop else [first])]
     return [pytest.param(x, id=f"{x.seed}-{x.name}-{x.family}") for x in drawn if bool(x.refusals()) == refused]
 
