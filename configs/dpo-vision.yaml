@@ -1,7 +1,11 @@
-# DPO of a vision-language model on a CPU. Each picture would take 862 tokens, so it gets fewer tiles to fit 512.
+# DPO of a vision-language model on a CPU. One tile is enough for a drawn shape: 67 tokens in place of 862.
 output_dir: runs/dpo-vision
 model: {name: HuggingFaceTB/SmolVLM-256M-Instruct, freeze_vision: true}
 objective: {name: dpo, beta: 0.1}
-data: {train: configs/data/shapes/pairs.jsonl, max_length: 512}
-optimizer: {learning_rate: 5e-6}
-train: {steps: 4, batch_size: 1}
+data:
+  train: configs/data/shapes/pairs-train.jsonl
+  eval: configs/data/shapes/pairs-eval.jsonl
+  max_length: 128
+  processor_kwargs: {do_image_splitting: false}
+optimizer: {learning_rate: 1e-5}
+train: {epochs: 1, batch_size: 2}

@@ -4,4 +4,4 @@ model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 objective: {name: grpo, rewards: final_number, num_generations: 8, max_completion_length: 8}
 data: {train: configs/data/ages-train.jsonl, eval: configs/data/ages-eval.jsonl, max_prompt_length: 64}
 optimizer: {learning_rate: 2e-5, schedule: linear}
-train: {steps: 30, batch_size: 4}
+train: {steps: 16, batch_size: 4}

@@ -4,4 +4,4 @@ model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 objective: {name: kto, beta: 0.1}
 data: {train: configs/data/pairs-train.jsonl, eval: configs/data/pairs-eval.jsonl, max_length: 512}
 optimizer: {learning_rate: 5e-6}
-train: {epochs: 3, batch_size: 8, eval_on_start: true, eval_every: 9}
+train: {epochs: 1, batch_size: 8, eval_on_start: true}

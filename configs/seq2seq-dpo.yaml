@@ -1,7 +1,13 @@
-# DPO of an encoder-decoder on a CPU. The sample data is model-written: point data.train at your own.
+# DPO of an encoder-decoder on a CPU, which prefers Romanian's familiar "you" to the polite one.
+# The sample data is model-written: point data.train and data.eval at your own.
 output_dir: runs/seq2seq-dpo
 model: {name: google/flan-t5-small}
 objective: {name: dpo}
-data: {train: configs/data/en-ro-pairs.jsonl, prefix: "translate English to Romanian: ", max_source_length: 48, max_target_length: 32}
-optimizer: {learning_rate: 5e-5}
+data:
+  train: configs/data/en-ro-pairs-train.jsonl
+  eval: configs/data/en-ro-pairs-eval.jsonl
+  prefix: "translate English to Romanian: "
+  max_source_length: 48
+  max_target_length: 32
+optimizer: {learning_rate: 1e-4}
 train: {epochs: 2, batch_size: 4}

@@ -7,6 +7,6 @@ data:
   prefix: "translate English to Romanian: "
   max_source_length: 128
   max_target_length: 128
-  length_buckets: [[32, 32], [48, 56], [64, 80]]
-optimizer: {learning_rate: 2e-4, schedule: linear}
-train: {epochs: 1, batch_size: 16, microbatch_size: 4}
+  length_buckets: [[24, 24], [64, 80]]
+optimizer: {learning_rate: 5e-4, schedule: linear, warmup_steps: 3}
+train: {epochs: 3, batch_size: 16, microbatch_size: 8}

@@ -1,6 +1,6 @@
-"""Writes `products-*.jsonl`: products of two large numbers, no pair of which is in two files.
+"""Writes `products-*.jsonl`: products of two large numbers, no pair of which is both trained on and held out.
 
-`products-chats.jsonl` shows the use of the tool, for SFT. The other two hold questions and answers, for GRPO.
+`products-chats*.jsonl` show the use of the tool, for SFT. The other two hold questions and answers, for GRPO.
 """
 
 import json
@@ -38,5 +38,6 @@ for split, make, part in [
     ("chats", chat, pairs[:32]),
     ("eval", question, pairs[32:64]),
     ("train", question, pairs[64:]),
+    ("chats-eval", chat, pairs[32:40]),
 ]:
     (folder / f"products-{split}.jsonl").write_text("".join(json.dumps(make(*pair)) + "\n" for pair in part))
