@@ -2,7 +2,8 @@
 # The sample data is model-written: point data.train and data.eval at your own.
 output_dir: runs/seq2seq-dpo
 model: {name: google/flan-t5-small}
-objective: {name: dpo}
+# Without the sft term, the chosen translations become less likely too.
+objective: {name: dpo, loss_type: [sigmoid, sft]}
 data:
   train: configs/data/en-ro-pairs-train.jsonl
   eval: configs/data/en-ro-pairs-eval.jsonl
