@@ -8,5 +8,6 @@ data:
   max_source_length: 128
   max_target_length: 128
   length_buckets: [[24, 24], [64, 80]]
+# This rate suits a few passes over a tiny corpus. Start lower on a real one: the default is 5e-5.
 optimizer: {learning_rate: 5e-4, schedule: linear, warmup_steps: 3}
 train: {epochs: 3, batch_size: 16, microbatch_size: 8}
