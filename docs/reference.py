@@ -17,8 +17,8 @@ from jaxrl.training.config_file import section_classes
 CONFIG_HEAD = """# Config reference
 
 A config is a YAML file with these sections. Only `model.name`, `objective.name` and the training data are
-required, and for GRPO a reward. `objective.name` is one of {objectives};
-`sft` has no other keys.
+required. GRPO also needs a reward, and distillation a teacher. `objective.name` is one of
+{objectives}.
 
 An unknown key is refused, and so is one that the objective or the loss would not read. Relative paths start at the
 working directory. On the [command line](commands.md), `section.key=value` overrides the file.

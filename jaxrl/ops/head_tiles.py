@@ -61,7 +61,7 @@ class Compaction:
     def apply(self, values: Shaped[Array, "..."], blank: int = 0) -> Shaped[Array, "rows padded ..."]:
         """Takes a value or a vector for each position. Those that are not scored become `blank`."""
         rows, length = self._scored.shape
-        values = jnp.reshape(values, (rows, length, *values.shape[len(self._shape) :]))
+        values = jnp.asarray(values).reshape((rows, length, *values.shape[len(self._shape) :]))
         scored, order = (jnp.expand_dims(x, range(2, values.ndim)) for x in (self._scored, self._order))
         blank_value = jnp.array(blank, values.dtype)
         values = jnp.take_along_axis(jnp.where(scored, values, blank_value), order, axis=1)
