@@ -29,7 +29,7 @@ from tests.test_public_api import CALLS, PAIRS
 PACKAGES = ["losses", "collate", "ops", "models", "inference"]
 # These work on text and finished arrays, which cannot be traced.
 ON_THE_HOST = {
-    f"jaxrl.inference.{name}" for name in ("engine.scheduler", "generation", "prompts", "samples", "search.inputs")
+    f"jaxrl.inference.{name}" for name in ("engine.scheduler", "generation", "rows", "samples", "search.inputs")
 } | {"jaxrl.models.vision.tiling"}
 # No two of these are equal, so that an annotation cannot take one axis for another.
 ROWS, GROUP, LENGTH, STEPS = 3, 5, 128, 7

@@ -51,8 +51,11 @@ class Passes:
             name: self.add_up(name, empty, params, frozen, (Microbatch(rows, {}) for rows in batch.passes[name]))
             for name, empty in self.empty_sums().items()
         }
-        microbatches = [Microbatch(rows, {**shared, **sums}) for rows, shared in batch.microbatches]
-        return batch._replace(microbatches=microbatches) if sums else batch
+        if not sums:
+            return batch
+        return batch._replace(
+            microbatches=[Microbatch(rows, {**shared, **sums}) for rows, shared in batch.microbatches]
+        )
 
     def add_up(
         self,
