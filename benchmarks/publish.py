@@ -21,7 +21,7 @@ HEADLINES = {
     "reward": "Reward model",
     "distill": "Distillation",
 }
-_TABLE = re.compile(r"(?<=<!-- results -->\n).*(?=\n<!-- end of results -->)", re.DOTALL)
+_TABLE = re.compile(r"(?<=<!-- results -->\n).*(?=\n\n<!-- end of results -->)", re.DOTALL)
 
 
 def chart(results: Results) -> str:

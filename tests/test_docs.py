@@ -97,7 +97,8 @@ def test_the_shell_examples_parse(page, monkeypatch):
                 given = reference.COMMANDS[name].make_context(name, arguments).params
                 if given.get("config", "CONFIG") != "CONFIG":
                     load_config(given["config"], given["overrides"] or ())
-            case ["make", *targets]:
+            case ["make", *words]:
+                targets = [word for word in words if "=" not in word]
                 assert set(targets) <= set(re.findall(r"^([\w-]+):", Path("Makefile").read_text(), re.MULTILINE))
             case ["python", "-m", module, *_]:
                 assert Path(*module.split(".")).with_suffix(".py").is_file() or Path(module, "__main__.py").is_file()
