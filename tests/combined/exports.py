@@ -35,10 +35,12 @@ def assert_peers_agree(draw, run):
         peers["PEFT"] = peft.PeftModel.from_pretrained(base, run / "adapter")
 
     ours, inputs = (_on_xlnet if draw.family == "xlnet" else _on_image if draw.sees_images else _on_text)(draw, export)
+    # In a random delta net, changing the weights' last bits moves transformers' own logits by up to 1.7e-3.
+    atol = 2e-3 if draw.family.startswith("qwen3_5") else 3e-4
     for name, peer in peers.items():
         with torch.no_grad():
             theirs = peer.eval()(**inputs).logits
-        np.testing.assert_allclose(ours[:, -1] if draw.name == "reward" else ours, theirs, atol=3e-4, err_msg=name)
+        np.testing.assert_allclose(ours[:, -1] if draw.name == "reward" else ours, theirs, atol=atol, err_msg=name)
 
 
 def _auto_class(draw):
