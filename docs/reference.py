@@ -35,7 +35,7 @@ jaxrl train configs/dpo.yaml train.steps=100 data.eval=null "objective.loss_type
 ```
 
 Some keys are alternatives, and an override of one takes the place of the other: `train.steps` and `train.epochs`,
-`data.eval` and `data.eval_fraction`, and `optimizer.warmup_steps` and `optimizer.warmup_ratio`.
+and `data.eval` and `data.eval_fraction`.
 
 The exit status is 0 on success, 2 for a mistake in the arguments, config, data or rewards, 75 for a failure that may
 pass, and 1 for any other: see [Runs](runs.md#stopping).

@@ -29,11 +29,7 @@ _FROM_TRL = {
     "load_best_model_at_end": "With train.metric_for_best_model, the best model is written to the run's best/.",
     "push_to_hub": "After the run, use `jaxrl export RUN --push REPO`.",
 }
-_ALTERNATIVES = {
-    "train": ("steps", "epochs"),
-    "data": ("eval", "eval_fraction"),
-    "optimizer": ("warmup_steps", "warmup_ratio"),
-}
+_ALTERNATIVES = {"train": ("steps", "epochs"), "data": ("eval", "eval_fraction")}
 _CURLY_QUOTES = "\u2018\u201c\u201d\u201e"
 _ODD_SPACE = re.compile(r"^ *(\w+:?)?[\t\u00a0\u3000]", re.MULTILINE)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -187,7 +183,7 @@ def _drop_displaced(settings: dict[str, Any], overrides: list[str]) -> None:
     for section, keys in _ALTERNATIVES.items():
         if isinstance(given.get(section), dict) and isinstance(settings.get(section), dict):
             for key, other in (keys, keys[::-1]):
-                if given[section].get(key) not in (None, "0"):
+                if given[section].get(key) is not None:
                     settings[section].pop(other, None)
 
 
